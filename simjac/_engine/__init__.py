@@ -1,0 +1,1 @@
+"""The derivative compiler. Data flows one way: trace, lanes, eliminate, join, emit."""

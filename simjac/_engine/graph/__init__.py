@@ -1,0 +1,1 @@
+"""The plain data structures that pass between the stages."""

@@ -1,0 +1,108 @@
+"""Scalar expressions evaluated over a range of lanes.
+
+Leaves
+    const    `data` is a NumPy scalar.
+    table    `data` is a read-only NumPy vector with one entry for each lane.
+    load     `data` is (buffer, offset) and `args` is (index,), an int32 node. It reads
+             buffer[index + offset], clamped into the buffer.
+
+Operations are named for the `jax.lax` function that defines them, special values and integer
+division by zero included. Operands share one dtype. The others are
+    select       args are (predicate, on_true, on_false).
+    convert      a cast to `dtype`, as `lax.convert_element_type`.
+    integer_pow  `data` is the exponent.
+    stop         the identity, with no derivative.
+    is_masked    whether a float is exactly -0.0; see `eliminate.labels`.
+
+Two more steer differentiation, and never reach a back end.
+    tangent  the differential of args[0], for the differentiation numbered `data`.
+    carry    args are (value, differential). It equals `value`, but differentiation number
+             `data[0]` follows the differential. `data[1]` says whether the two are known to agree.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+BOOL = np.dtype(bool)
+INDEX = np.dtype(np.int32)
+DTYPES = frozenset(map(np.dtype, (bool, np.int32, np.int64, np.float32, np.float64)))
+
+# An index that stays negative whatever offset is added, so that its store is dropped.
+DROP = -(2**31)
+
+COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
+PREDICATES = COMPARISONS | {"is_finite", "is_masked"}
+LOGIC = frozenset({"and", "or", "xor", "not"})
+ARITHMETIC = frozenset({"neg", "abs", "sign", "add", "sub", "mul", "div", "rem", "max", "min"})
+FLOAT_FUNCTIONS = frozenset(
+    "floor ceil round_even round_away sqrt rsqrt pow exp expm1 log log1p logistic erf "
+    "sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh".split()
+)
+LEAVES = frozenset({"const", "table", "load"})
+
+
+@dataclass(eq=False)
+class Buffer:
+    """A flat array that exists at run time. `constant` holds its entries, if they are known."""
+
+    size: int
+    dtype: Any
+    constant: np.ndarray | None = None
+    # A differential: it has edges, and its value (zero) is never computed.
+    linear: bool = False
+
+
+class Node:
+    """One scalar for each of `lanes` lanes, or the same scalar in all where `lanes` is 0.
+
+    Nodes are interned, so identity is equality. Operands have smaller `serial`s than their users.
+    """
+
+    __slots__ = ("op", "args", "dtype", "lanes", "data", "serial", "linear")
+
+    def __init__(
+        self,
+        op: str,
+        args: tuple["Node", ...],
+        dtype: np.dtype,
+        lanes: int,
+        data: Any,
+        serial: int,
+        linear: bool,
+    ) -> None:
+        self.op = op
+        self.args = args
+        self.dtype = dtype
+        self.lanes = lanes
+        self.data = data
+        self.serial = serial
+        self.linear = linear
+
+    def __hash__(self) -> int:
+        # Not the address: sets of nodes must iterate in the same order in every run.
+        return self.serial
+
+    def __repr__(self) -> str:
+        return f"%{self.serial} = {self.op}({', '.join(f'%{a.serial}' for a in self.args)})"
+
+    @property
+    def is_static(self) -> bool:
+        return self.op == "const" or self.op == "table"
+
+
+def reachable(
+    roots: Iterable[Node], operands: Callable[[Node], Iterable[Node]] | None = None
+) -> list[Node]:
+    """Every node under `roots`, operands before their users."""
+    seen = {root.serial: root for root in roots}
+    stack = list(seen.values())
+    while stack:
+        node = stack.pop()
+        for arg in node.args if operands is None else operands(node):
+            if arg.serial not in seen:
+                seen[arg.serial] = arg
+                stack.append(arg)
+    return [seen[serial] for serial in sorted(seen)]
