@@ -1,0 +1,65 @@
+"""Checks on the arguments of quaternion and rigid-body functions."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+QUATERNION = "a quaternion (w, x, y, z)"
+
+
+def as_floats(*values: Any) -> tuple[jax.Array, ...]:
+    """The values in one floating type, on which lists and Python numbers have no say."""
+    arrays = [jnp.asarray(value) for value in values]
+    if any(jnp.iscomplexobj(a) for a in arrays):
+        raise TypeError("Rotations and rigid bodies are real, but found a complex array.")
+    typed = [a for a, value in zip(arrays, values) if hasattr(value, "dtype")]
+    dtype = jnp.result_type(*typed, float)
+    return tuple(a.astype(dtype) for a in arrays)
+
+
+def require_shape(caller: str, what: str, x: Any, *core: int) -> None:
+    if jnp.shape(x)[-len(core) :] != core:
+        hint = " For a rotation vector, use sj.quaternion.exp first."
+        raise ValueError(
+            f"{caller} needs {what} of shape (..., {', '.join(map(str, core))}), but found shape "
+            f"{jnp.shape(x)}. Batch axes go first."
+            + (hint if core == (4,) and jnp.shape(x)[-1:] == (3,) else "")
+        )
+
+
+def require_batches(caller: str, **batches: tuple[int, ...]) -> None:
+    try:
+        np.broadcast_shapes(*batches.values())
+    except ValueError:
+        found = " and ".join(f"{shape} for {name}" for name, shape in batches.items())
+        raise ValueError(
+            f"{caller} found the batch shapes {found}, which do not broadcast. Make them equal, "
+            "or insert axes of length 1."
+        ) from None
+
+
+def refuse(bad: jax.Array, message: str) -> None:
+    """Raises where `bad` is known and true. Under jit the caller must give NaN instead."""
+    known = bad.to_concrete_value() if isinstance(bad, jax.core.Tracer) else bad
+    if known is not None and np.any(known):
+        where = f" (first at index {np.argwhere(known)[0].tolist()})" if np.ndim(known) else ""
+        raise ValueError(message.format(where=where))
+
+
+def nan_where(bad: jax.Array, x: jax.Array) -> jax.Array:
+    """A product, not a select, so that the derivatives are NaN too, never a silent zero."""
+    bad = jnp.expand_dims(bad, range(bad.ndim, x.ndim))
+    return x * jnp.where(bad, jnp.nan, jnp.ones((), x.dtype))
+
+
+def refuse_zero(caller: str, q: jax.Array) -> jax.Array:
+    """Refuses quaternions that stand for no rotation, and says which they are."""
+    bad = jnp.all(q == 0, axis=-1) | ~jnp.all(jnp.isfinite(q), axis=-1)
+    refuse(
+        bad,
+        caller + " found a quaternion that is zero, NaN or infinite{where}, and so stands for no "
+        "rotation. The identity is (1, 0, 0, 0).",
+    )
+    return bad

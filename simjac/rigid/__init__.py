@@ -1,0 +1,7 @@
+"""Rigid bodies: their sites, inertia, principal frames, fits, forces and torques."""
+
+from simjac.rigid._body import RigidBody
+from simjac.rigid._inertia import moment_of_inertia
+from simjac.rigid._mechanics import force_and_torque, transform
+
+__all__ = ["RigidBody", "force_and_torque", "moment_of_inertia", "transform"]
