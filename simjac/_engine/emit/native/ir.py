@@ -1,0 +1,362 @@
+"""Writes LLVM source as text, which is many times quicker than building it as objects."""
+
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+SCALARS = {"bool": "i1", "int32": "i32", "int64": "i64", "float32": "float", "float64": "double"}
+BYTES = {"i8": 1, "i32": 4, "i64": 8, "float": 4, "double": 8, "ptr": 8}
+_SUFFIXES = {"float": "f32", "double": "f64"}
+_FLOAT_TESTS = {"eq": "oeq", "ne": "une", "lt": "olt", "le": "ole", "gt": "ogt", "ge": "oge"}
+_ATTRIBUTES = (
+    'attributes #0 = { nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512" '
+    '"probe-stack"="inline-asm" }\n!0 = !{!"branch_weights", i32 1, i32 2000}'
+)
+
+
+def stored(dtype: Any) -> str:
+    """The type that holds `dtype` in memory."""
+    scalar = SCALARS[np.dtype(dtype).name]
+    return "i8" if scalar == "i1" else scalar
+
+
+def type_of(scalar: str, width: int) -> str:
+    """A width of 0 means a scalar."""
+    return f"<{width} x {scalar}>" if width else scalar
+
+
+class Value:
+    """A scalar or vector. Its operators write instructions; integers are signed."""
+
+    __slots__ = ("code", "name", "scalar", "width", "type")
+
+    def __init__(self, code: "Function", name: str, scalar: str, width: int) -> None:
+        self.code, self.name, self.scalar, self.width = code, name, scalar, width
+        self.type = type_of(scalar, width)
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.name}"
+
+    @property
+    def is_float(self) -> bool:
+        return self.scalar in _SUFFIXES
+
+    def like(self, other: "Value | float") -> "Value":
+        """`other`, as a constant of this type if it is a number."""
+        if isinstance(other, Value):
+            return other
+        return self.code.constant(other, self.scalar, self.width)
+
+    def binary(self, opcode: str, other: "Value | float") -> "Value":
+        return self.code.pure(f"{opcode} {self}, {self.like(other).name}", self.scalar, self.width)
+
+    def __add__(self, other: "Value | float") -> "Value":
+        return self.binary("fadd contract" if self.is_float else "add", other)
+
+    def __sub__(self, other: "Value | float") -> "Value":
+        return self.binary("fsub contract" if self.is_float else "sub", other)
+
+    def __mul__(self, other: "Value | float") -> "Value":
+        return self.binary("fmul contract" if self.is_float else "mul", other)
+
+    def __truediv__(self, other: "Value | float") -> "Value":
+        return self.binary("fdiv" if self.is_float else "sdiv", other)
+
+    def __rsub__(self, other: float) -> "Value":
+        return self.like(other) - self
+
+    def __rtruediv__(self, other: float) -> "Value":
+        return self.like(other) / self
+
+    def __neg__(self) -> "Value":
+        if self.is_float:
+            return self.code.pure(f"fneg {self}", self.scalar, self.width)
+        return 0 - self
+
+    def __abs__(self) -> "Value":
+        return self.intrinsic("fabs") if self.is_float else self.intrinsic("smax", -self)
+
+    def __and__(self, other: "Value | int") -> "Value":
+        return self.binary("and", other)
+
+    def __or__(self, other: "Value | int") -> "Value":
+        return self.binary("or", other)
+
+    def __xor__(self, other: "Value | int") -> "Value":
+        return self.binary("xor", other)
+
+    def __invert__(self) -> "Value":
+        return self ^ -1
+
+    def __lshift__(self, other: int) -> "Value":
+        return self.binary("shl", other)
+
+    def __rshift__(self, other: int) -> "Value":
+        return self.binary("ashr", other)
+
+    def compare(self, test: str, other: "Value | float") -> "Value":
+        """`test` is eq, ne, lt, le, gt, ge, or one of LLVM's own."""
+        if self.is_float:
+            opcode = f"fcmp {_FLOAT_TESTS.get(test, test)}"
+        elif test in ("lt", "le", "gt", "ge"):
+            opcode = f"icmp {'u' if self.scalar == 'i1' else 's'}{test}"
+        else:
+            opcode = f"icmp {test}"
+        return self.code.pure(f"{opcode} {self}, {self.like(other).name}", "i1", self.width)
+
+    def __lt__(self, other: "Value | float") -> "Value":
+        return self.compare("lt", other)
+
+    def __le__(self, other: "Value | float") -> "Value":
+        return self.compare("le", other)
+
+    def __gt__(self, other: "Value | float") -> "Value":
+        return self.compare("gt", other)
+
+    def __ge__(self, other: "Value | float") -> "Value":
+        return self.compare("ge", other)
+
+    def select(self, on_true: "Value | float", on_false: "Value | float") -> "Value":
+        """At least one of the alternatives is a Value."""
+        model = next(each for each in (on_true, on_false) if isinstance(each, Value))
+        text = f"select {self}, {model.like(on_true)}, {model.like(on_false)}"
+        return self.code.pure(text, model.scalar, model.width)
+
+    def cast(self, opcode: str, scalar: str) -> "Value":
+        if scalar == self.scalar:
+            return self
+        text = f"{opcode} {self} to {type_of(scalar, self.width)}"
+        return self.code.pure(text, scalar, self.width)
+
+    def long(self) -> "Value":
+        return self.cast("sext", "i64")
+
+    def bits(self) -> "Value":
+        return self.cast("bitcast", f"i{8 * BYTES[self.scalar]}")
+
+    def intrinsic(self, name: str, *others: "Value | float") -> "Value":
+        """An elementwise LLVM intrinsic, whose operands and result have one type."""
+        suffix = (f"v{self.width}" if self.width else "") + _SUFFIXES.get(self.scalar, self.scalar)
+        operands = [self, *map(self.like, others)]
+        text = self.code.module.call_text(f"llvm.{name}.{suffix}", self.type, operands)
+        return self.code.pure(text, self.scalar, self.width)
+
+    def any(self) -> "Value":
+        mask = f"i{self.width}"
+        return self.code.pure(f"bitcast {self} to {mask}", mask).compare("ne", 0)
+
+    def lane(self, number: "Value | int") -> "Value":
+        at = number if isinstance(number, Value) else f"i32 {number}"
+        return self.code.pure(f"extractelement {self}, {at}", self.scalar)
+
+    def shuffle(self, other: "Value", picks: Sequence[int]) -> "Value":
+        text = f"shufflevector {self}, {other}, {self.code.integers(picks)}"
+        return self.code.pure(text, self.scalar, len(picks))
+
+    def splat(self, width: int) -> "Value":
+        text = f"insertelement <1 x {self.scalar}> poison, {self}, i32 0"
+        single = self.code.pure(text, self.scalar, 1)
+        return single.shuffle(single, [0] * width) if width > 1 else single
+
+    def at(self, offset: "Value | int", scalar: str = "i8") -> "Value":
+        """This pointer, moved by `offset` entries of type `scalar`."""
+        if isinstance(offset, Value):
+            return self.code.pure(f"getelementptr {scalar}, {self}, {offset}", "ptr")
+        text = f"getelementptr {scalar}, {self}, i64 {offset}"
+        return self.code.pure(text, "ptr") if offset else self
+
+    def load(self, scalar: str, width: int = 0) -> "Value":
+        text = f"load {type_of(scalar, width)}, {self}, align {BYTES[scalar]}"
+        return self.code.effect(text, scalar, width)
+
+    def store(self, value: "Value") -> None:
+        self.code.lines.append(f"store {value}, {self}, align {BYTES[value.scalar]}")
+
+
+class Module:
+    def __init__(self) -> None:
+        self.functions: dict[str, Function] = {}
+        self.globals: dict[str, str] = {}
+
+    def call_text(self, name: str, result: str, operands: Sequence[Value]) -> str:
+        if name not in self.globals:
+            types = ", ".join(operand.type for operand in operands)
+            self.globals[name] = f"declare {result} @{name}({types}) nounwind"
+        return f"call {result} @{name}({', '.join(map(str, operands))})"
+
+    def source(self) -> str:
+        declared = [text for name, text in self.globals.items() if name not in self.functions]
+        defined = [function.source() for function in self.functions.values()]
+        return "\n".join([*declared, *defined, _ATTRIBUTES])
+
+
+class Function:
+    """A function being written. `parameters` are scalar types, or (scalar, width) pairs."""
+
+    def __init__(
+        self,
+        module: Module,
+        name: str,
+        parameters: Sequence[str | tuple[str, int]],
+        result: str = "void",
+        linkage: str = "",
+    ) -> None:
+        self.module = module
+        shapes = [(each, 0) if isinstance(each, str) else each for each in parameters]
+        self.parameters = [Value(self, f"%p{k}", *shape) for k, shape in enumerate(shapes)]
+        self._head = f"define {linkage} {result} @{name}({', '.join(map(str, self.parameters))})"
+        self._stack: list[str] = []
+        self.lines: list[str] = []
+        self._known: dict[str, Value] = {}
+        self._block = "entry"
+        module.functions[name] = self
+
+    def source(self) -> str:
+        return "\n".join([f"{self._head} #0 {{\nentry:", *self._stack, *self.lines, "}"])
+
+    def constant(self, number: Any, scalar: str, width: int = 0) -> Value:
+        if scalar in _SUFFIXES:
+            exact = float(np.float32(number)) if scalar == "float" else float(number)
+            text = "0x" + struct.pack(">d", exact).hex()
+        elif scalar == "ptr":
+            text = "null"
+        else:
+            text = str(int(number))
+        return Value(self, f"splat ({scalar} {text})" if width else text, scalar, width)
+
+    def integers(self, numbers: Sequence[int]) -> Value:
+        return Value(self, f"<{', '.join([f'i32 {n}' for n in numbers])}>", "i32", len(numbers))
+
+    def symbol(self, name: str) -> Value:
+        return Value(self, f"@{name}", "ptr", 0)
+
+    def effect(self, text: str, scalar: str, width: int = 0) -> Value:
+        name = f"%v{len(self.lines)}"
+        self.lines.append(f"{name} = {text}")
+        return Value(self, name, scalar, width)
+
+    def pure(self, text: str, scalar: str, width: int = 0) -> Value:
+        """An instruction with no effect, which is written only once where it can be reused."""
+        value = self._known.get(text)
+        if value is None:
+            value = self._known[text] = self.effect(text, scalar, width)
+        return value
+
+    def call(self, name: str, *operands: Value | int, result: str = "void", width: int = 0) -> Any:
+        """Calls a function by name. Python integers are passed as i64."""
+        values = [v if isinstance(v, Value) else self.constant(v, "i64") for v in operands]
+        text = self.module.call_text(name, type_of(result, width), values)
+        return self.lines.append(text) if result == "void" else self.effect(text, result, width)
+
+    def allocate(self, scalar: str, count: int) -> Value:
+        name = f"%s{len(self._stack)}"
+        self._stack.append(f"{name} = alloca [{count} x {scalar}], align 64")
+        return Value(self, name, "ptr", 0)
+
+    def finish(self, result: Value | None = None) -> None:
+        self.lines.append(f"ret {result or 'void'}")
+
+    def _enter(self, label: str) -> None:
+        self.lines.append(f"{label}:")
+        self._block = label
+
+    @contextmanager
+    def _scope(self) -> Iterator[None]:
+        """Forgets the instructions written inside, as they do not dominate what follows."""
+        before = len(self._known)
+        yield
+        while len(self._known) > before:
+            self._known.popitem()
+
+    @contextmanager
+    def when(self, condition: Value) -> Iterator[None]:
+        label = f"b{len(self.lines)}"
+        self.lines.append(f"br {condition}, label %{label}.then, label %{label}.end")
+        self._enter(f"{label}.then")
+        with self._scope():
+            yield
+        self.lines.append(f"br label %{label}.end")
+        self._enter(f"{label}.end")
+
+    def rarely(
+        self,
+        condition: Value,
+        rare: Callable[[], Sequence[Value] | None],
+        usual: Callable[[], Sequence[Value] | None],
+    ) -> list[Value]:
+        """What `rare` writes and returns where `condition` holds, and otherwise `usual`."""
+        label = f"b{len(self.lines)}"
+        self.lines.append(f"br {condition}, label %{label}.rare, label %{label}.usual, !prof !0")
+        arms = []
+        for name, write in (("rare", rare), ("usual", usual)):
+            self._enter(f"{label}.{name}")
+            with self._scope():
+                arms.append((write() or (), self._block))
+            self.lines.append(f"br label %{label}.end")
+        self._enter(f"{label}.end")
+        (first, one), (second, other) = arms
+        return [
+            self.effect(f"phi {a.type} [{a.name}, %{one}], [{b.name}, %{other}]", a.scalar, a.width)
+            for a, b in zip(first, second, strict=True)
+        ]
+
+    @contextmanager
+    def repeat(self, test: Callable[[], Value]) -> Iterator[None]:
+        """A while loop."""
+        label = f"b{len(self.lines)}"
+        self.lines.append(f"br label %{label}.test")
+        self._enter(f"{label}.test")
+        self.lines.append(f"br {test()}, label %{label}.body, label %{label}.end")
+        self._enter(f"{label}.body")
+        with self._scope():
+            yield
+        self.lines.append(f"br label %{label}.test")
+        self._enter(f"{label}.end")
+
+    @contextmanager
+    def count(self, begin: Value | int, end: Value | int, step: int = 1) -> Iterator[Value]:
+        """A loop with an i64 counter, like Python's `range`."""
+        label = f"c{len(self.lines)}"
+        counter = Value(self, f"%{label}.at", "i64", 0)
+        start, before = counter.like(begin).name, self._block
+
+        def test() -> Value:
+            self.lines.append(
+                f"{counter.name} = phi i64 [{start}, %{before}], [%{label}.next, %{label}.latch]"
+            )
+            return counter < end
+
+        with self.repeat(test):
+            yield counter
+            self.lines.append(f"br label %{label}.latch")
+            self._enter(f"{label}.latch")
+            self.lines.append(f"%{label}.next = add nsw {counter}, {step}")
+
+
+def transpose(vectors: Sequence[Value]) -> list[Value]:
+    """Transposes each square block of n vectors, where n is a power of 2 that divides their width.
+
+    Given n columns, result j holds the rows of lanes j, j + n, j + 2n and so on; and the reverse.
+    """
+    result, width, step = list(vectors), vectors[0].width, 1
+    while step < len(result):
+        low = [width + k - step if k & step else k for k in range(width)]
+        high = [k + step for k in low]
+        for j in range(len(result)):
+            if not j & step:
+                a, b = result[j], result[j + step]
+                result[j], result[j + step] = a.shuffle(b, low), a.shuffle(b, high)
+        step *= 2
+    return result
+
+
+def pieces(count: int, width: int) -> Iterator[tuple[int, int]]:
+    """Cuts `count` columns into (first, number) that `transpose` accepts at this width."""
+    first = 0
+    while first < count:
+        number = min(width, 1 << (count - first).bit_length() - 1)
+        yield first, number
+        first += number

@@ -1,0 +1,64 @@
+"""Writes one loop of a kernel as an LLVM function, in the form of a step of the runtime."""
+
+from simjac._engine.emit.native import runtime
+from simjac._engine.emit.native.block import Block, from_memory
+from simjac._engine.emit.native.ir import SCALARS, Function, Module, stored
+from simjac._engine.emit.native.loads import Loads
+from simjac._engine.emit.native.ops import Operations
+from simjac._engine.emit.native.order import evaluation_order
+from simjac._engine.emit.native.runs import Layout
+from simjac._engine.emit.native.stores import Sink, Stores, View
+from simjac._engine.emit.native.tables import Words
+from simjac._engine.graph.kernel import Kernel
+from simjac._engine.graph.nodes import Node
+
+
+def write_loop(
+    module: Module, name: str, kernel: Kernel, layout: Layout, tables: Words, windowed: bool
+) -> None:
+    """The function's arguments are a (slot, offset, low, high) view of each output."""
+    code = Function(module, name, runtime.STEP_PARAMETERS, linkage="internal")
+    frame, begin, end, arguments = code.parameters
+    loop, width = layout.loop, layout.width
+    block = Block(code, width, tables, runtime.operand(frame, len(kernel.inputs)))
+
+    loaded = {node.data[0] for node in loop.nodes if node.op == "load"}
+    inputs = {b: runtime.operand(frame, k) for k, b in enumerate(kernel.inputs) if b in loaded}
+    written, views = {store.buffer for store in loop.stores}, {}
+    for k, buffer in enumerate(kernel.outputs):
+        if buffer in written:
+            slot, offset, low, high = runtime.words(arguments.at(4 * k, "i32"), 4)
+            pointer = runtime.result(frame, slot).at(offset, stored(buffer.dtype))
+            views[buffer] = View(pointer, low, high)
+
+    loads = Loads(block, loop.nodes, inputs)
+    stores = Stores(block, layout, views, windowed)
+    operations = Operations(loop.nodes)
+
+    def write(item: Node | Sink) -> None:
+        if isinstance(item, Sink):
+            item.write()
+        elif item in block.values:
+            return
+        elif item.op == "load":
+            loads.write(item)
+        elif item.op == "const":
+            block.values[item] = code.constant(item.data, SCALARS[item.dtype.name], width)
+        elif item.op == "table":
+            block.values[item] = from_memory(block.vector(item.data))
+        else:
+            block.values[item] = operations.write(item, [block.values[arg] for arg in item.args])
+
+    order = list(evaluation_order(list(stores.sinks())))
+    if layout.blocks > 1:
+        for item in order:
+            if isinstance(item, Node) and not item.lanes:
+                write(item)
+    with code.count(begin, end, width) as lane:
+        block.first = lane.intrinsic("smin", loop.lanes - width) if loop.lanes % width else lane
+        block.skip = lane - block.first
+        for item in order:
+            write(item)
+        stores.finish_block()
+    stores.finish()
+    code.finish()
