@@ -1,10 +1,10 @@
 """The native back end: kernels compiled by LLVM, which XLA calls through its FFI.
 
-    runs, coverage   group stores into runs, and find those that nothing else touches
-    schedule         divide the work into tasks for XLA's threads
-    order, loop      one LLVM function for each loop, from loads, ops, functions and stores
-    runtime          what all kernels share: the FFI handler, the workers, the slow paths
-    host, call       compile for this processor, and bind the result to JAX
+runs, coverage   group stores into runs, and find those that nothing else touches
+schedule         divide the work into tasks for XLA's threads
+order, loop      one LLVM function for each loop, from loads, ops, functions and stores
+runtime          what all kernels share: the FFI handler, the workers, the slow paths
+host, call       compile for this processor, and bind the result to JAX
 """
 
 from simjac._engine.emit.native.call import compile_kernel

@@ -280,7 +280,7 @@ def _scaled_erfc(degree: int) -> list[float]:
             newton[k] = (newton[k] - newton[k - 1]) / (points[k] - points[k - level])
     total = [newton[-1]]
     for point, term in zip(points[-2::-1], newton[-2::-1]):
-        total = [a - point * b for a, b in zip([term, *total], [*total, 0])]
+        total = [a - point * b for a, b in zip([term, *total], [*total, Fraction()])]
     return [float(term) for term in total]
 
 

@@ -61,7 +61,9 @@ class Loads:
             columns = block.code.allocate(scalar, count * block.width)
             source = (self._buffers[buffer], buffer.size, block.copy(indices))
             block.code.call(f"gather_{scalar}", columns, *source, offset, count, block.width)
-            return [columns.at(k * block.width, scalar).load(scalar, block.width) for k in range(count)]
+            return [
+                columns.at(k * block.width, scalar).load(scalar, block.width) for k in range(count)
+            ]
 
         def contiguous() -> list[Value]:
             return [start.at(block.entry(index.data, 0), scalar).load(scalar, block.width)]

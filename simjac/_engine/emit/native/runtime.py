@@ -97,7 +97,9 @@ def _data(buffers: Value, slot: Value | int) -> Value:
 
 
 def _program(frame: Value) -> Value:
-    return operand(frame, _field(_field(frame, "CallFrame", "args"), "Args", "size").load("i64") - 1)
+    return operand(
+        frame, _field(_field(frame, "CallFrame", "args"), "Args", "size").load("i64") - 1
+    )
 
 
 def _set_struct(pointer: Value, struct: str, **fields: Value) -> None:
@@ -130,7 +132,9 @@ def _count_up(job: Value, name: str, change: int) -> Value:
 
 def _wait(job: Value, tasks: Value) -> None:
     code, counter = job.code, job.at(_JOB["finished"])
-    with code.repeat(lambda: code.effect(f"load atomic i64, {counter} acquire, align 8", "i64") < tasks):
+    with code.repeat(
+        lambda: code.effect(f"load atomic i64, {counter} acquire, align 8", "i64") < tasks
+    ):
         code.call("sched_yield", result="i32")
 
 
@@ -241,7 +245,8 @@ def _fill(module: Module, scalar: str) -> None:
     output = result(frame, slot)
     zero = negative.compare("ne", 0).select(code.constant(-0.0, scalar), 0)
     with code.count(begin, end) as span:
-        with code.count(*words(arguments.at(span * 2 + 2, "i32"), 2)) as at:
+        first, stop = words(arguments.at(span * 2 + 2, "i32"), 2)
+        with code.count(first, stop) as at:
             output.at(at, scalar).store(zero)
     code.finish()
 

@@ -157,15 +157,12 @@ class _Planner:
             for buffer, slot in self.slots.items():
                 if buffer not in scratch:
                     before[-1] += self._fill_range(buffer, part, parts)
-                elif part == 0:
-                    during[-1] += self._fill_range(buffer, 0, 1)
-                else:
-                    base = (part - 1) * buffer.size
-                    spans = np.array([[base, base + buffer.size]])
-                    during[-1] += self._fill(buffer, scratch[buffer], spans)
-                    views.append((scratch[buffer], base, 0, buffer.size))
+                    views.append((slot, 0, 0, buffer.size))
                     continue
-                views.append((slot, 0, 0, buffer.size))
+                # A copy is filled whole, since even its exclusive runs may fall to another part.
+                copy, base = (scratch[buffer], (part - 1) * buffer.size) if part else (slot, 0)
+                during[-1] += self._fill(buffer, copy, np.array([[base, base + buffer.size]]))
+                views.append((copy, base, 0, buffer.size))
             arguments = self._add(views)
             for number, layout in enumerate(self.layouts):
                 begin, end = _cuts(layout.blocks, parts)[part : part + 2]
@@ -176,7 +173,8 @@ class _Planner:
             [
                 Step(
                     runtime.number_of("merge", buffer.dtype),
-                    *_cuts(buffer.size, adders)[part : part + 2].tolist(),
+                    buffer.size * part // adders,
+                    buffer.size * (part + 1) // adders,
                     self._add([self.slots[buffer], slot, buffer.size, parts - 1]),
                 )
                 for buffer, slot in scratch.items()
@@ -189,7 +187,8 @@ class _Planner:
     def by_owner(self, touched: list[np.ndarray], owners: int) -> Schedule:
         tasks = []
         for owner in range(owners):
-            steps, views = [], []
+            steps: list[Step] = []
+            views = []
             for buffer, slot in self.slots.items():
                 steps += self._fill_range(buffer, owner, owners)
                 views.append((slot, 0, *_cuts(buffer.size, owners)[owner : owner + 2]))
@@ -207,7 +206,9 @@ class _Planner:
         lanes, width = self.layouts[number].loop.lanes, self.layouts[number].width
         for begin, end in blocks:
             if begin < end:
-                yield Step(runtime.FIRST_LOOP + number, begin * width, min(end * width, lanes), views)
+                yield Step(
+                    runtime.FIRST_LOOP + number, begin * width, min(end * width, lanes), views
+                )
 
     def _fill_range(self, buffer: Buffer, part: int, parts: int) -> Iterator[Step]:
         spans = self.spans[buffer].clip(*_cuts(buffer.size, parts)[part : part + 2])

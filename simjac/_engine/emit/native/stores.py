@@ -67,7 +67,9 @@ class Stores:
 
     def sinks(self) -> Iterator[Sink]:
         for piece, offset in self._pieces.items():
-            yield Sink([node for terms in piece for node in terms], partial(self._tile, piece, offset))
+            yield Sink(
+                [node for terms in piece for node in terms], partial(self._tile, piece, offset)
+            )
         for run in self._rows:
             if run.table is None and run.index is not None:
                 yield Sink([run.index], partial(self._keep_index, run.index))
@@ -115,7 +117,9 @@ class Stores:
         if self._layout.loop.lanes % block.width:
             is_new = block.iota >= block.skip.cast("trunc", "i32").splat(block.width)
             value = is_new.select(value, -0.0)
-        total.store(plus(total.load(wide, block.width), value) if self._layout.blocks > 1 else value)
+        total.store(
+            plus(total.load(wide, block.width), value) if self._layout.blocks > 1 else value
+        )
 
     def _column(self, run: Run) -> None:
         block, view, table = self._block, self._views[run.buffer], run.table
@@ -166,7 +170,10 @@ class Stores:
 
 
 def _is_inside(table: np.ndarray, run: Run) -> bool:
-    return -run.offset <= int(table.min()) and int(table.max()) + run.offset + run.width <= run.buffer.size
+    return (
+        -run.offset <= int(table.min())
+        and int(table.max()) + run.offset + run.width <= run.buffer.size
+    )
 
 
 def _overhangs(view: View, start: Value, count: int) -> Value:

@@ -43,4 +43,4 @@ def stride_of(table: np.ndarray) -> int | None:
 
 def is_mostly_contiguous(table: np.ndarray, width: int) -> bool:
     """Whether few vectors of this width would hold a jump, as on a periodic grid."""
-    return 4 * width * np.count_nonzero(table[1:] - table[:-1] != 1) <= len(table)
+    return 4 * width * int(np.count_nonzero(table[1:] - table[:-1] != 1)) <= len(table)

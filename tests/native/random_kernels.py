@@ -1,0 +1,142 @@
+"""Random kernels, with every kind of index, and a plain NumPy interpreter for them."""
+
+import numpy as np
+
+from simjac._engine.graph.builder import Builder
+from simjac._engine.graph.kernel import Kernel, Loop, Store
+from simjac._engine.graph.nodes import BOOL, DROP, INDEX, Buffer
+
+# On small whole numbers these are exact, so that every order of summation gives the same bits.
+_OPS = {
+    "add": np.add, "sub": np.subtract, "mul": np.multiply, "max": np.maximum, "min": np.minimum,
+    "lt": np.less, "select": np.where, "neg": np.negative,
+}  # fmt: skip
+
+
+def interpret(kernel, arrays):
+    outputs = {b: np.full(b.size, f).astype(b.dtype) for b, f in zip(kernel.outputs, kernel.fills)}
+    for loop in kernel.loops:
+        values = {}
+        for node in loop.nodes:
+            args = [values[arg] for arg in node.args]
+            if node.is_static:
+                value = node.data
+            elif node.op == "load":
+                value = arrays[node.data[0]].take(args[0].astype(int) + node.data[1], mode="clip")
+            else:
+                value = args[0].astype(node.dtype) if node.op == "convert" else _OPS[node.op](*args)
+            values[node] = np.broadcast_to(value, loop.lanes)
+        for buffer, index, offset, value in loop.stores:
+            at = values[index].astype(int) + offset
+            inside = (at >= 0) & (at < buffer.size)
+            np.add.at(outputs[buffer], at[inside], values[value][inside])
+    return list(outputs.values())
+
+
+class _Maker:
+    def __init__(self, seed, lanes):
+        self.rng, self.build, self.arrays = np.random.default_rng(seed), Builder(), {}
+        self.lanes = lanes
+        self.dtype = np.dtype(self.pick(np.float32, np.float64, np.float64))
+
+    def pick(self, *choices):
+        return choices[self.rng.integers(len(choices))]
+
+    def input(self, array):
+        buffer = Buffer(len(array), array.dtype)
+        self.arrays[buffer] = array
+        return buffer
+
+    def numbers(self, size):
+        numbers = self.rng.integers(-3, 4, size).astype(self.dtype)
+        if self.rng.random() < 0.3:
+            numbers[self.rng.integers(size, size=3)] = np.nan, np.inf, -np.inf
+        return numbers
+
+    def index(self, size, width, lanes):
+        """An index node for rows of `width` in a buffer of `size`."""
+        rng, lane, rows = self.rng, np.arange(lanes), max(size // width, 1)
+        kind = self.pick("affine", "rolled", "permuted", "banded", "random", "wild", "fixed")
+        if kind == "affine":
+            table = lane * self.pick(1, width, width, width + 1, -1) + self.pick(0, 0, 2, size - 1)
+        elif kind == "rolled":
+            table = np.roll(lane, rng.integers(5)) * self.pick(1, width)
+        elif kind == "permuted":
+            table = rng.permutation(lanes) * width
+        elif kind == "banded":
+            table = np.minimum(lane * rows // lanes + rng.integers(3, size=lanes), rows - 1) * width
+        elif kind == "random":
+            table = rng.integers(rows, size=lanes) * width
+        elif kind == "wild":
+            table = rng.integers(-width - 1, size + 2, lanes)
+            table[rng.integers(lanes, size=2)] = DROP, 2**31 - 1
+        else:
+            table = np.full(lanes, rng.integers(-1, size + 1))
+        table = table.astype(INDEX)
+        if rng.random() < 0.75:
+            return self.build.table(table)
+        where = self.pick(lane, lane, lane, lane * 0).astype(INDEX)
+        return self.build.load(self.input(table), self.build.table(where))
+
+    def values(self, lanes):
+        build, rng = self.build, self.rng
+        leaves = [build.const(2, self.dtype), build.table(self.numbers(lanes))]
+        for _ in range(rng.integers(1, 4)):
+            width = self.pick(1, 1, 2, 3, 7, 10)
+            size = self.pick(lanes * width, lanes * width + 5, width, 17, 1)
+            buffer, index = self.input(self.numbers(size)), self.index(size, width, lanes)
+            leaves += [
+                build.raw("load", (index,), self.dtype, (buffer, k))
+                for k in range(width)
+                if k == 0 or rng.random() < 0.9
+            ]
+        values = list(leaves)
+        for _ in range(8):
+            a, b, c = (self.pick(*leaves) for _ in range(3))
+            value = build.apply(self.pick("add", "sub", "mul"), a, b)
+            values.append(
+                self.pick(value, build.apply("select", build.apply("lt", a, c), value, c))
+            )
+        return values
+
+    def value_of(self, dtype, values):
+        a, b = self.pick(*values), self.pick(*values)
+        if dtype.kind == "f":
+            return self.build.convert(a, dtype)
+        return self.build.convert(self.build.apply("lt", a, b), dtype)
+
+    def stencil(self, width, lanes):
+        """Rows whose entries change places, or are dropped, in a few lanes."""
+        positions = np.arange(lanes * width).reshape(lanes, width)
+        for lane in self.rng.integers(lanes, size=1 + lanes // 50):
+            self.rng.shuffle(positions[lane])
+            positions[lane, 0] = self.pick(positions[lane, 0], positions[lane, 0], -1)
+        return [self.build.positions(column) for column in positions.T]
+
+    def kernel(self):
+        rng, shapes = self.rng, {}
+        for _ in range(self.pick(1, 1, 2, 3)):
+            width = self.pick(1, 1, 2, 3, 5, 7, 15)
+            size = self.pick(1, 12, self.lanes // 9 + 1, *[self.lanes * width] * 3)
+            dtype = np.dtype(self.pick(*[self.dtype] * 6, BOOL, INDEX, np.int64, np.float32))
+            shapes[Buffer(size, dtype)] = width
+        loops = []
+        for lanes in [self.lanes, self.pick(1, 5, self.lanes)][: self.pick(1, 1, 2)]:
+            values, stores = self.values(lanes), []
+            for buffer, width in shapes.items():
+                for _ in range(self.pick(1, 1, 1, 2, 3)):
+                    index = self.index(buffer.size, width, lanes)
+                    places = [(index, k) for k in [*range(width), 0][: width + self.pick(0, 0, 1)]]
+                    for place in self.stencil(width, lanes) if rng.random() < 0.2 else places:
+                        stores.append(Store(buffer, *place, self.value_of(buffer.dtype, values)))
+            loops.append(Loop(lanes, stores))
+        return Kernel(list(shapes), [self.pick(0.0, -0.0) for _ in shapes], loops)
+
+
+def random_kernel(seed):
+    """A kernel and its inputs. One in three is large enough for several threads."""
+    rng = np.random.default_rng(seed)
+    lanes = int([rng.integers(1, 20), rng.integers(20, 300), rng.integers(2e4, 9e4)][seed % 3])
+    maker = _Maker(seed, lanes)
+    with np.errstate(invalid="ignore"):
+        return maker.kernel(), maker.arrays

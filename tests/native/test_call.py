@@ -1,0 +1,88 @@
+import gc
+import sys
+import weakref
+
+import jax
+import numpy as np
+import pytest
+from native.harness import apply, run
+
+from simjac._engine.emit.native import abi, call, compile_kernel, host, unavailable_reason
+from simjac._engine.graph.builder import Builder
+from simjac._engine.graph.kernel import Kernel, Loop, Store
+from simjac._engine.graph.nodes import INDEX, Buffer
+
+
+def permutation(seed, lanes=50):
+    build, order = Builder(), np.random.default_rng(seed).permutation(lanes).astype(INDEX)
+    source, result = Buffer(lanes, np.dtype(np.float32)), Buffer(lanes, np.dtype(np.float32))
+    lane = build.table(np.arange(lanes, dtype=INDEX))
+    store = Store(result, lane, 0, build.load(source, build.table(order)))
+    return Kernel([result], [0.0], [Loop(lanes, [store])]), source, order
+
+
+def test_kernels_that_differ_in_their_tables_share_code():
+    x, counts = np.arange(50, dtype=np.float32), set()
+    for seed in range(5):
+        kernel, source, order = permutation(seed)
+        np.testing.assert_array_equal(run(kernel, {source: x})[0], order)
+        counts.add((len(call._registered), len(host._libraries)))
+    assert len(counts) == 1
+
+
+def test_a_compiled_kernel_can_be_freed():
+    kernel = permutation(0)[0]
+    assert compile_kernel(kernel) is compile_kernel(kernel)
+    reference = weakref.ref(kernel)
+    del kernel
+    gc.collect()
+    assert reference() is None
+
+
+def test_inputs_of_another_size_are_refused():
+    kernel, source, _ = permutation(0)
+    with pytest.raises(TypeError, match="was given"):
+        run(kernel, {source: np.zeros(49, np.float32)})
+
+
+def test_without_x64():
+    x = np.linspace(0.1, 3, 41, dtype=np.float32)
+    with jax.enable_x64(False):
+        np.testing.assert_allclose(apply("pow", x, x), x**x, rtol=1e-6)
+
+
+def test_a_long_sum_in_single_precision():
+    lanes, build, dtype = 3_000_001, Builder(), np.dtype(np.float32)
+    source, total = Buffer(lanes, dtype), Buffer(1, dtype)
+    value = build.load(source, build.table(np.arange(lanes, dtype=INDEX)))
+    kernel = Kernel([total], [0.0], [Loop(lanes, [Store(total, build.const(0, INDEX), 0, value)])])
+    found = run(kernel, {source: np.full(lanes, 0.1, dtype)})[0]
+    np.testing.assert_allclose(found, 0.1 * lanes, rtol=1e-6)
+
+
+@pytest.mark.parametrize("fill", [0.0, -0.0])
+def test_a_kernel_with_no_loop_fills(fill):
+    found = run(Kernel([Buffer(9, np.dtype(np.float64))], [fill], []), {})[0]
+    assert found.tobytes() == np.full(9, fill).tobytes()
+
+
+def test_available_while_tracing():
+    reasons = []
+    jax.jit(lambda x: reasons.append(unavailable_reason.__wrapped__()))(1.0)
+    assert reasons == [None]
+
+
+def test_unavailable_with_an_unknown_header(monkeypatch):
+    monkeypatch.setattr(abi, "MAJOR", 7)
+    assert "version" in unavailable_reason.__wrapped__()
+
+
+def test_unavailable_without_llvmlite(monkeypatch):
+    monkeypatch.setitem(sys.modules, "llvmlite.binding", None)
+    host._target.cache_clear()
+    assert "llvmlite" in unavailable_reason.__wrapped__()
+
+
+def test_an_unknown_processor_is_named(monkeypatch):
+    monkeypatch.setenv("SIMJAC_CPU", "avx3")
+    assert "'avx3'; set it to" in unavailable_reason.__wrapped__()

@@ -1,0 +1,98 @@
+"""Each way of dividing a kernel gives the right sums, and the same bits on any number of cores."""
+
+import hashlib
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import numpy as np
+import pytest
+from native.harness import run
+from native.random_kernels import interpret
+
+from simjac._engine.emit.native import compile_kernel
+from simjac._engine.emit.native.runs import lay_out
+from simjac._engine.emit.native.schedule import schedule
+from simjac._engine.graph.builder import Builder
+from simjac._engine.graph.kernel import Kernel, Loop, Store
+from simjac._engine.graph.nodes import INDEX, Buffer
+
+LANES, WIDTH = 200_003, 3
+LANE = np.arange(LANES)
+# The row that each lane adds into, for each store of the kernel.
+ROWS = {
+    "disjoint": [LANE],
+    "copies": [LANE * 7919 % 101],
+    "owners": [LANE // 2, (LANE // 2 + 40) % (LANES // 2)],
+    "owners and exclusive": [2 * LANE, LANE // 3 * 6 + 1],
+}
+
+
+def scatter(name):
+    build, dtype = Builder(), np.dtype(np.float64)
+    source = Buffer(LANES * WIDTH, dtype)
+    result = Buffer(WIDTH * (1 + max(int(rows.max()) for rows in ROWS[name])), dtype)
+    row = build.table((LANE * WIDTH).astype(INDEX))
+    stores = [
+        Store(result, build.table((rows * WIDTH).astype(INDEX)), k, build.load(source, row, k))
+        for rows in ROWS[name]
+        for k in range(WIDTH)
+    ]
+    arrays = {source: np.random.default_rng(0).normal(size=source.size)}
+    return Kernel([result], [0.0], [Loop(LANES, stores)]), arrays
+
+
+def digest():
+    results = [run(*scatter(name))[0] for name in ROWS]
+    return hashlib.sha256(np.concatenate(results)).hexdigest()
+
+
+@pytest.mark.parametrize("name", ROWS)
+def test_division(name, cpu):
+    kernel, arrays = scatter(name)
+    layout = lay_out(kernel.loops[0], 32)
+    plan = schedule(kernel, [layout])
+    assert plan.program[0] > 1
+    assert (bool(plan.scratch), plan.windowed) == (name == "copies", name.startswith("owners"))
+    assert layout.runs[0].exclusive == (name in ("disjoint", "owners and exclusive"))
+    np.testing.assert_allclose(run(kernel, arrays), interpret(kernel, arrays), atol=1e-11)
+
+
+def test_one_core_gives_the_same_bits():
+    script = (
+        "import os; os.sched_getaffinity = lambda _: {0}\n"
+        "import jax; jax.config.update('jax_enable_x64', True)\n"
+        "from native.test_threads import digest; print(digest())"
+    )
+    environment = {**os.environ, "PJRT_NPROC": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
+    found = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
+    assert found.strip() == digest()
+
+
+@pytest.mark.parametrize("name", ROWS)
+def test_concurrent_calls_repeat(name):
+    kernel, arrays = scatter(name)
+    inputs = jax.device_put(list(arrays.values()))
+
+    def result(_):
+        return hashlib.sha256(np.asarray(jax.jit(compile_kernel(kernel))(inputs)[0])).digest()
+
+    with ThreadPoolExecutor(4) as threads:
+        assert len(set(threads.map(result, range(24)))) == 1
+
+
+def test_exclusive_runs_beside_private_copies():
+    """The entries that only a later part stores were once left unfilled in the first copy."""
+    build, dtype = Builder(), np.dtype(np.float64)
+    source, result = Buffer(LANES, dtype), Buffer(1000, dtype)
+    value = build.apply("exp", build.load(source, build.table(LANE.astype(INDEX))))
+    total = Store(result, build.const(0, INDEX), 0, value)
+    once = Store(result, build.table(np.arange(1, 1000, dtype=INDEX)), 0, build.const(1, dtype))
+    kernel = Kernel([result], [0.0], [Loop(LANES, [total]), Loop(999, [once])])
+    assert schedule(kernel, [lay_out(loop, 64) for loop in kernel.loops]).scratch
+    # Later calls reuse memory that earlier results have dirtied.
+    call, x = jax.jit(compile_kernel(kernel)), np.zeros(LANES)
+    for _ in range(20):
+        np.testing.assert_array_equal(call([x])[0], [LANES, *np.ones(999)])
