@@ -1,0 +1,16 @@
+"""Eigenproblems and matrix functions whose derivatives are right, or say that they are not."""
+
+from simjac.linalg._eigh import eigh, eigvalsh
+from simjac.linalg._functions import matrix_function, projector, spectral_sum
+from simjac.linalg._polar import polar
+from simjac.linalg._refusal import DegeneracyWarning
+
+__all__ = [
+    "DegeneracyWarning",
+    "eigh",
+    "eigvalsh",
+    "matrix_function",
+    "polar",
+    "projector",
+    "spectral_sum",
+]

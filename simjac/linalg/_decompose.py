@@ -1,0 +1,192 @@
+"""The eigendecomposition itself, without derivatives: accurate, checked and in a stable basis."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.core import ShapedArray
+from jax.interpreters import ad
+from jax.scipy.linalg import solve_triangular
+
+from simjac._engine.extend import defoperator
+from simjac.linalg._clusters import gaps, pair_scale, same_cluster, tolerances
+from simjac.linalg._jacobi import jacobi_eigh
+from simjac.linalg._matrices import (
+    SMALL,
+    adjoint,
+    diagonal,
+    diagonal_matrix,
+    hermitian_part,
+    largest,
+    matmul,
+    on_diagonal,
+)
+from simjac.linalg._primitives import define
+from simjac.linalg._refusal import or_nan, report
+from simjac.linalg._signs import fix_signs, generic_matrix
+
+
+class Spectrum(NamedTuple):
+    """Eigenvalues, eigenvectors, and for each eigenvalue the size that its error is relative to."""
+
+    w: Array
+    v: Array
+    scale: Array
+
+
+def decompose(
+    caller: str, a: Array, b: Array | None, reference: Array | None = None, *, settle: bool = False
+) -> Spectrum:
+    """Solves a v = b v w. Bad input is an error, or under jit NaN.
+
+    With `settle`, signs and the bases of clusters follow the conventions of `eigh`.
+    """
+    given = {"a": a, "b": b, "reference": reference}
+    names = tuple(name for name, x in given.items() if x is not None)
+    frozen = jax.lax.stop_gradient([given[name] for name in names])
+    return Spectrum(*decompose_p.bind(*frozen, caller=caller, names=names, settle=settle))
+
+
+def not_finite(x: Array) -> Array:
+    return ~jnp.all(jnp.isfinite(x), axis=(-2, -1), keepdims=True)
+
+
+def not_finite_message(caller: str, name: str) -> str:
+    return f"{caller} needs finite entries, but `{name}` has a NaN or an infinity."
+
+
+def _standard(a: Array) -> tuple[Array, Array]:
+    n = a.shape[-1]
+    # Where the spectrum is tight about its mean, shifting makes errors relative to its width.
+    # Elsewhere it would cost the small eigenvalues their accuracy.
+    mean = jnp.sum(diagonal(a).real / n, axis=-1, keepdims=True)
+    centred = a - diagonal_matrix(jnp.broadcast_to(mean, a.shape[:-1])).astype(a.dtype)
+    radius = jnp.max(jnp.sum(jnp.abs(centred), axis=-1), axis=-1, keepdims=True, initial=0)
+    tight = radius < jnp.abs(mean) / 2
+    a = jnp.where(tight[..., None], centred, a)
+    if 1 < n <= SMALL and not jnp.iscomplexobj(a):
+        w, v = jacobi_eigh(a)
+    else:
+        v, w = jax.lax.linalg.eigh(a, symmetrize_input=False)
+    return w + jnp.where(tight, mean, 0), v
+
+
+def _norm(w: Array) -> Array:
+    norm = jnp.max(jnp.abs(w), axis=-1, keepdims=True, initial=0)
+    return jnp.broadcast_to(jnp.where(norm > 0, norm, 1), w.shape)
+
+
+def _generalised(a: Array, b: Array) -> tuple[Spectrum, Array]:
+    """Also says where `b` is not positive definite."""
+    n = a.shape[-1]
+    lower = jax.lax.linalg.cholesky(b, symmetrize_input=False)
+    weights = diagonal(b).real
+    # A pivot that is only rounding noise belongs to a singular matrix.
+    positive = diagonal(lower).real ** 2 > tolerances(n, a.dtype).noise * weights
+    indefinite = ~jnp.all(positive, axis=-1)[..., None, None]
+    lower = jnp.where(indefinite, jnp.eye(n, dtype=a.dtype), lower)
+
+    solve = partial(solve_triangular, lower, lower=True)
+    w, u = _standard(hermitian_part(solve(adjoint(solve(a)))))
+    v = solve(u, trans="C")
+
+    # Rounding in a and b is magnified along vectors that are long for their b-norm.
+    root = jnp.sqrt(weights)[..., None]
+    length = jnp.sum((root * jnp.abs(v)) ** 2, axis=-2)
+    size = largest(jnp.abs(a) / root / adjoint(root))[..., 0]
+    return Spectrum(w, v, jnp.maximum(_norm(w), length * (jnp.abs(w) / 2 + size / 2))), indefinite
+
+
+def _orthonormalise(x: Array) -> Array:
+    """The Q of a QR factorisation, which keeps the blocks of `x` even if it is singular."""
+    q, r = jnp.linalg.qr(x)
+    return jnp.where(diagonal(r).real[..., None, :] < 0, -q, q)
+
+
+def _settle(spectrum: Spectrum, b: Array | None, reference: Array | None) -> Spectrum:
+    """Makes the arbitrary choices repeatable, and generic enough for the guards to see a loss."""
+    w, v, scale = spectrum
+    n = w.shape[-1]
+    tolerance = tolerances(n, w.dtype)
+    distinct = ~on_diagonal(n)
+    close = distinct & (
+        jnp.abs(gaps(w)) / pair_scale(scale) < 2 * tolerance.noise / tolerance.error
+    )
+
+    def settle_close_pairs() -> tuple[Array, Array]:
+        cluster = same_cluster(w, scale, tolerance.cluster)
+        low = jnp.min(jnp.where(cluster, w[..., None, :], jnp.inf), axis=-1, initial=jnp.inf)
+        high = jnp.max(jnp.where(cluster, w[..., None, :], -jnp.inf), axis=-1, initial=-jnp.inf)
+        # Equal eigenvalues get equal cotangents from any symmetric function of them.
+        equal = high - low <= tolerance.cluster * jnp.abs(low)
+        merged = jnp.where(equal, low + (high - low) / 2, w)
+
+        # Mixing a long chain of barely separated eigenvalues would spoil the residual.
+        narrow = (high - low) / scale <= tolerance.cluster
+        tied = cluster & narrow[..., None, :] & narrow[..., :, None] & distinct
+        generic = generic_matrix(n, n, v.dtype)
+
+        def rebase() -> Array:
+            target = generic if reference is None else reference
+            overlap = matmul(adjoint(v), target if b is None else matmul(b, target))
+            in_tie = jnp.any(tied, axis=-2, keepdims=True)
+            blocks = jnp.where(tied | (in_tie & ~distinct), overlap, (~distinct).astype(v.dtype))
+            return matmul(v, _orthonormalise(blocks))
+
+        basis = jax.lax.cond(jnp.any(tied), rebase, lambda: v)
+        # In the exact basis of a nearly diagonal matrix, an off-diagonal entry of v f(w) v^H has
+        # the cotangents of a projector. A tilt far below the vectors' own error tells them apart.
+        upper = jnp.triu(generic, 1)
+        tilt = jnp.where(close, tolerance.slack * (upper - adjoint(upper)), 0)
+        return merged, basis + matmul(basis, tilt)
+
+    settled_w, settled_v = jax.lax.cond(jnp.any(close), settle_close_pairs, lambda: (w, v))
+    return Spectrum(settled_w, fix_signs(settled_v, reference), scale)
+
+
+@partial(jax.jit, static_argnames="settle")
+def _solve(given: dict[str, Array], settle: bool) -> tuple[Spectrum, dict[str, Array]]:
+    faults = {name: not_finite(x) for name, x in given.items()}
+    # LAPACK is never shown a NaN.
+    clean = {name: jnp.where(faults[name], 0, x) for name, x in given.items()}
+    a, b = hermitian_part(clean["a"]), None
+    if "b" in given:
+        b = hermitian_part(clean["b"])
+        spectrum, faults["indefinite"] = _generalised(a, b)
+    else:
+        w, v = _standard(a)
+        spectrum = Spectrum(w, v, _norm(w))
+    w, v, scale = _settle(spectrum, b, clean.get("reference")) if settle else spectrum
+    bad = jnp.any(jnp.stack(list(faults.values())), axis=0)
+    return Spectrum(or_nan(bad[..., 0], w), or_nan(bad, v), scale), faults
+
+
+def _evaluate(*matrices: Array, caller: str, names: tuple[str, ...], settle: bool) -> list[Array]:
+    spectrum, faults = _solve(dict(zip(names, matrices)), settle)
+    for name in names:
+        report(faults[name], not_finite_message(caller, name), "error")
+    if "b" in names:
+        message = (
+            f"{caller} needs `b` to be positive definite, but it has an eigenvalue that is "
+            "negative, or zero to rounding. Remove the massless coordinates, or swap a and b."
+        )
+        report(faults["indefinite"], message, "error")
+    return list(spectrum)
+
+
+def _abstract(a: Any, *others: Any, **params: Any) -> list[ShapedArray]:
+    values = ShapedArray(a.shape[:-1], jnp.finfo(a.dtype).dtype)
+    return [values, ShapedArray(a.shape, a.dtype), values]
+
+
+def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[Any, Any]:
+    """The basis is frozen: derivatives come from the series that is built on it."""
+    results = decompose_p.bind(*primals, **params)
+    return results, [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
+
+
+decompose_p = define("decompose", _evaluate, _abstract)
+ad.primitive_jvps[decompose_p] = _jvp
+defoperator(decompose_p, lambda **params: None, batch_ndim=lambda a, *others, **params: a.ndim - 2)

@@ -1,0 +1,65 @@
+"""Jacobi's method for real 2 x 2 and 3 x 3 matrices, as arithmetic across the batch."""
+
+from functools import reduce
+from itertools import combinations
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+# Convergence is quadratic, and six sweeps are the most seen.
+_MOST_SWEEPS = 16
+
+Entries = dict[tuple[int, int], Array]
+
+
+def _matters(a: Entries, p: int, q: int) -> Array:
+    smaller = jnp.minimum(jnp.abs(a[p, p]), jnp.abs(a[q, q]))
+    return jnp.abs(a[p, q]) > float(jnp.finfo(smaller.dtype).eps) / 4 * smaller
+
+
+def _rotate(a: Entries, v: Entries, n: int, p: int, q: int) -> None:
+    """Zeroes a[p, q]. A converged matrix is left as it is, so its batch cannot affect it."""
+    cotangent = (a[q, q] / 2 - a[p, p] / 2) / a[p, q]
+    t = jnp.where(cotangent < 0, -1, 1) / (jnp.abs(cotangent) + jnp.sqrt(cotangent**2 + 1))
+    t = jnp.where(_matters(a, p, q), t, 0)
+    c = 1 / jnp.sqrt(t * t + 1)
+    s = t * c
+    a[p, p], a[q, q] = a[p, p] - t * a[p, q], a[q, q] + t * a[p, q]
+    a[p, q] = jnp.zeros_like(t)
+    for r in range(n):
+        v[r, p], v[r, q] = c * v[r, p] - s * v[r, q], s * v[r, p] + c * v[r, q]
+        if r not in (p, q):
+            rp, rq = (min(r, p), max(r, p)), (min(r, q), max(r, q))
+            a[rp], a[rq] = c * a[rp] - s * a[rq], s * a[rp] + c * a[rq]
+
+
+def jacobi_eigh(matrix: Array) -> tuple[Array, Array]:
+    """Ascending eigenvalues, and eigenvectors in columns, from the upper triangle."""
+    n = matrix.shape[-1]
+    pairs = list(combinations(range(n), 2))
+    a = {(i, j): matrix[..., i, j] for i in range(n) for j in range(i, n)}
+    v = {(i, j): jnp.full_like(a[0, 0], i == j) for i in range(n) for j in range(n)}
+
+    def unfinished(state: tuple[int, Entries, Entries]) -> Array:
+        count, a, _ = state
+        left = reduce(jnp.logical_or, (_matters(a, p, q) for p, q in pairs))
+        return (count < _MOST_SWEEPS) & jnp.any(left)
+
+    def sweep(state: tuple[int, Entries, Entries]) -> tuple[int, Entries, Entries]:
+        count, a, v = state[0], dict(state[1]), dict(state[2])
+        for p, q in pairs:
+            _rotate(a, v, n, p, q)
+        return count + 1, a, v
+
+    _, a, v = jax.lax.while_loop(unfinished, sweep, (0, a, v))
+
+    columns = [[a[j, j], *(v[i, j] for i in range(n))] for j in range(n)]
+    for p, q in pairs:
+        swap = columns[p][0] > columns[q][0]
+        columns[p], columns[q] = (
+            [jnp.where(swap, y, x) for x, y in zip(columns[p], columns[q])],
+            [jnp.where(swap, x, y) for x, y in zip(columns[p], columns[q])],
+        )
+    w, *rows = (jnp.stack(row, axis=-1) for row in zip(*columns))
+    return w, jnp.stack(rows, axis=-2)
