@@ -56,9 +56,7 @@ def point_masses(caller: str, points: Any, masses: Any, *others: Any) -> tuple[j
             "one mass for each point, or one number for all."
         )
     require_batches(caller, points=points.shape[:-2], masses=masses.shape[:-1])
-    refuse(
-        ~jnp.isfinite(points), caller + " found a NaN or infinite coordinate in points{where}."
-    )
+    refuse(~jnp.isfinite(points), caller + " found a NaN or infinite coordinate in points{where}.")
     bad = ~(jnp.isfinite(masses) & (masses >= 0))
     refuse(bad, caller + " found a negative, NaN or infinite mass{where}. Masses must be >= 0.")
     shape = jnp.broadcast_shapes(points.shape[:-1], masses.shape)

@@ -1,0 +1,180 @@
+"""Pictures through matplotlib. Each function draws on `ax`, saves to `path`, and returns the axes.
+
+With a `path` and no `ax`, pyplot is left alone, so that no display is needed.
+"""
+
+import os
+from collections import defaultdict
+from graphlib import TopologicalSorter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+from jax.typing import ArrayLike
+
+from simjac._extras import optional
+from simjac.sparse import to_scipy
+
+__all__ = ["energy_drift", "graph", "sparsity", "spectrum"]
+
+_Path = str | os.PathLike[str] | None
+_MAX_PIXELS = 512  # along one side of a sparsity pattern
+_MAX_VERTICES = 150
+
+
+def _axes(ax: Any, path: _Path, size: tuple[float, float]) -> Any:
+    if ax is not None:
+        return ax
+    if path is None:
+        return optional("matplotlib.pyplot", "plot").subplots(figsize=size, layout="constrained")[1]
+    return optional("matplotlib.figure", "plot").Figure(size, layout="constrained").subplots()
+
+
+def _saved(ax: Any, path: _Path) -> Any:
+    if path is not None:
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        ax.figure.savefig(path)
+    return ax
+
+
+def _series(name: str, values: Any) -> np.ndarray:
+    values = np.asarray(values)
+    if values.ndim != 1 or values.size == 0 or values.dtype.kind not in "fiu":
+        raise ValueError(
+            f"{name} must be a non-empty vector of real numbers, but found {values.dtype} of shape "
+            f"{values.shape}."
+        )
+    return values
+
+
+def sparsity(matrix: Any, *, ax: Any = None, path: _Path = None) -> Any:
+    """The stored entries of a BCOO, BCSR or SciPy matrix, or the non-zeros of a dense one.
+
+    Past 512 rows or columns, a pixel stands for a block, and is dark if the block has an entry.
+    """
+    if len(shape := np.shape(matrix)) != 2 or 0 in shape:
+        raise ValueError(f"sparsity needs a matrix with rows and columns, but found shape {shape}.")
+    if not scipy.sparse.issparse(matrix):
+        matrix = to_scipy(matrix) if hasattr(matrix, "nse") else np.asarray(matrix)
+    entries = scipy.sparse.coo_array(matrix)
+    pixels = np.zeros(np.minimum(shape, _MAX_PIXELS), bool)
+    places = zip(entries.coords, pixels.shape, shape)
+    pixels[tuple(index.astype(np.int64) * side // size for index, side, size in places)] = True
+    ax = _axes(ax, path, (4.8, 4.8))
+    extent = (-0.5, shape[1] - 0.5, shape[0] - 0.5, -0.5)
+    aspect = "equal" if max(shape) <= 8 * min(shape) else "auto"
+    ax.imshow(pixels, cmap="Blues", vmin=0, vmax=1, extent=extent, aspect=aspect)
+    ax.locator_params(integer=True)
+    ax.set(xlabel="column", ylabel="row", title=f"{shape[0]} × {shape[1]}, {entries.nnz:,} entries")
+    return _saved(ax, path)
+
+
+def spectrum(
+    values: Any,
+    *,
+    rtol: float | None = None,
+    label: str = "eigenvalue",
+    ax: Any = None,
+    path: _Path = None,
+) -> Any:
+    """A line at each distinct value, as tall as its multiplicity.
+
+    Args:
+        values: eigenvalues or frequencies, or the result of `sj.simulate.normal_modes`.
+        rtol: values closer than this share of the largest are one; by default 1e-6, or 1e-4 in
+            float32.
+        label: of the horizontal axis.
+    """
+    values = np.sort(_series("values", getattr(values, "eigenvalues", values)))
+    if not np.isfinite(values).all():
+        raise ValueError("The values hold NaN or inf; the frequency of an unstable mode is NaN.")
+    if rtol is None:
+        rtol = 1e-4 if values.dtype == np.float32 else 1e-6
+    levels = np.split(values, np.flatnonzero(np.diff(values) > rtol * np.abs(values).max()) + 1)
+    counts = [len(level) for level in levels]
+    ax = _axes(ax, path, (6.4, 3.2))
+    ax.stem([level.mean() for level in levels], counts, basefmt=" ")
+    ax.locator_params(axis="y", integer=True)
+    ax.set(ylabel="multiplicity", ylim=(0, max(counts) + 0.5))
+    ax.set_xlabel(label, parse_math=False)
+    return _saved(ax, path)
+
+
+def energy_drift(
+    energies: ArrayLike, times: ArrayLike | None = None, *, ax: Any = None, path: _Path = None
+) -> Any:
+    """The change of the total energy along a trajectory, relative to its first value unless 0."""
+    total = _series("energies", energies).astype(float)
+    when = np.arange(len(total)) if times is None else _series("times", times)
+    if len(when) != len(total):
+        raise ValueError(f"Found {len(when)} times for {len(total)} energies; give one for each.")
+    ax = _axes(ax, path, (6.4, 3.2))
+    ax.plot(when, (total - total[0]) / (abs(total[0]) or 1), linewidth=0.8)
+    ax.set(
+        xlabel="frame" if times is None else "time",
+        ylabel="(E − E₀) / |E₀|" if total[0] else "E − E₀",
+    )
+    return _saved(ax, path)
+
+
+def _layout(shown: Any) -> dict[int, tuple[float, float]]:
+    """Each vertex in the row of its longest path from an input, near its predecessors."""
+    before: dict[int, list[int]] = {vertex: [] for vertex in shown.names}
+    for source, target in shown.edges:
+        before[target].append(source)
+    depth: dict[int, int] = {}
+    rows = defaultdict(list)
+    for vertex in TopologicalSorter(before).static_order():
+        depth[vertex] = 1 + max((depth[source] for source in before[vertex]), default=-1)
+        rows[depth[vertex]].append(vertex)
+    places: dict[int, tuple[float, float]] = {}
+    for level, row in sorted(rows.items()):
+        row.sort(key=lambda v: np.mean([places[source][0] for source in before[v]] or [v]))
+        stagger = 0.3 * (level % 3 - 1) * (level > 0)  # so that long edges miss the rows between
+        places |= {v: (i - (len(row) - 1) / 2 + stagger, -level) for i, v in enumerate(row)}
+    return places
+
+
+def graph(plan: Any, kernel: int = 0, *, ax: Any = None, path: _Path = None) -> Any:
+    """The elimination graph of a small function, each vertex marked with its turn in the order.
+
+    Args:
+        plan: from `sj.explain`.
+        kernel: which of `plan.graphs` to draw; one of over 150 vertices is refused.
+    """
+    if not hasattr(plan, "graphs"):
+        raise TypeError(f"graph needs sj.explain(f, x), but found {type(plan).__name__}.")
+    if not 0 <= kernel < len(plan.graphs):
+        raise ValueError(f"The plan has {len(plan.graphs)} graph(s), and so no graph {kernel}.")
+    shown = plan.graphs[kernel]
+    if len(shown.names) > _MAX_VERTICES:
+        raise ValueError(
+            f"This graph has {len(shown.names)} vertices, and more than {_MAX_VERTICES} cannot be "
+            "read. Draw a smaller part of the function, or print the plan."
+        )
+    places = _layout(shown)
+    turns = {v: i for i, v in enumerate((v for v in plan.order if v in places), start=1)}
+    x, y = np.array(list(places.values()), float).reshape(-1, 2).T
+    left, right, bottom = x.min(initial=0) - 0.7, x.max(initial=0) + 0.7, y.min(initial=0) - 0.6
+    ax = _axes(ax, path, (max(4.8, right - left), max(3.2, 0.7 * (1 - bottom))))
+    boxes = {}
+    for vertex, place in places.items():
+        colour = "C0" if vertex in shown.inputs else "C1" if vertex in shown.outputs else "0.6"
+        text = shown.names[vertex] + (f"\n#{turns[vertex]}" if vertex in turns else "")
+        box = {"boxstyle": "round", "facecolor": "white", "edgecolor": colour, "linewidth": 1.5}
+        boxes[vertex] = ax.text(
+            *place, text, ha="center", va="center", size=8, bbox=box, parse_math=False
+        ).get_bbox_patch()
+    for source, target in shown.edges:
+        arrow = {
+            "arrowstyle": "->",
+            "color": "0.4",
+            "patchA": boxes[source],
+            "patchB": boxes[target],
+        }
+        ax.annotate("", places[target], places[source], arrowprops=arrow, zorder=4)
+    ax.set(xlim=(left, right), ylim=(bottom, 0.6))
+    ax.set_title("inputs blue, outputs orange; # is the turn to be eliminated", size=9)
+    ax.set_axis_off()
+    return _saved(ax, path)

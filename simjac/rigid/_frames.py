@@ -1,0 +1,117 @@
+"""Orientations found from points: principal frames and best fits."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from simjac.linalg import eigh, projector
+from simjac.quaternion import apply
+from simjac.quaternion._arguments import nan_where, refuse, require_batches
+from simjac.quaternion._rotations import alignment_matrix, canonical, largest_row
+from simjac.rigid._body import RigidBody
+from simjac.rigid._inertia import moment_of_inertia, point_masses
+
+
+def _shares(caller: str, masses: jax.Array) -> jax.Array:
+    total = jnp.sum(masses, axis=-1)
+    refuse(total == 0, caller + " found masses that are all zero{where}; one must be positive.")
+    return (masses / total[..., None])[..., None]
+
+
+def _centred(points: jax.Array, shares: jax.Array) -> tuple[jax.Array, jax.Array]:
+    # Measured from the first point, so that points which coincide give exact zeros.
+    offsets = points - points[..., :1, :]
+    mean = jnp.sum(shares * offsets, axis=-2, keepdims=True)
+    return (points[..., :1, :] + mean)[..., 0, :], offsets - mean
+
+
+def principal_frame(
+    points: Any,
+    masses: ArrayLike | None = None,
+    radius: ArrayLike = 0.0,
+    reference: ArrayLike | None = None,
+    *,
+    degenerate: Any = "nan",
+) -> tuple[jax.Array, jax.Array]:
+    """The principal moments, ascending, and axes about the centre of mass.
+
+    The axes are the columns of a rotation, never of a mirror: `(points - centre) @ axes` is the
+    same body in its principal frame.
+
+    Args:
+        points, masses, radius: as in `moment_of_inertia`.
+        reference: earlier axes to stay close to, as along a trajectory.
+        degenerate: as in `sj.linalg.eigh`. Axes that share a moment have no derivative.
+    """
+    points, weights = point_masses("principal_frame", points, masses)
+    _, centred = _centred(points, _shares("principal_frame", weights))
+    inertia = moment_of_inertia(centred, weights, radius)
+    moments, axes = eigh(inertia, reference=reference, degenerate=degenerate)
+
+    fixed, dimension = jax.lax.stop_gradient(axes), axes.shape[-1]
+    # A mirror is mended by turning round the last axis, or the one furthest from its reference.
+    turned = jnp.full(moments.shape[:-1], dimension - 1)
+    if reference is not None:
+        turned = jnp.argmin(jnp.sum(fixed * jnp.broadcast_to(reference, axes.shape), -2), -1)
+    column = jax.lax.broadcasted_iota(turned.dtype, moments.shape, moments.ndim - 1)
+    flip = (jnp.linalg.det(fixed) < 0)[..., None] & (column == turned[..., None])
+    return moments, jnp.where(flip[..., None, :], -axes, axes)
+
+
+def _covariance(a: jax.Array, b: jax.Array, shares: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Σ share a bᵀ scaled to norm 1, and about its second singular value; 0 and 0 if it is zero."""
+    m = jnp.sum((shares * a)[..., :, None] * b[..., None, :], axis=-3)
+    largest = jax.lax.stop_gradient(jnp.max(jnp.abs(m), axis=(-2, -1), keepdims=True))
+    m = m / jnp.where(largest == 0, 1, largest)
+    m = m / jnp.sqrt(jnp.where(largest == 0, 1, jnp.sum(m * m, axis=(-2, -1), keepdims=True)))
+    fixed = jax.lax.stop_gradient(m)
+    cofactors = jnp.cross(fixed, jnp.roll(fixed, 1, axis=-2))
+    return m, jnp.sqrt(jnp.sum(cofactors * cofactors, axis=(-2, -1)))
+
+
+def fit(points: Any, sites: ArrayLike, masses: ArrayLike | None = None) -> RigidBody:
+    """The body that minimises Σ m |transform(body, points) - sites|², by a rotation, not a mirror.
+
+    A linear molecule is turned along the shortest arc, and a single site not at all.
+
+    Args:
+        points: `(sites, 3)` in the body frame, `(n, sites, 3)`, or a jax-md point union.
+        sites: `(n, sites, 3)` in space, in the order of `points`.
+        masses: weights, as in `moment_of_inertia`; a site of zero mass is ignored.
+    """
+    points, weights, targets = point_masses("fit", points, masses, sites)
+    if points.shape[-1] != 3 or targets.shape[-2:] != points.shape[-2:]:
+        raise ValueError(
+            f"fit needs points (k, 3) and sites (..., k, 3), but found {points.shape} and "
+            f"{targets.shape}. To group a flat list of atoms into molecules, use sj.io.fit_bodies."
+        )
+    require_batches("fit", points=points.shape[:-2], sites=targets.shape[:-2])
+    refuse(~jnp.isfinite(targets), "fit found a NaN or infinite coordinate in sites{where}.")
+    points, targets, shares = jnp.broadcast_arrays(points, targets, _shares("fit", weights))
+    (from_center, shape), (to_center, placed) = _centred(points, shares), _centred(targets, shares)
+
+    eps = jnp.finfo(points.dtype).eps
+    overlap, breadth = _covariance(placed, shape, shares)
+    linear = breadth <= 128 * eps
+    own, own_breadth = _covariance(shape, shape, shares)
+    vanished = jnp.all(overlap == 0, axis=(-2, -1)) & jnp.any(own != 0, axis=(-2, -1))
+    collapsed = vanished | (linear & (own_breadth > 4 * jnp.sqrt(eps)))
+    refuse(
+        collapsed,
+        "fit found sites{where} that fix no orientation: they coincide or lie on a line, and the "
+        "points do not. Check that they are this molecule's atoms, in the order of the points.",
+    )
+
+    # The best quaternions span the top eigenspace of k. Its projector is smooth however the other
+    # eigenvalues repeat, as they do for symmetric molecules. For a linear one, k has eigenvalues
+    # (-1, -1, 1, 1), so that k + 1 is twice the projector; for a single site, k is zero.
+    k, linear = alignment_matrix(overlap), linear[..., None, None]
+    identity = jnp.broadcast_to(jnp.eye(4, dtype=k.dtype), k.shape)
+    separated = jnp.broadcast_to(jnp.diag(jnp.arange(4, dtype=k.dtype)), k.shape)
+    best = jnp.where(linear, k + identity, projector(jnp.where(linear, separated, k), 3, 4))
+    # The first row is the best fit nearest to the identity, unless all of them are half turns.
+    reachable = linear[..., 0] & (best[..., 0, :1] > 1e-3)
+    q = nan_where(collapsed, canonical(jnp.where(reachable, best[..., 0, :], largest_row(best))))
+    return RigidBody(to_center - apply(q, from_center), q)
