@@ -1,0 +1,101 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from validation import Derivative, Value, case, load, report
+from validation import __main__ as command
+from validation.checks import discover
+from validation.measure import run
+
+CASES = discover()
+X = np.array([1.0, 2.0])
+
+
+def cube(x):
+    return jnp.sum(x**3)
+
+
+def not_a_number(x):
+    return jnp.sum(jnp.sqrt(-x))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_case(name):
+    failed = [report.line(row) for row in run(CASES[name]) if not row.passed]
+    assert not failed, "\n".join(failed)
+
+
+def test_every_collected_record_is_a_case():
+    assert {record["id"] for record in load("derivatives")} <= set(CASES)
+
+
+@pytest.mark.parametrize(
+    ("check", "passes"),
+    [
+        (Derivative(cube, X, 3 * X**2, value=9.0), True),
+        (Derivative(cube, X, 3 * X**2, value=9.1), False),
+        (Derivative(cube, X, 3 * X**2 + 1e-6), False),
+        (Derivative(cube, X, 6 * X**2, direction=X), True),
+        (Derivative(cube, X, 3 * X**2, plain=not_a_number), True),
+        (Derivative(cube, X, 3 * X**2, plain=cube), True),
+        (Derivative(cube, X, None), False),
+        (Derivative(not_a_number, X, None), True),
+        (Derivative(not_a_number, X, X), False),
+        (Derivative(not_a_number, X, X, may_refuse=True), True),
+        (Derivative(cube, X, X, may_refuse=True), False),
+        (Value(X, X + 1e-3, atol=2e-3), True),
+        (Value(X, X + 1e-3), False),
+        (Value(np.nan, 1.0), False),
+        (Value(X[:1], [1.0, 1.0]), False),
+        ({}, False),
+        (None, False),
+    ],
+)
+def test_verdicts(check, passes):
+    (row,) = run(case(lambda: check))
+    assert row.passed is passes
+
+
+def test_a_regression_exits_with_one_and_the_rest_still_run(monkeypatch, tmp_path, capsys):
+    @case
+    def broken():
+        raise RuntimeError("no such molecule")
+
+    @case
+    def fine():
+        return {"first": Value(1.0, 1.0), "second": Value(2.0, 2.0)}
+
+    monkeypatch.setattr(command, "discover", lambda: {"broken": broken, "fine": fine})
+    assert command.main(["--output", str(tmp_path)]) == 1
+    assert "no such molecule" in capsys.readouterr().out
+    checks = json.loads((tmp_path / "results.json").read_text())["checks"]
+    verdicts = {check["name"]: check["passed"] for check in checks}
+    assert verdicts == {"broken": False, "fine/first": True, "fine/second": True}
+
+
+def test_an_unknown_name_is_refused(capsys):
+    with pytest.raises(SystemExit) as stopped:
+        command.main(["no-such-case"])
+    assert stopped.value.code == 2
+    assert "--list" in capsys.readouterr().err
+
+
+def test_the_command_prints_a_table_and_writes_json_and_a_plot(tmp_path):
+    done = subprocess.run(
+        [sys.executable, "-m", "validation", "sqrtm-identity", "--output", str(tmp_path)],
+        cwd=Path(__file__).parent.parent,
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "ok   sqrtm-identity" in done.stdout
+    document = json.loads((tmp_path / "results.json").read_text(), parse_constant=pytest.fail)
+    assert document["version"] == 1
+    assert {"plain", "simjac", "engine", "differences"} <= set(document["checks"][0]["outcomes"])
+    assert (tmp_path / "errors.png").read_bytes().startswith(b"\x89PNG")

@@ -1,0 +1,1 @@
+"""Every function marked `@case` in a module of this folder is run."""
