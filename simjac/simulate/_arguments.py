@@ -1,0 +1,138 @@
+"""From what users pass to configurations and masses, with their batch axes in front."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from simjac import quaternion
+from simjac.quaternion._arguments import as_floats, require_batches
+from simjac.rigid import RigidBody
+from simjac.rigid._body import as_body, is_body, like
+from simjac.rigid._inertia import point_masses
+from simjac.simulate._chart import Configuration, positions
+
+
+class Layout(NamedTuple):
+    """A batch of configurations, and the way from one of them, or a batch, to the user's form."""
+
+    x: Configuration
+    restore: Callable[[Configuration], Any]
+
+    @property
+    def batch(self) -> tuple[int, ...]:
+        return positions(self.x).shape[:-2]
+
+    @property
+    def member(self) -> Configuration:
+        """The shapes of one configuration."""
+        return jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[-2:], a.dtype), self.x)
+
+
+def count(caller: str, name: str, value: Any, least: int) -> int:
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(f"{caller} needs {name} as a Python integer. Under jit, make it static.")
+    if np.ndim(value) or not np.issubdtype(np.asarray(value).dtype, np.integer) or value < least:
+        raise ValueError(f"{caller} needs {name} to be an integer ≥ {least}, but found {value!r}.")
+    return int(value)
+
+
+def _require_particles(caller: str, x: jax.Array) -> None:
+    if x.size == 0:
+        raise ValueError(f"{caller} found no coordinates: their shape is {x.shape}.")
+
+
+def body_layout(caller: str, given: Any) -> Layout:
+    center, q = as_body(given, caller)
+    _require_particles(caller, center)
+    shape = jnp.broadcast_shapes(center.shape[:-1], q.shape[:-1])
+    full = shape or (1,)
+    x = RigidBody(
+        jnp.broadcast_to(center, (*full, 3)), jnp.broadcast_to(quaternion.normalize(q), (*full, 4))
+    )
+    if shape:
+        return Layout(x, lambda body: like(given, body))
+    return Layout(x, lambda body: like(given, RigidBody(*(a[..., 0, :] for a in body))))
+
+
+def array_layout(caller: str, given: Any, batch_ndim: int) -> Layout:
+    """Particles where the last axis has at most three entries, and else a list of numbers."""
+    (x,) = as_floats(given)
+    _require_particles(caller, x)
+    batch, core = x.shape[:batch_ndim], x.shape[batch_ndim:]
+    d = core[-1] if len(core) >= 2 and core[-1] <= 3 else 1
+    return Layout(x.reshape(*batch, -1, d), lambda y: y.reshape(y.shape[:-2] + core))
+
+
+class System(NamedTuple):
+    """Particles with mass. The sites are None for atoms, whose masses are `(..., n)`."""
+
+    x: Configuration
+    masses: jax.Array  # (..., n, sites) for bodies
+    points: jax.Array | None  # (..., n, sites, 3)
+    radius: jax.Array | None  # (..., n, sites)
+
+
+def _atoms(caller: str, given: Any, masses: Any) -> tuple[Layout, tuple[Any, ...]]:
+    (x,) = as_floats(given)
+    if x.ndim >= 2 and x.shape[-1] > 3:
+        raise ValueError(
+            f"{caller} needs positions of shape (..., atoms, 3), or in one or two dimensions, but "
+            f"found shape {x.shape}. For rigid bodies, pass a RigidBody."
+        )
+    layout = array_layout(caller, x, max(x.ndim - 2, 0))
+    n, masses = layout.x.shape[-2], jnp.asarray(1.0 if masses is None else masses, x.dtype)
+    if masses.shape[-2:] == (n, 1):  # as jax-md keeps them
+        masses = masses[..., 0]
+    if masses.shape[-1:] not in ((), (n,)):
+        raise ValueError(
+            f"{caller} found masses of shape {masses.shape} for {n} atoms. Give one mass for each "
+            "atom, or one number for all."
+        )
+    require_batches(caller, positions=layout.batch, masses=masses.shape[:-1])
+    shape = jnp.broadcast_shapes(layout.x.shape[:-1], masses.shape)
+    return layout, (jnp.broadcast_to(masses, shape), None, None)
+
+
+def _bodies(
+    caller: str, given: Any, masses: Any, points: Any, radius: Any
+) -> tuple[Layout, tuple[Any, ...]]:
+    layout = body_layout(caller, given)
+    points, masses, radius = (
+        a.astype(layout.x.center.dtype) for a in point_masses(caller, points, masses, radius)
+    )
+    if points.shape[-1] != 3:
+        raise ValueError(f"{caller} needs points of shape (sites, 3), but found {points.shape}.")
+    shapes = {"bodies": layout.x.center.shape[:-1], "points and masses": masses.shape[:-1]}
+    require_batches(caller, **shapes)
+    require_batches(caller, masses=masses.shape, radius=radius.shape)
+    shape = (*jnp.broadcast_shapes(*shapes.values()), masses.shape[-1])
+    if shape[-2] != layout.x.center.shape[-2]:
+        raise ValueError(f"{caller} found points or masses for {shape[-2]} bodies, and one body.")
+    spread = (masses, shape), (points, (*shape, 3)), (radius, shape)
+    return layout, tuple(jnp.broadcast_to(*pair) for pair in spread)
+
+
+def system(caller: str, x: Any, masses: Any, points: Any, radius: Any) -> tuple[Layout, System]:
+    """Checks the shapes, and broadcasts everything to one batch."""
+    if is_body(x) and points is None:
+        raise ValueError(
+            f"{caller} needs the `points` of a RigidBody, (sites, 3) in the body frame, and their "
+            "masses, to find its inertia."
+        )
+    if points is not None and not is_body(x):
+        raise ValueError(f"{caller} found `points`, which are for a RigidBody, with plain atoms.")
+    layout, sites = (
+        _bodies(caller, x, masses, points, radius) if is_body(x) else _atoms(caller, x, masses)
+    )
+    batch = sites[0].shape[: -2 if is_body(x) else -1]
+    spread = jax.tree.map(lambda a: jnp.broadcast_to(a, batch + a.shape[-2:]), layout.x)
+    return layout._replace(x=spread), System(spread, *sites)
+
+
+def over_batch(function: Callable[..., Any], batch: tuple[int, ...]) -> Callable[..., Any]:
+    for _ in batch:
+        function = jax.vmap(function)
+    return function

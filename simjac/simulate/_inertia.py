@@ -1,0 +1,88 @@
+"""The mass distribution of rigid bodies, linear and single-site ones included."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from simjac import quaternion
+from simjac.rigid import RigidBody, moment_of_inertia
+from simjac.simulate._arguments import System
+from simjac.simulate._faults import Fault
+
+
+class Inertia(NamedTuple):
+    """In the body frame, about the centre of mass."""
+
+    mass: jax.Array  # (n,)
+    centre: jax.Array  # (n, 3)
+    tensor: jax.Array  # (n, 3, 3); isotropic for a line or a point, so always invertible
+    massless: jax.Array  # (n, 3, 3), the projector on the axes that truly have no inertia
+    is_point: jax.Array  # (n,)
+
+
+def inertia_of(system: System) -> Inertia:
+    """No principal axes are found, so this is smooth in the shape of symmetric tops too."""
+    masses, points, radius = system.masses, system.points, system.radius
+    assert points is not None and radius is not None
+    eps, eye = float(jnp.finfo(points.dtype).eps), jnp.eye(3, dtype=points.dtype)
+    mass = masses.sum(axis=1)
+    centre = jnp.einsum("ns,nsd->nd", masses, points) / mass[:, None]
+    tensor = moment_of_inertia(points - centre[:, None], masses, radius)
+
+    # A line has the moments (0, t, t), where t is half the trace.
+    half_trace = jnp.trace(tensor, axis1=1, axis2=2) / 2
+    reach = jax.lax.stop_gradient(mass * jnp.max(jnp.sum(points * points, axis=2), axis=1))
+    is_point = half_trace <= (100 * eps) ** 2 * reach
+    moment = jnp.where(is_point, jnp.where(reach > 0, reach, mass), half_trace)[:, None, None]
+    shape = tensor / moment
+    volume = jnp.sum(shape[:, 0] * jnp.cross(shape[:, 1], shape[:, 2]), axis=1)
+    singular = (is_point | (volume < max(1e-10, 32 * eps)))[:, None, None]
+    massless = jnp.where(singular, eye - jnp.where(is_point[:, None, None], 0, shape), 0)
+    return Inertia(mass, centre, jnp.where(singular, moment * eye, tensor), massless, is_point)
+
+
+def mass_fault(system: System) -> Fault:
+    is_body = isinstance(system.x, RigidBody)
+    total = system.masses.sum(axis=1) if is_body else system.masses
+    bad = ~(jnp.isfinite(total) & (total > 0))
+    message = " {} has mass {:g}, but masses must be positive and finite."
+    first = jnp.argmax(bad)
+    return Fault(bad.any(), ("body" if is_body else "atom") + message, (first, total[first]))
+
+
+def massless_fault(driven: jax.Array) -> Fault:
+    return Fault(
+        driven.any(),
+        "the energy turns body {} about an axis round which its masses have no inertia, as they "
+        "lie on a line or at one point. Give the other sites mass, or pass radius=.",
+        (jnp.argmax(driven),),
+    )
+
+
+class Weighting(NamedTuple):
+    """Blocks `(n, width, width)` that turn steps into coordinates with unit mass, and back."""
+
+    root: jax.Array  # rootᵀ root is the mass matrix
+    inverse: jax.Array
+    massless: jax.Array  # in the weighted coordinates, the projector on those that do not exist
+
+
+def weighting(system: System) -> Weighting:
+    if not isinstance(system.x, RigidBody):
+        eye = jnp.eye(system.x.shape[1], dtype=system.x.dtype)
+        root = jnp.sqrt(system.masses)[:, None, None]
+        return Weighting(root * eye, eye / root, jnp.zeros_like(root * eye))
+    inertia, rotation = inertia_of(system), quaternion.to_matrix(system.x.orientation)
+    zero = jnp.zeros_like(rotation)
+    eye, root = zero + jnp.eye(3, dtype=zero.dtype), jnp.sqrt(inertia.mass)[:, None, None]
+    # A turn θ about `center` carries the centre of mass by θ × arm.
+    arm = quaternion.apply(system.x.orientation, inertia.centre)
+    swing = jnp.cross(eye, arm[:, :, None], axis=1)
+    spin = (rotation @ jnp.linalg.cholesky(inertia.tensor)).mT
+    unspin = jnp.linalg.inv(spin)
+    return Weighting(
+        jnp.block([[root * eye, root * swing], [zero, spin]]),
+        jnp.block([[eye / root, -swing @ unspin], [zero, unspin]]),
+        jnp.block([[zero, zero], [zero, inertia.massless]]),
+    )

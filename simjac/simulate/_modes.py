@@ -1,0 +1,165 @@
+"""Normal modes of atoms and rigid bodies."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.sparse import BCOO
+
+from simjac import linalg
+from simjac.quaternion._arguments import nan_where
+from simjac.simulate._arguments import count, over_batch, system
+from simjac.simulate._chart import positions
+from simjac.simulate._faults import Fault, enforce, known
+from simjac.simulate._forecast import forecast_missing
+from simjac.simulate._harmonic import (
+    Harmonic,
+    analyse,
+    ceiling,
+    orthonormal,
+    per_particle,
+    require_dense,
+    vibrational,
+)
+from simjac.simulate._potential import trace
+
+
+class Modes(NamedTuple):
+    """The result of `normal_modes`.
+
+    Attributes:
+        eigenvalues: `(modes,)`, ω², ascending, without the free rigid motions.
+        vectors: `(coordinates, modes)`, displacements that are orthonormal in the mass metric.
+            Each atom has its d coordinates. Each body has six: the shift of its center, then a
+            rotation vector in the space frame.
+        n_zero: how many free rigid motions were projected out.
+    """
+
+    eigenvalues: jax.Array
+    vectors: jax.Array
+    n_zero: Any
+
+    @property
+    def frequencies(self) -> jax.Array:
+        """ω, with an imaginary frequency shown as negative."""
+        return jnp.sign(self.eigenvalues) * jnp.sqrt(jnp.abs(self.eigenvalues))
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _dense(k: int, degenerate: str, model: Harmonic) -> tuple[jax.Array, jax.Array, jax.Array]:
+    matrix, left_out = vibrational(model)
+    w, v = linalg.eigh(matrix + ceiling(matrix) * left_out, degenerate=degenerate)
+    available = len(w) - model.n_zero - model.n_massless
+    return w[:k], per_particle(model.weights.inverse, v[:, :k]), available
+
+
+def _block_diagonal(blocks: jax.Array) -> BCOO:
+    n, width, _ = blocks.shape
+    particle, row, column = np.indices(blocks.shape).reshape(3, -1)
+    indices = np.stack([particle * width + row, particle * width + column], axis=1)
+    return BCOO((blocks.ravel(), jnp.asarray(indices, jnp.int32)), shape=(n * width,) * 2)
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _sparse(k: int, degenerate: str, model: Harmonic) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Finds enough modes to hold the free motions too, and drops those by their overlap."""
+    root, _, massless = model.weights
+    hessian, spare = model.hessian, model.free.shape[1]
+    if root.shape[1] == 6:  # lift the rotations without inertia out of the way
+        lift = _block_diagonal(4 * model.stiffness * root.mT @ massless @ root)
+        joined = [
+            jnp.concatenate(p) for p in ((hessian.data, lift.data), (hessian.indices, lift.indices))
+        ]
+        hessian = BCOO((joined[0], joined[1]), shape=hessian.shape)
+    mass = _block_diagonal(root.mT @ root)
+    w, v = linalg.eigsh(hessian, k + spare, mass, which="SA", degenerate=degenerate)
+
+    fixed, found = jax.lax.stop_gradient((model, v))
+    weighted, free = per_particle(fixed.weights.root, found), orthonormal(fixed.free)
+    outside = free @ (free.T @ weighted) + per_particle(fixed.weights.massless, weighted)
+    # Other zero modes, such as a rattler's, come mixed with the free motions. Choosing one column
+    # at a time, each the most independent of those before, gives a basis for them.
+    rest = weighted - outside
+    available = jnp.round(jnp.sum(rest * rest)).astype(int)
+    pivots = jax.scipy.linalg.qr(rest, mode="r", pivoting=True)[1]
+    chosen = jnp.sort(jnp.where(jnp.arange(k + spare) < available, pivots, k + spare))[:k]
+    purified = per_particle(fixed.weights.inverse, orthonormal(rest[:, chosen]))
+    return w[chosen], v[:, chosen] + (purified - found[:, chosen]), available
+
+
+def _how_many(model: Harmonic, size: int, forecast: Callable[[], int]) -> int:
+    missing = known(model.n_zero + model.n_massless)
+    if missing is None:
+        return size - forecast()
+    if np.ptp(missing):
+        raise ValueError(
+            "normal_modes found different numbers of modes in one batch, as a linear and a bent "
+            "cluster have. Pass k, or split the batch."
+        )
+    return size - int(np.max(missing))
+
+
+def normal_modes(
+    energy: Callable[..., jax.Array],
+    x: Any,
+    masses: Any,
+    points: Any = None,
+    k: int | None = None,
+    *,
+    radius: Any = 0.0,
+    tol: float = 1e-4,
+    degenerate: str = "nan",
+) -> Modes:
+    """The vibrations about a stationary point of `energy(x)`; a saddle has negative eigenvalues.
+
+    The rigid motions that leave the energy unchanged are found from the energy and projected out:
+    six for a cluster, five for a linear one, three in a periodic box, none in a trap. A linear
+    body has two rotations, and a single site none.
+
+    Under `jit` the number of modes must be fixed before the values are known. It is forecast from
+    a general geometry; if that proves wrong, as for a traced linear molecule, the result is NaN
+    and a warning asks for `k`.
+
+    Args:
+        energy: a scalar function of x alone, which may close over parameters.
+        x: positions `(n, d)`, or a `RigidBody`, simjac's or jax-md's.
+        masses: one number, one for each atom, or for a body one for each of its `points`.
+        points: a body's sites, `(sites, 3)` or `(n, sites, 3)`, or a jax-md point union.
+        k: find only the k lowest, from the sparse Hessian with `linalg.eigsh`.
+        radius: of a solid ball at each point, as in `rigid.moment_of_inertia`.
+        tol: how far x may be from a stationary point, in nearest-neighbour distances.
+        degenerate: what derivatives do at repeated eigenvalues, as in `linalg.eigh`.
+    """
+    caller = "normal_modes"
+    layout, particles = system(caller, x, masses, points, radius)
+    n, d = positions(layout.x).shape[-2:]
+    size = n * (d if points is None else 6)
+    k = None if k is None else count(caller, "k", k, 1)
+    if k is not None and k > size:
+        raise ValueError(f"{caller} was asked for k={k} modes of only {size} coordinates.")
+    is_sparse = k is not None and 2 * (k + 6) < size
+    if not is_sparse:
+        require_dense(caller, particles, "Pass a small k, for the lowest modes alone.")
+
+    potential = trace(caller, energy, layout.restore, layout.member)
+    model, faults = over_batch(partial(analyse, potential, tol), layout.batch)(particles)
+    failed = enforce(caller, faults)
+    forecast = partial(forecast_missing, potential, x, masses, points, radius)
+    wanted = _how_many(model, size, forecast) if k is None else k
+    solve = partial(_sparse if is_sparse else _dense, wanted, degenerate)
+    w, v, available = over_batch(solve, layout.batch)(model)
+
+    if k is None:
+        message = (
+            f"there are {{}} modes, but jit or vmap had to fix their number early, at {wanted}"
+        )
+        mismatch = Fault(available != wanted, message + ". Pass that number as k.", (available,))
+    else:
+        message = f"k={k} is more than the {{}} modes that are left after the free rigid motions."
+        mismatch = Fault(available < k, message, (available,))
+    failed = failed | enforce(caller, [mismatch])
+    n_zero = model.n_zero if known(model.n_zero) is None or layout.batch else int(model.n_zero)
+    return Modes(nan_where(failed, w), nan_where(failed, v), n_zero)

@@ -1,0 +1,254 @@
+"""Dynamics at constant energy: velocity Verlet, with a free rotor for the drift of each body."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from simjac import quaternion
+from simjac.quaternion._arguments import nan_where, require_batches
+from simjac.rigid import RigidBody
+from simjac.simulate._arguments import Layout, System, count, over_batch, system
+from simjac.simulate._chart import Configuration, all_finite, positions, singularities, spacing
+from simjac.simulate._faults import Fault, enforce
+from simjac.simulate._inertia import inertia_of, mass_fault, massless_fault
+from simjac.simulate._loop import repeat
+from simjac.simulate._potential import Potential, trace
+from simjac.simulate._rotor import free_turn, times
+
+
+class Trajectory(NamedTuple):
+    """The start and every recorded step, along an axis that follows any batch axes."""
+
+    time: jax.Array
+    body: Any
+    momentum: jax.Array
+    angular_momentum: jax.Array | None
+    potential: jax.Array
+    kinetic: jax.Array
+
+    @property
+    def energy(self) -> jax.Array:
+        return self.potential + self.kinetic
+
+
+class Run(NamedTuple):
+    """The result of `nve`: the final state, and the trajectory if one was recorded."""
+
+    body: Any
+    momentum: jax.Array
+    angular_momentum: jax.Array | None
+    trajectory: Trajectory | None
+
+
+class _State(NamedTuple):
+    """Momenta and forces are `(n, width)`: for bodies linear, then about the centre of mass."""
+
+    x: Configuration  # bodies are held by their centres of mass
+    momenta: jax.Array
+    potential: jax.Array
+    forces: jax.Array
+    too_fast: jax.Array  # whether any body has turned too far in one step
+
+
+class _Atoms:
+    def __init__(self, particles: System) -> None:
+        self.masses = particles.masses[:, None]
+
+    def recentre(self, x: jax.Array, sign: int) -> jax.Array:
+        return x
+
+    def forces(self, x: jax.Array, gradient: jax.Array) -> jax.Array:
+        return -gradient
+
+    def drift(self, x: jax.Array, momenta: jax.Array, dt: jax.Array) -> tuple[Any, Any]:
+        return x + dt * momenta / self.masses, False
+
+    def kinetic(self, state: _State) -> jax.Array:
+        return jnp.sum(state.momenta**2 / self.masses) / 2
+
+    def faults(self, first: _State, last: _State, duration: jax.Array) -> list[Fault]:
+        return []
+
+
+class _Bodies:
+    def __init__(self, particles: System) -> None:
+        self.inertia = inertia_of(particles)
+        self.size = jnp.sqrt(jnp.trace(self.inertia.tensor, axis1=1, axis2=2) / self.inertia.mass)
+
+    def _in_body(self, x: RigidBody, vectors: jax.Array) -> jax.Array:
+        return quaternion.apply(quaternion.conjugate(x.orientation), vectors)
+
+    def recentre(self, x: RigidBody, sign: int) -> RigidBody:
+        """Moves `center` to the centre of mass (+1), or back (-1)."""
+        arm = quaternion.apply(x.orientation, self.inertia.centre)
+        return RigidBody(x.center + sign * arm, x.orientation)
+
+    def forces(self, x: RigidBody, gradient: jax.Array) -> jax.Array:
+        force, arm = -gradient[:, :3], quaternion.apply(x.orientation, self.inertia.centre)
+        return jnp.concatenate([force, -gradient[:, 3:] - jnp.cross(arm, force)], axis=1)
+
+    def drift(self, x: RigidBody, momenta: jax.Array, dt: jax.Array) -> tuple[Any, Any]:
+        impulse = jnp.where(
+            self.inertia.is_point[:, None], 0, dt * self._in_body(x, momenta[:, 3:])
+        )
+        turn, too_fast = jax.vmap(free_turn)(self.inertia.tensor, impulse)
+        q = quaternion.multiply(x.orientation, quaternion.exp(turn))
+        q = q / jnp.sqrt(jnp.sum(q * q, axis=1, keepdims=True))
+        shift = dt * momenta[:, :3] / self.inertia.mass[:, None]
+        return RigidBody(x.center + shift, q), too_fast.any()
+
+    def kinetic(self, state: _State) -> jax.Array:
+        spin = self._in_body(state.x, state.momenta[:, 3:])
+        spin = spin - times(self.inertia.massless, spin)
+        turning = jnp.sum(spin * times(jnp.linalg.inv(self.inertia.tensor), spin))
+        return (jnp.sum(state.momenta[:, :3] ** 2 / self.inertia.mass[:, None]) + turning) / 2
+
+    def faults(self, first: _State, last: _State, duration: jax.Array) -> list[Fault]:
+        """Angular momentum about an axis without inertia can only stay as it was."""
+        before, after = (self._in_body(s.x, s.momenta[:, 3:]) for s in (first, last))
+        change = jnp.abs(times(self.inertia.massless, after - before)).max(axis=1)
+        scale = 0.0 * self.size
+        for state in (first, last):
+            amounts = jnp.abs(state.momenta) + jnp.abs(state.forces * duration)
+            scale += amounts[:, :3].max() * self.size + amounts[:, 3:].max()
+        return [massless_fault(change > max(1e-4, jnp.finfo(change.dtype).eps ** (1 / 3)) * scale)]
+
+
+class _Options(NamedTuple):
+    steps: int
+    record_every: int | None
+    progress: bool
+    checkpoint: bool
+
+
+@partial(jax.jit, static_argnums=0)
+def _integrate(
+    options: _Options, potential: Potential, dt: jax.Array, particles: System, momenta: jax.Array
+) -> tuple[Any, Any, list[Fault]]:
+    kind = (_Bodies if isinstance(particles.x, RigidBody) else _Atoms)(particles)
+
+    def feel(x: Configuration) -> tuple[jax.Array, jax.Array]:
+        value, gradient = potential.value_and_gradient(kind.recentre(x, -1))
+        return value, kind.forces(x, gradient)
+
+    def step(state: _State, active: jax.Array) -> _State:
+        h = jnp.where(active, dt, 0)
+        halfway = state.momenta + h / 2 * state.forces
+        x, too_fast = kind.drift(state.x, halfway, h)
+        value, forces = feel(x)
+        return _State(x, halfway + h / 2 * forces, value, forces, state.too_fast | too_fast)
+
+    def observe(state: _State) -> Any:
+        return kind.recentre(state.x, -1), state.momenta, state.potential, kind.kinetic(state)
+
+    x = kind.recentre(particles.x, +1)
+    first = _State(x, momenta, *feel(x), jnp.asarray(False))
+    last, frames = repeat(step, first, options.steps, observe, *options[1:])
+    if frames is not None:
+        frames = jax.tree.map(lambda a, b: jnp.concatenate([a[None], b]), observe(first), frames)
+
+    faults = [
+        mass_fault(particles),
+        Fault(~all_finite((momenta, dt)), "the momenta or dt hold NaN or infinity."),
+        *singularities(particles.x, spacing(particles.x), (first.potential, first.forces)),
+        Fault(
+            last.too_fast,
+            "a body turned too far in one step, about a radian or more. Lower dt, and check for "
+            "overlapping sites and for a moment of inertia near zero.",
+        ),
+        Fault(~all_finite(last), "the trajectory blew up to NaN or infinity. Lower dt."),
+        *kind.faults(first, last, dt * options.steps),
+    ]
+    return observe(last)[:2], frames, jax.lax.stop_gradient(faults)
+
+
+def _momenta(layout: Layout, momentum: Any, angular_momentum: Any) -> jax.Array:
+    points = positions(layout.x)
+    n, d = points.shape[-2:]
+    given = {"momentum": momentum}
+    if isinstance(layout.x, RigidBody):
+        given["angular_momentum"] = angular_momentum
+    elif angular_momentum is not None:
+        raise ValueError("nve found an angular_momentum for plain atoms. Pass None.")
+    parts = []
+    for name, value in given.items():
+        value = jnp.asarray(0.0 if value is None else value, points.dtype)
+        if d == 1 and value.shape == (n,):
+            value = value[:, None]
+        if value.shape[-2:] not in ((), (d,), (1, d), (n, d)):
+            raise ValueError(
+                f"nve needs {name} of shape {points.shape}, like the positions, but found shape "
+                f"{value.shape}."
+            )
+        require_batches("nve", positions=layout.batch, **{name: value.shape[:-2]})
+        parts.append(value)
+    return jnp.concatenate(jnp.broadcast_arrays(points, *parts)[1:], axis=-1)
+
+
+def nve(
+    energy: Callable[..., jax.Array],
+    body: Any,
+    points: Any,
+    masses: Any,
+    momentum: Any,
+    angular_momentum: Any,
+    dt: Any,
+    steps: int,
+    *,
+    record_every: int | None = None,
+    progress: bool = False,
+    checkpoint: bool = True,
+    radius: Any = 0.0,
+) -> Run:
+    """Integrates Newton's and Euler's equations in `energy(body)` for `steps` steps of `dt`.
+
+    The method is symplectic, time-reversible and of second order. It uses the full inertia tensor
+    and no principal axes, so derivatives by the shape are right for symmetric tops too.
+
+    Args:
+        energy: a scalar function of the bodies alone, which may close over parameters.
+        body: a `RigidBody`, simjac's or jax-md's; or positions `(n, d)` of plain atoms, with None
+            for `points` and `angular_momentum`.
+        points: the sites, `(sites, 3)` or `(n, sites, 3)`, or a jax-md point union. Their centre
+            of mass need not be the origin.
+        masses: of the points.
+        momentum, angular_momentum: `(n, 3)` in the space frame, the latter about each centre of
+            mass. Any part along an axis without inertia is carried along, and has no energy.
+        dt: the time step, which may be negative.
+        steps: a Python integer.
+        record_every: keep the start and each such step in the result's `trajectory`.
+        progress: show a progress bar; needs tqdm.
+        checkpoint: let reverse mode keep about 2 √steps states, and recompute the others.
+        radius: of a solid ball at each point, as in `rigid.moment_of_inertia`.
+
+    Raises:
+        ValueError: atoms overlap, or the run is unstable. Under `jit` and `vmap` this is a
+            warning instead, and the result is NaN.
+    """
+    every = None if record_every is None else count("nve", "record_every", record_every, 1)
+    options = _Options(count("nve", "steps", steps, 0), every, bool(progress), bool(checkpoint))
+    layout, particles = system("nve", body, masses, points, radius)
+    momenta = _momenta(layout, momentum, angular_momentum)
+    dt, batch = jnp.asarray(dt, momenta.dtype), momenta.shape[:-2]
+    if dt.ndim:
+        raise ValueError(f"nve needs dt to be one number, but found shape {dt.shape}.")
+    spread = lambda a: jnp.broadcast_to(a, batch + a.shape[len(layout.batch) :])
+    potential = trace("nve", energy, layout.restore, layout.member)
+    integrate = over_batch(partial(_integrate, options, potential, dt), batch)
+    last, frames, faults = integrate(jax.tree.map(spread, particles), momenta)
+    last, frames = jax.tree.map(partial(nan_where, enforce("nve", faults)), (last, frames))
+
+    def for_user(x: Configuration, momenta: jax.Array) -> tuple[Any, Any, Any]:
+        if not isinstance(x, RigidBody):
+            return layout.restore(x), layout.restore(momenta), None
+        given = layout.restore(x)
+        linear, angular = (a.reshape(given.center.shape) for a in jnp.split(momenta, 2, axis=-1))
+        return given, linear, angular
+
+    if every is None:
+        return Run(*for_user(*last), None)
+    time = dt * every * jnp.arange(options.steps // every + 1, dtype=dt.dtype)
+    return Run(*for_user(*last), Trajectory(time, *for_user(*frames[:2]), *frames[2:]))

@@ -1,0 +1,164 @@
+"""A user's energy, split into a program that is planned once and the values that it runs on."""
+
+import hashlib
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.sparse import BCOO
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+
+from simjac._engine.extend import hessian, value_and_grad
+from simjac.simulate._chart import Configuration, move, positions, zero_step
+
+# A closed-over float array up to this size is likely a parameter, and changing it must not cost a
+# compilation. A larger one stays a constant, so that the engine sees its zeros.
+_PARAMETER_SIZE = 64
+
+
+class _Program:
+    """The energy in the chart, as `f(step, x, values)`, and the engine's derivatives of it."""
+
+    def __init__(self, traced: Any) -> None:
+        def in_chart(step: jax.Array, x: Configuration, values: list[jax.Array]) -> jax.Array:
+            leaves = jax.tree.leaves(move(x, step))
+            return jax.core.eval_jaxpr(traced.jaxpr, traced.consts, *leaves, *values)[0]
+
+        self.value_and_grad = value_and_grad(in_chart)
+        self.hessian = hessian(in_chart, sparse=True)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Potential:
+    """An energy as a pytree, whose leaves are its parameters and the tracers it closes over."""
+
+    program: _Program = field(metadata={"static": True})
+    values: list[jax.Array]
+
+    def value_and_gradient(
+        self, x: Configuration, step: jax.Array | None = None
+    ) -> tuple[jax.Array, jax.Array]:
+        """At x, or a step away in the chart round x."""
+        return self.program.value_and_grad(zero_step(x) if step is None else step, x, self.values)
+
+    def hessian(self, x: Configuration) -> BCOO:
+        return self.program.hessian(zero_step(x), x, self.values)
+
+
+def _digest(value: Any) -> Hashable:
+    array = np.asarray(value)
+    return array.shape, array.dtype.str, hashlib.blake2b(array.tobytes()).digest()
+
+
+def _structure(item: Any, owner: Hashable) -> Hashable:
+    """A key that is equal only for programs that compute the same.
+
+    Custom derivative rules are new objects in each trace, so `owner` stands for them.
+    """
+    if isinstance(item, tuple | list):
+        return tuple(_structure(part, owner) for part in item)
+    if not isinstance(item, Jaxpr | ClosedJaxpr):
+        return _digest(item) if isinstance(item, np.ndarray) else item
+    jaxpr: Any = getattr(item, "jaxpr", item)
+    number = {v: i for i, v in enumerate([*jaxpr.constvars, *jaxpr.invars])}
+
+    def operands(atoms: Any) -> Hashable:
+        return tuple(
+            (a.aval, _digest(a.val)) if isinstance(a, Literal) else number[a] for a in atoms
+        )
+
+    parts: list[Hashable] = [tuple(v.aval for v in number)]
+    for eqn in jaxpr.eqns:
+        params = eqn.params
+        if eqn.primitive.name in ("custom_jvp_call", "custom_vjp_call"):
+            params = {"call_jaxpr": params["call_jaxpr"], "rule": owner}
+        parts.append((eqn.primitive, operands(eqn.invars), _structure(list(params.items()), owner)))
+        number.update({v: len(number) + i for i, v in enumerate(eqn.outvars)})
+    return *parts, operands(jaxpr.outvars), tuple(map(_digest, getattr(item, "consts", ())))
+
+
+@dataclass(frozen=True)
+class _Request:
+    key: Hashable
+    traced: Any = field(compare=False)
+
+
+@lru_cache(maxsize=64)
+def _program(request: _Request) -> _Program:
+    return _Program(request.traced)
+
+
+def _is_float(value: Any) -> bool:
+    if isinstance(value, np.ndarray | np.generic | jax.Array):
+        return jnp.issubdtype(value.dtype, jnp.inexact)
+    return isinstance(value, float)
+
+
+def _is_opaque(value: Any) -> bool:
+    """Whether the value cannot be read: a tracer or a random key."""
+    return isinstance(value, jax.core.Tracer) or (
+        isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.extended)
+    )
+
+
+def _split(items: Any, chosen: Callable[[Any], bool]) -> tuple[list[Any], list[Any], Any]:
+    """The chosen items, the others, and a function that puts new ones in the chosen places."""
+    places = [i for i, item in enumerate(items) if chosen(item)]
+    others = [None if i in places else item for i, item in enumerate(items)]
+
+    def merge(new: Any) -> list[Any]:
+        replaced = dict(zip(places, new))
+        return [replaced.get(i, item) for i, item in enumerate(others)]
+
+    return [items[i] for i in places], others, merge
+
+
+def trace(
+    caller: str,
+    energy: Callable[..., Any],
+    restore: Callable[[Configuration], Any],
+    x: Configuration,
+    params: tuple[Any, ...] = (),
+) -> Potential:
+    """Reads `energy(restore(x), *params)`; x gives only shapes.
+
+    Programs are cached by their structure, so a new lambda round the same code, as in a loop
+    over parameters, is not planned or compiled again.
+    """
+    if not callable(energy):
+        raise TypeError(f"{caller} needs the energy as a function, but found {energy!r}.")
+    leaves, tree = jax.tree.flatten(params)
+    given, settings, with_given = _split(leaves, lambda v: _is_opaque(v) or _is_float(v))
+    dtype = positions(x).dtype
+
+    def scalar(x: Configuration, given: list[Any]) -> jax.Array:
+        value = energy(restore(x), *tree.unflatten(with_given(given)))
+        if not _is_float(value) or jnp.shape(value) != () or jnp.iscomplexobj(value):
+            found = jax.typeof(value).str_short() if hasattr(value, "dtype") else repr(type(value))
+            raise TypeError(
+                f"{caller} needs an energy that returns one real number, but it returned {found}. "
+                "Sum over the particles."
+            )
+        return jnp.asarray(value, dtype)
+
+    closed = jax.make_jaxpr(scalar)(x, given)
+    hoisted, _, with_hoisted = _split(
+        closed.consts, lambda c: _is_opaque(c) or (_is_float(c) and np.size(c) <= _PARAMETER_SIZE)
+    )
+
+    def pure(x: Configuration, given: list[Any], hoisted: list[Any]) -> list[Any]:
+        return jax.core.eval_jaxpr(closed.jaxpr, with_hoisted(hoisted), *jax.tree.leaves(x), *given)
+
+    traced = jax.make_jaxpr(pure)(x, given, hoisted)
+    owner = energy, tuple(_digest(s) if hasattr(s, "dtype") else s for s in settings)
+    try:
+        request = _Request((jax.tree.structure(x), _structure(traced, owner)), traced)
+        hash(request)
+    except TypeError:  # something in the program has no hash, so it cannot be recognised again
+        return Potential(_Program(traced), [*given, *hoisted])
+    return Potential(_program(request), [*given, *hoisted])
