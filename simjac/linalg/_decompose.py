@@ -12,18 +12,18 @@ from jax.scipy.linalg import solve_triangular
 
 from simjac._engine.extend import defoperator
 from simjac.linalg._clusters import gaps, pair_scale, same_cluster, tolerances
-from simjac.linalg._jacobi import jacobi_eigh
+from simjac.linalg._jacobi import givens_q, jacobi_eigh
 from simjac.linalg._matrices import (
-    SMALL,
     adjoint,
     diagonal,
     diagonal_matrix,
     hermitian_part,
+    is_small,
     largest,
     matmul,
     on_diagonal,
 )
-from simjac.linalg._primitives import define
+from simjac.linalg._primitives import define, if_any
 from simjac.linalg._refusal import or_nan, report
 from simjac.linalg._signs import fix_signs, generic_matrix
 
@@ -57,7 +57,7 @@ def not_finite_message(caller: str, name: str) -> str:
     return f"{caller} needs finite entries, but `{name}` has a NaN or an infinity."
 
 
-def _standard(a: Array) -> tuple[Array, Array]:
+def _standard(a: Array, fused: bool = False) -> tuple[Array, Array]:
     n = a.shape[-1]
     # Where the spectrum is tight about its mean, shifting makes errors relative to its width.
     # Elsewhere it would cost the small eigenvalues their accuracy.
@@ -66,8 +66,8 @@ def _standard(a: Array) -> tuple[Array, Array]:
     radius = jnp.max(jnp.sum(jnp.abs(centred), axis=-1), axis=-1, keepdims=True, initial=0)
     tight = radius < jnp.abs(mean) / 2
     a = jnp.where(tight[..., None], centred, a)
-    if 1 < n <= SMALL and not jnp.iscomplexobj(a):
-        w, v = jacobi_eigh(a)
+    if is_small(a):
+        w, v = jacobi_eigh(a, unrolled=fused)
     else:
         v, w = jax.lax.linalg.eigh(a, symmetrize_input=False)
     return w + jnp.where(tight, mean, 0), v
@@ -99,13 +99,9 @@ def _generalised(a: Array, b: Array) -> tuple[Spectrum, Array]:
     return Spectrum(w, v, jnp.maximum(_norm(w), length * (jnp.abs(w) / 2 + size / 2))), indefinite
 
 
-def _orthonormalise(x: Array) -> Array:
-    """The Q of a QR factorisation, which keeps the blocks of `x` even if it is singular."""
-    q, r = jnp.linalg.qr(x)
-    return jnp.where(diagonal(r).real[..., None, :] < 0, -q, q)
-
-
-def _settle(spectrum: Spectrum, b: Array | None, reference: Array | None) -> Spectrum:
+def _settle(
+    spectrum: Spectrum, b: Array | None, reference: Array | None, fused: bool = False
+) -> Spectrum:
     """Makes the arbitrary choices repeatable, and generic enough for the guards to see a loss."""
     w, v, scale = spectrum
     n = w.shape[-1]
@@ -133,21 +129,24 @@ def _settle(spectrum: Spectrum, b: Array | None, reference: Array | None) -> Spe
             overlap = matmul(adjoint(v), target if b is None else matmul(b, target))
             in_tie = jnp.any(tied, axis=-2, keepdims=True)
             blocks = jnp.where(tied | (in_tie & ~distinct), overlap, (~distinct).astype(v.dtype))
-            return matmul(v, _orthonormalise(blocks))
+            # Unlike Gram-Schmidt, these keep the blocks orthonormal even if one is singular.
+            return matmul(v, givens_q(blocks) if is_small(v) else jnp.linalg.qr(blocks)[0])
 
-        basis = jax.lax.cond(jnp.any(tied), rebase, lambda: v)
+        basis = fix_signs(if_any(tied, rebase, v, fused), reference)
         # In the exact basis of a nearly diagonal matrix, an off-diagonal entry of v f(w) v^H has
         # the cotangents of a projector. A tilt far below the vectors' own error tells them apart.
         upper = jnp.triu(generic, 1)
         tilt = jnp.where(close, tolerance.slack * (upper - adjoint(upper)), 0)
         return merged, basis + matmul(basis, tilt)
 
-    settled_w, settled_v = jax.lax.cond(jnp.any(close), settle_close_pairs, lambda: (w, v))
+    settled_w, settled_v = if_any(close, settle_close_pairs, (w, v), fused)
     return Spectrum(settled_w, fix_signs(settled_v, reference), scale)
 
 
-@partial(jax.jit, static_argnames="settle")
-def _solve(given: dict[str, Array], settle: bool) -> tuple[Spectrum, dict[str, Array]]:
+@partial(jax.jit, static_argnames=("settle", "fused"))
+def _solve(
+    given: dict[str, Array], settle: bool, fused: bool = False
+) -> tuple[Spectrum, dict[str, Array]]:
     faults = {name: not_finite(x) for name, x in given.items()}
     # LAPACK is never shown a NaN.
     clean = {name: jnp.where(faults[name], 0, x) for name, x in given.items()}
@@ -156,9 +155,9 @@ def _solve(given: dict[str, Array], settle: bool) -> tuple[Spectrum, dict[str, A
         b = hermitian_part(clean["b"])
         spectrum, faults["indefinite"] = _generalised(a, b)
     else:
-        w, v = _standard(a)
+        w, v = _standard(a, fused)
         spectrum = Spectrum(w, v, _norm(w))
-    w, v, scale = _settle(spectrum, b, clean.get("reference")) if settle else spectrum
+    w, v, scale = _settle(spectrum, b, clean.get("reference"), fused) if settle else spectrum
     bad = jnp.any(jnp.stack(list(faults.values())), axis=0)
     return Spectrum(or_nan(bad[..., 0], w), or_nan(bad, v), scale), faults
 
@@ -176,6 +175,12 @@ def _evaluate(*matrices: Array, caller: str, names: tuple[str, ...], settle: boo
     return list(spectrum)
 
 
+def _fused(a: Any, *others: Any, caller: str, names: tuple[str, ...], settle: bool) -> Any:
+    if "b" in names or not is_small(a):
+        return None
+    return lambda *matrices: list(_solve(dict(zip(names, matrices)), settle, fused=True)[0])
+
+
 def _abstract(a: Any, *others: Any, **params: Any) -> list[ShapedArray]:
     values = ShapedArray(a.shape[:-1], jnp.finfo(a.dtype).dtype)
     return [values, ShapedArray(a.shape, a.dtype), values]
@@ -189,4 +194,9 @@ def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[Any, Any]:
 
 decompose_p = define("decompose", _evaluate, _abstract)
 ad.primitive_jvps[decompose_p] = _jvp
-defoperator(decompose_p, lambda **params: None, batch_ndim=lambda a, *others, **params: a.ndim - 2)
+defoperator(
+    decompose_p,
+    lambda **params: None,
+    batch_ndim=lambda a, *others, **params: a.ndim - 2,
+    expand=_fused,
+)

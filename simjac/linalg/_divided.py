@@ -41,7 +41,9 @@ def _moments(nodes: Sequence[Array]) -> list[Array | float]:
         for p in range(1, len(sums)):
             sums[p] = sums[p] + s * sums[p - 1]
     k = len(nodes) - 1
-    return [total * (factorial(p) * factorial(k) / factorial(p + k)) for p, total in enumerate(sums)]
+    return [
+        total * (factorial(p) * factorial(k) / factorial(p + k)) for p, total in enumerate(sums)
+    ]
 
 
 def _mean(points: np.ndarray, values: Sequence[Array], moments: Sequence[Array | float]) -> Array:

@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from simjac.linalg._decompose import Spectrum, decompose
 from simjac.linalg._guard import guard
-from simjac.linalg._matrices import adjoint, as_matrices, matmul
+from simjac.linalg._matrices import adjoint, as_matrices, is_small, matmul
 from simjac.linalg._perturbation import first_order, higher_order, in_basis
 from simjac.linalg._refusal import check_mode
 from simjac.linalg._series import Order, displacement, expand
@@ -57,7 +57,9 @@ def _solve(
     n = a.shape[-1]
     results = [((n,), spectrum.w.dtype), ((n, n), a.dtype)]
     series = partial(_series, tuple(given), mode, vectors)
-    return expand("eigh", series, list(given.values()), spectrum, results[: 1 + vectors])
+    return expand(
+        "eigh", series, list(given.values()), spectrum, results[: 1 + vectors], is_small(a)
+    )
 
 
 def eigh(

@@ -15,7 +15,15 @@ from jax import Array
 from jax.core import ShapedArray
 from jax.interpreters import ad
 
-from simjac.linalg._clusters import Tolerances, gaps, pair_scale, same_cluster, tolerances
+from simjac._engine.extend import defoperator
+from simjac.linalg._clusters import (
+    Tolerances,
+    gaps,
+    pair_scale,
+    same_cluster,
+    separated,
+    tolerances,
+)
 from simjac.linalg._decompose import Spectrum
 from simjac.linalg._matrices import (
     adjoint,
@@ -23,10 +31,11 @@ from simjac.linalg._matrices import (
     diagonal,
     diagonal_matrix,
     hermitian_part,
+    is_small,
     largest,
     on_diagonal,
 )
-from simjac.linalg._primitives import define
+from simjac.linalg._primitives import define, if_any
 from simjac.linalg._refusal import or_nan, report
 
 _WAY_OUT = (
@@ -138,24 +147,30 @@ def _vet_cotangents(
     return cleaned, jnp.any(refused, axis=(-2, -1), keepdims=True) & ~jnp.isnan(gradient + floor)
 
 
-@partial(jax.jit, static_argnums=0)
-def _check(use: _Use, w: Array, scale: Array, lengths: Array, x: Array, y: Array) -> Any:
+@partial(jax.jit, static_argnums=(0, 1))
+def _check(
+    use: _Use, fused: bool, w: Array, scale: Array, lengths: Array, x: Array, y: Array
+) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
     """The two results, and where each is refused."""
+    tolerance = tolerances(w.shape[-1], w.dtype)
+    close = ~separated(w, scale, tolerance.near ** (1 / use.order))
     if use.backward:
-        cleaned, refused = _vet_cotangents(use, w, scale, lengths, x, y)
+        vet = partial(_vet_cotangents, use, w, scale, lengths, x, y)
+        cleaned, refused = if_any(close, vet, (y, jnp.zeros((*w.shape[:-1], 1, 1), bool)), fused)
         return (diagonal_matrix(x).astype(y.dtype), cleaned), (refused, refused)
-    values, vectors = _refused_columns(use, w, scale, x, y)
+    find = partial(_refused_columns, use, w, scale, x, y)
+    values, vectors = if_any(close, find, (jnp.zeros(w.shape, bool),) * 2, fused)
     return (diagonal(x).real, y), (values, vectors[..., None, :])
 
 
-def _evaluate(*operands: Array, use: _Use) -> list[Array]:
-    results, refusals = _check(use, *operands)
+def _evaluate(*operands: Array, use: _Use, fused: bool = False) -> list[Array]:
+    results, refusals = _check(use, fused, *operands)
     if use.mode == "mask" or not (use.pushes or use.backward):
         return list(results)
     message = _BACKWARD if use.backward else _FORWARD
     if use.mode == "raise":
-        refusals = [report(bad, message, "raise") for bad in refusals]
-    else:
+        refusals = (report(refusals[0], message, "raise"), report(refusals[1], message, "raise"))
+    elif not fused:
         report(jnp.any(refusals[0]) | jnp.any(refusals[1]), message, "warn")
     return [or_nan(bad, x) for bad, x in zip(refusals, results)]
 
@@ -186,6 +201,15 @@ def _transpose(cotangents: Any, *args: Any, use: _Use) -> list[Any]:
 guard_p = define("degeneracy_guard", _evaluate, _abstract)
 ad.primitive_jvps[guard_p] = _jvp
 ad.primitive_transposes[guard_p] = _transpose
+defoperator(
+    guard_p,
+    lambda use: None,
+    batch_ndim=lambda w, *others, use: w.ndim - 1,
+    needs_cotangents=True,
+    expand=lambda *avals, use: (
+        partial(_evaluate, use=use, fused=True) if is_small(avals[-1]) else None
+    ),
+)
 
 
 def guard(

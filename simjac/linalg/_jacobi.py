@@ -1,4 +1,4 @@
-"""Jacobi's method for real 2 x 2 and 3 x 3 matrices, as arithmetic across the batch."""
+"""Plane rotations for real 2 x 2 and 3 x 3 matrices, as arithmetic across the batch."""
 
 from functools import reduce
 from itertools import combinations
@@ -6,9 +6,6 @@ from itertools import combinations
 import jax
 import jax.numpy as jnp
 from jax import Array
-
-# Convergence is quadratic, and six sweeps are the most seen.
-_MOST_SWEEPS = 16
 
 Entries = dict[tuple[int, int], Array]
 
@@ -34,9 +31,11 @@ def _rotate(a: Entries, v: Entries, n: int, p: int, q: int) -> None:
             a[rp], a[rq] = c * a[rp] - s * a[rq], s * a[rp] + c * a[rq]
 
 
-def jacobi_eigh(matrix: Array) -> tuple[Array, Array]:
+def jacobi_eigh(matrix: Array, unrolled: bool) -> tuple[Array, Array]:
     """Ascending eigenvalues, and eigenvectors in columns, from the upper triangle."""
     n = matrix.shape[-1]
+    # Convergence is faster than quadratic: this is one sweep more than the worst case needs.
+    sweeps = 1 if n == 2 else 5 if jnp.finfo(matrix.dtype).bits == 64 else 4
     pairs = list(combinations(range(n), 2))
     a = {(i, j): matrix[..., i, j] for i in range(n) for j in range(i, n)}
     v = {(i, j): jnp.full_like(a[0, 0], i == j) for i in range(n) for j in range(n)}
@@ -44,7 +43,7 @@ def jacobi_eigh(matrix: Array) -> tuple[Array, Array]:
     def unfinished(state: tuple[int, Entries, Entries]) -> Array:
         count, a, _ = state
         left = reduce(jnp.logical_or, (_matters(a, p, q) for p, q in pairs))
-        return (count < _MOST_SWEEPS) & jnp.any(left)
+        return (count < sweeps) & jnp.any(left)
 
     def sweep(state: tuple[int, Entries, Entries]) -> tuple[int, Entries, Entries]:
         count, a, v = state[0], dict(state[1]), dict(state[2])
@@ -52,7 +51,11 @@ def jacobi_eigh(matrix: Array) -> tuple[Array, Array]:
             _rotate(a, v, n, p, q)
         return count + 1, a, v
 
-    _, a, v = jax.lax.while_loop(unfinished, sweep, (0, a, v))
+    if unrolled:
+        for _ in range(sweeps):
+            _, a, v = sweep((0, a, v))
+    else:
+        _, a, v = jax.lax.while_loop(unfinished, sweep, (0, a, v))
 
     columns = [[a[j, j], *(v[i, j] for i in range(n))] for j in range(n)]
     for p, q in pairs:
@@ -63,3 +66,18 @@ def jacobi_eigh(matrix: Array) -> tuple[Array, Array]:
         )
     w, *rows = (jnp.stack(row, axis=-1) for row in zip(*columns))
     return w, jnp.stack(rows, axis=-2)
+
+
+def givens_q(x: Array) -> Array:
+    """The Q of a QR factorisation."""
+    n = x.shape[-1]
+    identity = jnp.broadcast_to(jnp.eye(n, dtype=x.dtype), x.shape)
+    rows = list(jnp.unstack(jnp.concatenate([x, identity], axis=-1), axis=-2))
+    for p, q in combinations(range(n), 2):
+        keep, remove = rows[p][..., p, None], rows[q][..., p, None]
+        unit = jnp.maximum(jnp.abs(keep), jnp.abs(remove))
+        c, s = jnp.where(remove == 0, 1, keep / unit), jnp.where(remove == 0, 0, remove / unit)
+        norm = jnp.sqrt(c * c + s * s)
+        c, s = c / norm, s / norm
+        rows[p], rows[q] = c * rows[p] + s * rows[q], c * rows[q] - s * rows[p]
+    return jnp.stack([row[..., n:] for row in rows], axis=-1)

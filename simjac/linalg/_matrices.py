@@ -12,6 +12,11 @@ from jax.experimental.sparse import JAXSparse
 SMALL = 3
 
 
+def is_small(x: Any) -> bool:
+    """Whether everything about these matrices is written out as scalar arithmetic."""
+    return 1 < x.shape[-1] <= SMALL and jnp.issubdtype(x.dtype, jnp.floating)
+
+
 def adjoint(x: Array) -> Array:
     return jnp.conj(jnp.swapaxes(x, -1, -2))
 

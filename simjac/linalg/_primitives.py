@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import Primitive
@@ -16,6 +17,14 @@ def batch_first(args: Sequence[Array], dims: Sequence[int | None]) -> list[Array
         jnp.broadcast_to(x, (size, *jnp.shape(x))) if d is None else jnp.moveaxis(x, d, 0)
         for x, d in zip(args, dims)
     ]
+
+
+def if_any(needed: Array, slow: Callable[[], Any], otherwise: Any, fused: bool) -> Any:
+    """`slow()`, which must equal `otherwise` unless some of `needed` is true.
+
+    Code that the engine fuses into one kernel cannot look at the whole batch, and skips nothing.
+    """
+    return slow() if fused else jax.lax.cond(jnp.any(needed), slow, lambda: otherwise)
 
 
 def define(name: str, evaluate: Callable[..., Any], abstract: Callable[..., Any]) -> Primitive:

@@ -9,6 +9,7 @@ often it was differentiated, and applies them to a series of just that length.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -36,6 +37,7 @@ class _Program:
     series: Series
     results: tuple[ShapedArray, ...]
     n_matrices: int
+    fusable: bool
     batch_ndim: int = 0
     is_derivative: bool = False
 
@@ -54,6 +56,7 @@ def expand(
     matrices: Sequence[Array],
     others: Sequence[Array],
     results: Sequence[tuple[tuple[int, ...], Any]],
+    fusable: bool = False,
 ) -> list[Array]:
     """Evaluates `series(order, *matrices, *others)` for each matrix of a batch.
 
@@ -63,9 +66,10 @@ def expand(
         matrices: the operands in which the series is cut off.
         others: further operands, with the same batch axes.
         results: the shape and dtype of each result, for one matrix.
+        fusable: the series is short scalar arithmetic, which the engine may put in its kernels.
     """
     avals = tuple(ShapedArray(shape, dtype) for shape, dtype in results)
-    program = _Program(name, series, avals, len(matrices))
+    program = _Program(name, series, avals, len(matrices), fusable)
     for size in reversed(matrices[0].shape[:-2]):
         program = _mapped(program, size, 0)
     return series_p.bind(*matrices, *others, program=program)
@@ -144,11 +148,11 @@ def _batch(args: Any, dims: Any, *, program: _Program) -> tuple[Any, list[int]]:
     return results, [0] * len(results)
 
 
-series_p = define(
-    "spectral_series",
-    lambda *args, program: list(program.series(Order(), *args)),
-    lambda *avals, program: program.results,
-)
+def _evaluate(*args: Array, program: _Program) -> list[Array]:
+    return list(program.series(Order(), *args))
+
+
+series_p = define("spectral_series", _evaluate, lambda *avals, program: program.results)
 ad.primitive_jvps[series_p] = _jvp
 ad.primitive_transposes[series_p] = _transpose
 batching.primitive_batchers[series_p] = _batch
@@ -157,4 +161,5 @@ defoperator(
     lambda program: program.name,
     batch_ndim=lambda *avals, program: program.batch_ndim,
     needs_cotangents=True,
+    expand=lambda *avals, program: partial(_evaluate, program=program) if program.fusable else None,
 )
