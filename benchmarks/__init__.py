@@ -1,0 +1,1 @@
+"""simjac against its peers. `python -m benchmarks --help` lists the choices."""
