@@ -183,7 +183,9 @@ def elemental(
     def broadcast_and_bind(*args: jax.Array) -> jax.Array:
         dims = cores or ((),) * len(args)
         if len(args) != len(dims) or not args:
-            raise TypeError(f"'{label}' takes {len(dims) or 'some'} arguments, but got {len(args)}.")
+            raise TypeError(
+                f"'{label}' takes {len(dims) or 'some'} arguments, but got {len(args)}."
+            )
         sizes: dict[str, int] = {}
         splits = [max(a.ndim - len(core), 0) for a, core in zip(args, dims)]
         for i, (a, core, split) in enumerate(zip(args, dims, splits)):

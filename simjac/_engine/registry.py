@@ -33,6 +33,7 @@ class Rule:
             transpose sees the true cotangents.
         exact: `() -> bool`, whether the rule is the true derivative of the value, so that a
             Hessian through it is symmetric.
+        transparent: the expansion is also the rule, so it is inlined and differentiated.
     """
 
     name: str | Callable[..., str | None]
@@ -42,6 +43,7 @@ class Rule:
     batch_ndim: Callable[..., int] | None = None
     needs_cotangents: bool = False
     exact: Callable[..., bool] = lambda **params: False
+    transparent: bool = False
 
 
 _rules: dict[Primitive, Rule] = {}

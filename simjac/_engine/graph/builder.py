@@ -1,12 +1,13 @@
 """Makes nodes: interned by content, and simplified only in ways that keep every value exact."""
 
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
-from simjac._engine.graph.nodes import BOOL, DROP, INDEX, PREDICATES, Buffer, Node
+from simjac._engine.graph.nodes import BOOL, DROP, INDEX, PREDICATES, Buffer, Node, reachable
 
 _COMMUTATIVE = frozenset({"add", "mul", "and", "or", "xor", "eq", "ne"})
 _FOLDS: dict[str, Callable[..., Any]] = {
@@ -29,21 +30,42 @@ class Builder:
         self._tables: dict[Any, list[Node]] = {}
         self._splits: dict[Node, tuple[Node, int]] = {}
         self._table_buffers: dict[Node, Buffer] = {}
-        self.count = 0
+        self._iotas: dict[int, Node] = {}
+        self._remaps: dict[Node, dict[Node, Node]] = {}
+        self._serial = 0
+        self.table_bytes = 0
+        self.widest_active_dtype = np.dtype(np.float32)
+
+    def __len__(self) -> int:
+        return len(self._nodes)
 
     def _new(self, op: str, args: tuple[Node, ...], dtype: np.dtype, data: Any) -> Node:
-        lanes, linear = 0, op == "tangent"
+        lanes, active, linear = 0, False, op == "tangent"
         for arg in args:
             lanes = arg.lanes or lanes
+            active = active or arg.active
             linear = linear or arg.linear
         if op == "carry":
             linear = args[0].linear
         elif op == "load":
-            linear = data[0].linear
+            active, linear = data[0].active, data[0].linear
         elif op == "table":
             lanes = len(data)
-        self.count += 1
-        return Node(op, args, dtype, lanes, data, self.count, linear)
+        active = active and dtype.kind == "f" and op != "stop"
+        if active and dtype.itemsize == 8:
+            self.widest_active_dtype = dtype
+        self._serial += 1
+        return Node(op, args, dtype, lanes, data, self._serial, active, linear)
+
+    @contextmanager
+    def scratch(self) -> Iterator[None]:
+        """Forgets the operations made inside, so that trying many orders takes no memory."""
+        kept = len(self._nodes)
+        try:
+            yield
+        finally:
+            while len(self._nodes) > kept:
+                self._nodes.popitem()
 
     def raw(self, op: str, args: tuple[Node, ...], dtype: np.dtype, data: Any = None) -> Node:
         """The node as written, with no simplification."""
@@ -71,6 +93,7 @@ class Builder:
         for node in bucket:
             if np.array_equal(node.data.view(bits.dtype), bits):
                 return node
+        self.table_bytes += values.nbytes
         values = values.view()
         values.flags.writeable = False
         bucket.append(self._new("table", (), values.dtype, values))
@@ -107,6 +130,9 @@ class Builder:
         if buffer.constant is not None and index.is_static:
             at = np.asarray(index.data, np.int64) + offset
             return self.table(buffer.constant.take(at, mode="clip"))
+        if buffer.constant is not None and buffer.constant[0] == buffer.constant[-1]:
+            if (uniform := self.table(buffer.constant)).op == "const":
+                return uniform
         index, more = self.split_offset(index)
         return self.raw("load", (index,), buffer.dtype, (buffer, offset + more))
 
@@ -124,6 +150,29 @@ class Builder:
         if table not in self._table_buffers:
             self._table_buffers[table] = Buffer(table.lanes, table.dtype, table.data)
         return self.load(self._table_buffers[table], lane)
+
+    def iota(self, lanes: int) -> Node:
+        if lanes not in self._iotas:
+            self._iotas[lanes] = self.table(np.arange(lanes, dtype=INDEX))
+        return self._iotas[lanes]
+
+    def has_remapped(self, node: Node, lane: Node) -> bool:
+        return node in self._remaps.get(lane, ())
+
+    def remap(self, node: Node, lane: Node) -> Node:
+        """A node whose lane l is lane `lane[l]` of `node`: the map is pushed down to the leaves."""
+        if not node.lanes or lane is self._iotas.get(node.lanes):
+            return node
+        done = self._remaps.setdefault(lane, {})
+        if node not in done:
+            for old in reachable(
+                [node], lambda n: [a for a in n.args if a.lanes and a not in done]
+            ):
+                if old.op == "table":
+                    done[old] = self.look_up(old, lane)
+                else:
+                    done[old] = self.rebuild(old, [done[a] if a.lanes else a for a in old.args])
+        return done[node]
 
     def convert(self, node: Node, dtype: np.dtype) -> Node:
         if node.dtype == dtype:
@@ -155,7 +204,7 @@ class Builder:
             return self.load(node.data[0], args[0], node.data[1])
         if node.op == "convert":
             return self.convert(args[0], node.dtype)
-        if node.op == "carry" or node.op == "tangent":
+        if node.op in ("carry", "tangent", "ruled"):
             return self.raw(node.op, tuple(args), node.dtype, node.data)
         return self.apply(node.op, *args, data=node.data)
 

@@ -14,10 +14,12 @@ division by zero included. Operands share one dtype. The others are
     stop         the identity, with no derivative.
     is_masked    whether a float is exactly -0.0; see `eliminate.labels`.
 
-Two more steer differentiation, and never reach a back end.
+Three more steer differentiation, and never reach a back end.
     tangent  the differential of args[0], for the differentiation numbered `data`.
     carry    args are (value, differential). It equals `value`, but differentiation number
-             `data[0]` follows the differential. `data[1]` says whether the two are known to agree.
+             `data` follows the differential.
+    ruled    args are two equal values: a user's function inlined, and the same loaded from a call
+             that JAX makes. The second keeps the user's rule when JAX differentiates a plan.
 """
 
 from collections.abc import Callable, Iterable
@@ -51,6 +53,8 @@ class Buffer:
     size: int
     dtype: Any
     constant: np.ndarray | None = None
+    # Depends differentiably on the arguments that are being differentiated.
+    active: bool = False
     # A differential: it has edges, and its value (zero) is never computed.
     linear: bool = False
 
@@ -61,7 +65,7 @@ class Node:
     Nodes are interned, so identity is equality. Operands have smaller `serial`s than their users.
     """
 
-    __slots__ = ("op", "args", "dtype", "lanes", "data", "serial", "linear")
+    __slots__ = ("op", "args", "dtype", "lanes", "data", "serial", "active", "linear")
 
     def __init__(
         self,
@@ -71,6 +75,7 @@ class Node:
         lanes: int,
         data: Any,
         serial: int,
+        active: bool,
         linear: bool,
     ) -> None:
         self.op = op
@@ -79,6 +84,7 @@ class Node:
         self.lanes = lanes
         self.data = data
         self.serial = serial
+        self.active = active
         self.linear = linear
 
     def __hash__(self) -> int:

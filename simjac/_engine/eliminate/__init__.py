@@ -1,0 +1,1 @@
+"""Stage 3: vertex elimination on the scalar graph of one loop."""

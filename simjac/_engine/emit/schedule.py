@@ -1,0 +1,98 @@
+"""Keeps the stages that the results need, and fuses the sums that can run together."""
+
+from collections.abc import Sequence
+
+from simjac._engine.graph.builder import Builder
+from simjac._engine.graph.kernel import Kernel, Loop, Store
+from simjac._engine.graph.nodes import LEAVES, Buffer, Node, reachable
+from simjac._engine.graph.program import Call, Program, Stage, Sum
+
+Step = Kernel | Call
+
+
+class _Evaluator:
+    """Rewrites nodes without the markers that steer differentiation."""
+
+    def __init__(self, nodes: Builder, keep_rules: bool) -> None:
+        self._nodes, self._keep_rules = nodes, keep_rules
+        self._plain: dict[Node, Node] = {}
+
+    def _operands(self, node: Node) -> Sequence[Node]:
+        if node.op == "ruled":
+            return [node.args[self._keep_rules]]
+        return node.args[:1] if node.op == "carry" else node.args
+
+    def __call__(self, root: Node) -> Node:
+        plain = self._plain
+        if root not in plain:
+            for node in reachable(
+                [root], lambda n: [a for a in self._operands(n) if a not in plain]
+            ):
+                if node.linear:
+                    raise TypeError(
+                        "A custom_jvp rule uses the value of a tangent, so it is not linear in its "
+                        "tangents and gives no Jacobian. Use jax.custom_vjp to clip or rescale."
+                    )
+                args = tuple(plain[arg] for arg in self._operands(node))
+                if node.op in ("carry", "ruled") or (node.op == "stop" and not self._keep_rules):
+                    plain[node] = args[0]
+                else:
+                    plain[node] = node if args == node.args else self._nodes.rebuild(node, args)
+        return plain[root]
+
+
+def _kernel(sums: Sequence[Sum], stores: dict[Sum, list[tuple[int, Store]]]) -> Kernel:
+    loops: dict[int, Loop] = {}
+    for stage in sums:
+        for lanes, store in stores[stage]:
+            loops.setdefault(lanes, Loop(lanes, [])).stores.append(store)
+    return Kernel([s.output for s in sums], [s.fill for s in sums], list(loops.values()))
+
+
+def schedule(program: Program, results: Sequence[Buffer], keep_rules: bool) -> list[Step]:
+    """With `keep_rules`, the steps are those that JAX can differentiate; see `graph.nodes`."""
+    plain = _Evaluator(program.nodes, keep_rules)
+    needed = set(results)
+    stores: dict[Sum, list[tuple[int, Store]]] = {}
+    reads: dict[Stage, list[Buffer]] = {}
+    for stage in reversed(program.stages):
+        if isinstance(stage, Call):
+            if stage.has_effects or needed.intersection(stage.outputs):
+                reads[stage] = [buffer for buffer in stage.inputs if not buffer.linear]
+        elif stage.output in needed:
+            stores[stage] = [
+                (term.lanes, Store(stage.output, plain(term.index), term.offset, plain(term.value)))
+                for term in stage.terms
+            ]
+            reads[stage] = _kernel([stage], stores).inputs
+        needed.update(reads.get(stage, ()))
+    level: dict[Buffer, int] = {}
+    levels: dict[int, list[Stage]] = {}
+    last_effect = 0
+    for stage in reversed(reads):
+        own = 1 + max((level.get(buffer, 0) for buffer in reads[stage]), default=0)
+        if isinstance(stage, Call) and stage.has_effects:
+            own = last_effect = max(own, last_effect)
+        level.update(
+            dict.fromkeys(stage.outputs if isinstance(stage, Call) else [stage.output], own)
+        )
+        levels.setdefault(own, []).append(stage)
+    steps: list[Step] = []
+    for own in sorted(levels):
+        sums = [stage for stage in levels[own] if isinstance(stage, Sum)]
+        fused = [stage for stage in sums if stage.terms and not stage.apart]
+        batches = [fused, *([stage] for stage in sums if stage not in fused)]
+        steps += [_kernel(batch, stores) for batch in batches if batch]
+        steps += [stage for stage in levels[own] if isinstance(stage, Call)]
+    return steps
+
+
+def flops(step: Step) -> int:
+    if isinstance(step, Call):
+        return step.flops
+    return sum(
+        max(node.lanes, 1)
+        for loop in step.loops
+        for node in loop.nodes
+        if node.dtype.kind == "f" and node.op not in LEAVES and node.op != "convert"
+    )

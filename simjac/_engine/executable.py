@@ -1,0 +1,210 @@
+"""A planned derivative as one JAX primitive, which composes with every transformation."""
+
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from simjac._engine import registry
+from simjac._engine.emit import native, runtime, schedule, xla
+from simjac._engine.graph.kernel import Kernel
+from simjac._engine.graph.program import Call
+from simjac._engine.lanes import values
+from simjac._engine.planner import Planner, Request
+from simjac._engine.trace import differentials, jaxprs
+
+_MAX_DENSE_SIDE = 256  # of a derivative that JAX's own modes can afford
+# Below these a loop over the batch spends more on its calls than in them.
+_MIN_LOOPED_FLOPS, _MAX_LOOPED_TINY_BATCH = 2000, 64
+
+
+def _runs_natively(backend: str) -> bool:
+    if backend == "xla":
+        return False
+    if jax.default_backend() != "cpu":
+        if backend == "native":
+            raise ValueError(
+                f"backend='native' needs a CPU, but JAX is using {jax.default_backend()}. "
+                "Use backend='auto' or 'xla'."
+            )
+        return False
+    if (reason := native.unavailable_reason()) is not None:
+        warnings.warn(f"simjac is using its slower XLA back end: {reason}", stacklevel=2)
+    return reason is None
+
+
+class Executable:
+    """The derivative that `request` asks for, as a function of the operands of `function`."""
+
+    def __init__(self, function: jaxprs.Closed, request: Request) -> None:
+        self.function, self.request = function, request
+        self.planned = Planner(function, request)
+        self._buffers = [buffer for result in self.planned.results for buffer in result.buffers]
+        self.steps = schedule.schedule(self.planned.program, self._buffers, keep_rules=False)
+        self.flops = sum(map(schedule.flops, self.steps))
+        self._native: list[schedule.Step] = []
+        self.backend = "xla"
+        if _runs_natively(request.backend):
+            self._native = [step for step in self.steps if self._is_worth_compiling(step)]
+            self.backend = "native" if self._native or request.backend == "native" else "xla"
+
+    def __repr__(self) -> str:
+        return f"<{self.request.kind} on {self.backend}>"
+
+    def _is_worth_compiling(self, step: schedule.Step) -> bool:
+        if isinstance(step, Call):
+            return step.fusable and self.request.kind != "value"
+        beside_calls = any(isinstance(other, Call) and other.origin for other in self.steps)
+        left_to_xla = self.request.backend == "auto" and beside_calls and xla.is_plain(step)
+        return bool(step.loops) and not left_to_xla
+
+    def _fused(self, call: Call) -> runtime.Compiled:
+        avals = [jax.ShapeDtypeStruct((buffer.size,), buffer.dtype) for buffer in call.inputs]
+        passed = tuple(range(len(call.outputs)))
+        request = self.request._replace(kind="value", arguments=(), outputs=0, passed=passed)
+        inner = Executable(jaxprs.trace(call.fun, avals), request)
+        return lambda args: inner.on_cpu(*args)
+
+    @functools.cached_property
+    def _compiled(self) -> dict[schedule.Step, runtime.Compiled]:
+        return {
+            step: native.compile_kernel(step) if isinstance(step, Kernel) else self._fused(step)
+            for step in self._native
+        }
+
+    @functools.cached_property
+    def constant_indices(self) -> list[jax.Array]:
+        """Those of each sparse result, put on the device once."""
+        with jax.core.eval_context():
+            return [jax.device_put(pattern.constant) for pattern in self.planned.patterns]
+
+    def _run(self, steps: Sequence[schedule.Step], compiled: Any, args: Sequence[Any]) -> list[Any]:
+        inputs = {
+            buffer: flat
+            for own, arg in zip(self.planned.inputs, args)
+            for buffer, flat in zip(own, values.flatten(arg))
+        }
+        flats = iter(runtime.run(steps, inputs, self._buffers, compiled))
+        return [
+            result.build([next(flats) for _ in result.buffers]) for result in self.planned.results
+        ]
+
+    def on_cpu(self, *args: Any) -> list[Any]:
+        return self._run(self.steps, self._compiled, args)
+
+    def on_any_device(self, *args: Any) -> list[Any]:
+        return self._run(self.steps, {}, args)
+
+    def _by_jax(self, *args: Any) -> list[Any]:
+        request = self.request
+        leaves = [i for argument in request.arguments for i in argument]
+        fun = differentials.restricted(self.function, args, leaves, range(request.outputs))
+        argnums, moving = tuple(range(len(leaves))), [args[i] for i in leaves]
+        results = self.function(*args)
+        passed = [results[i] for i in request.passed]
+        if request.kind == "grad":
+            return passed + list(jax.grad(lambda *x: fun(*x)[0], argnums)(*moving))
+        if request.kind == "hessian":
+            rows = jax.hessian(lambda *x: fun(*x)[0].sum(), argnums)(*moving)
+        else:
+            rows = jax.jacrev(fun, argnums)(*moving)
+        return passed + [
+            row[leaves.index(i)] for argument in request.arguments for row in rows for i in argument
+        ]
+
+    @functools.cached_property
+    def differentiable(self) -> Callable[..., list[Any]]:
+        """The same function as plain JAX code, with the user's rules in it.
+
+        JAX's own derivative compiles far sooner than a scalarised one, so it serves wherever it
+        is the same function and its size is no obstacle.
+        """
+        planned, request = self.planned, self.request
+        side = max((r.aval.size for r in planned.results), default=0) ** 0.5
+        small = request.kind == "grad" or (not request.sparse and side <= _MAX_DENSE_SIDE)
+        opaque = any(isinstance(step, Call) and step.origin for step in self.steps)
+        real = not any(values.is_complex(result.aval) for result in planned.results)
+        if small and real and planned.program.exact and not (opaque or planned.eliminator.masks):
+            return jax.jit(self._by_jax)
+        steps = schedule.schedule(planned.program, self._buffers, keep_rules=True)
+        return jax.jit(lambda *args: self._run(steps, {}, args))
+
+    @functools.cached_property
+    def jitted(self) -> Callable[..., list[Any]]:
+        if self.function.jaxpr.effects:
+            # JAX must see a print or a callback to keep it and to order it.
+            return jax.jit(self.on_cpu if self.backend == "native" else self.on_any_device)
+
+        def derivative(*args: Any) -> list[Any]:
+            return derivative_p.bind(*args, executable=self)
+
+        return jax.jit(derivative)
+
+
+derivative_p = Primitive("simjac_derivative")
+derivative_p.multiple_results = True
+
+
+def _abstract(*avals: Any, executable: Executable) -> list[Any]:
+    return [jaxprs.varying_like(result.aval, avals) for result in executable.planned.results]
+
+
+def _jvp(primals: Any, tangents: Any, *, executable: Executable) -> tuple[Any, Any]:
+    results = derivative_p.bind(*primals, executable=executable)
+    moving = [i for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
+    kept = [i for i, result in enumerate(results) if jaxprs.is_inexact(result)]
+    fun = differentials.restricted(executable.differentiable, primals, moving, kept)
+    changes = jax.jvp(fun, [primals[i] for i in moving], [tangents[i] for i in moving])[1]
+    found = dict(zip(kept, changes))
+    zero = lambda result: ad.Zero(jax.typeof(result).to_tangent_aval())
+    return results, [found[i] if i in found else zero(r) for i, r in enumerate(results)]
+
+
+def _batch(args: Any, dims: Any, *, executable: Executable) -> tuple[Any, Any]:
+    mapped = [i for i, dim in enumerate(dims) if dim is not None]
+    stacks = [jnp.moveaxis(args[i], dims[i], 0) for i in mapped]
+    tiny = executable.flops < _MIN_LOOPED_FLOPS and len(stacks[0]) > _MAX_LOOPED_TINY_BATCH
+    in_calls = sum(step.flops for step in executable.steps if isinstance(step, Call))
+    every = range(len(executable.planned.results))
+    if executable.backend == "xla" or tiny or 2 * in_calls > executable.flops:
+        fun = differentials.restricted(executable.differentiable, args, mapped, every)
+        results = jax.vmap(fun)(*stacks)
+    else:
+        bound = functools.partial(derivative_p.bind, executable=executable)
+        fun = differentials.restricted(bound, args, mapped, every)
+        results = lax.map(lambda row: fun(*row), stacks)
+    return results, [0] * len(results)
+
+
+def _evaluate(*args: Any, executable: Executable) -> list[Any]:
+    with jax.disable_jit(False):
+        return executable.jitted(*args)
+
+
+def _lowering(method: Callable[..., list[Any]]) -> Any:
+    return mlir.lower_fun(
+        lambda *args, executable: method(executable, *args), multiple_results=True
+    )
+
+
+derivative_p.def_impl(_evaluate)
+derivative_p.def_abstract_eval(_abstract)
+mlir.register_lowering(derivative_p, _lowering(Executable.on_any_device))
+mlir.register_lowering(derivative_p, _lowering(Executable.on_cpu), platform="cpu")
+ad.primitive_jvps[derivative_p] = _jvp
+batching.primitive_batchers[derivative_p] = _batch
+registry.register(
+    derivative_p,
+    registry.Rule(
+        name="",
+        origin="the rule for simjac's own derivatives",
+        expand=lambda *avals, executable: executable.differentiable,
+        transparent=True,
+    ),
+)

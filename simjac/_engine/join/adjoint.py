@@ -1,0 +1,113 @@
+"""A gradient: the coarse graph eliminated in reverse, where every edge from the sink is a vector.
+
+The result is more stages of the same program, so a Hessian is just the Jacobian of those.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from simjac._engine.eliminate.eliminator import Eliminator
+from simjac._engine.eliminate.labels import ONE, Label
+from simjac._engine.graph.nodes import INDEX, Buffer, Node
+from simjac._engine.graph.program import Call, Linearisation, Program, Term
+from simjac._engine.join import calls
+from simjac._engine.join.waves import by_lanes, waves
+
+
+class _Share(NamedTuple):
+    """A term of an adjoint, whose value is still a label."""
+
+    index: Node
+    offset: int
+    label: Label
+    lanes: int
+    origin: tuple[int, Node] | None = None
+
+
+def _covers(shares: Sequence[_Share], size: int) -> bool:
+    touched = np.zeros(size, bool)
+    for share in shares:
+        if share.index.is_static:
+            at = np.atleast_1d(share.index.data)
+            touched[at[at >= 0] + share.offset] = True
+    return bool(touched.all())
+
+
+class Adjoints:
+    """The derivative of the scalar in `sink` with respect to every buffer under it."""
+
+    def __init__(self, program: Program, eliminator: Eliminator, sink: Buffer) -> None:
+        self._program, self._eliminator = program, eliminator
+        self._algebra = eliminator.algebra
+        self._shares = {sink: [_Share(program.nodes.const(0, INDEX), 0, ONE, 1)]}
+        self._sweeps = 0
+        for wave in waves(program, sink, 1):
+            for stage in wave:
+                if isinstance(stage, Call):
+                    self._through_call(stage)
+            stored: dict[Buffer, tuple[Buffer, bool]] = {}
+            for loop in by_lanes(wave):
+                loop = [(buffer, term) for buffer, term in loop if buffer in self._shares]
+                stored |= {b: self._stored(b) for b in dict(loop) if b not in stored}
+                self._through_loop(loop, stored)
+
+    def terms(self, buffer: Buffer) -> list[Term]:
+        """The adjoint of `buffer`, in its own type."""
+        convert, value = self._program.nodes.convert, self._algebra.value
+        return [
+            Term(index, offset, convert(value(label), buffer.dtype), lanes, origin)
+            for index, offset, label, lanes, origin in self._shares.get(buffer, ())
+        ]
+
+    def buffer(self, buffer: Buffer) -> Buffer:
+        terms = self.terms(buffer)
+        if len(terms) == 1 and terms[0].value.op == "load" and terms[0].lanes == buffer.size:
+            ready, (index, offset, value, *_) = terms[0].value.data[0], terms[0]
+            in_order = index is self._program.nodes.iota(buffer.size) and not offset
+            if in_order and ready.size == buffer.size and value is self._program.whole(ready):
+                return ready
+        return self._program.add_sum(buffer.size, buffer.dtype, terms)
+
+    def _stored(self, buffer: Buffer) -> tuple[Buffer, bool]:
+        """The adjoint, and whether it keeps masks. An entry that nothing reads is masked too."""
+        shares = self._shares[buffer]
+        if not any(share.label.mask for share in shares) and _covers(shares, buffer.size):
+            return self.buffer(buffer), False
+        terms = [Term(i, o, self._algebra.encode(label), n, at) for i, o, label, n, at in shares]
+        return self._program.add_sum(buffer.size, self._algebra.dtype, terms, -0.0), True
+
+    def _through_loop(
+        self, loop: Sequence[tuple[Buffer, Term]], stored: dict[Buffer, tuple[Buffer, bool]]
+    ) -> None:
+        algebra, seeds = self._algebra, []
+        for buffer, term in loop:
+            adjoint, masked = stored[buffer]
+            seed = algebra.decode(algebra.nodes.load(adjoint, term.index, term.offset), masked)
+            if seed and (seed := algebra.restrict(seed, algebra.in_range(term.index))):
+                seeds.append((term.value, seed))
+        if not seeds:
+            return
+        lanes = loop[0][1].lanes
+        labels = self._eliminator.gradient(seeds, lanes)
+        self._sweeps += 1
+        # Part of a differential, or a rule that is not the true one, need not be a gradient field.
+        is_field = self._program.exact and not any(n.linear for n in (*labels, *dict(seeds)))
+        for load, label in labels.items():
+            buffer, offset = load.data
+            origin = (self._sweeps, load) if is_field else None
+            share = _Share(load.args[0], offset, label, lanes, origin)
+            self._shares.setdefault(buffer, []).append(share)
+
+    def _through_call(self, call: Call) -> None:
+        kept = [i for i, buffer in enumerate(call.outputs) if buffer in self._shares]
+        about = Linearisation(call, call.differentiated_inputs(), kept)
+        if not kept or not about.moving:
+            return
+        adjoints = [self.buffer(call.outputs[i]) for i in kept]
+        for i, pulled in zip(about.moving, calls.pullback(self._program, about, adjoints)):
+            label = self._algebra.of(self._program.whole(pulled))
+            assert label is not None
+            share = _Share(self._program.nodes.iota(pulled.size), 0, label, pulled.size)
+            self._shares.setdefault(call.inputs[i], []).append(share)

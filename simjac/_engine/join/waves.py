@@ -1,0 +1,45 @@
+"""Orders the stages that a derivative passes through."""
+
+from collections.abc import Iterable, Sequence
+
+from simjac._engine.eliminate import partials
+from simjac._engine.graph.nodes import Buffer, reachable
+from simjac._engine.graph.program import Call, Program, Stage, Sum, Term
+
+
+def differentiated_terms(stage: Sum) -> list[Term]:
+    """Constant terms have no derivative, and nor has a coefficient added to a differential."""
+    return [t for t in stage.terms if t.value.active and t.value.linear == stage.output.linear]
+
+
+def _sources(stage: Stage, differentiation: int) -> Iterable[Buffer]:
+    if isinstance(stage, Call):
+        return [stage.inputs[i] for i in stage.differentiated_inputs()]
+    operands = lambda node: [node.args[i] for i in partials.followed(node, differentiation)]
+    found = reachable((term.value for term in differentiated_terms(stage)), operands)
+    return [node.data[0] for node in found if node.op == "load"]
+
+
+def waves(program: Program, sink: Buffer, differentiation: int) -> list[list[Stage]]:
+    """The stages under `sink`, the sink first. Each stage's users are all in earlier waves.
+
+    Loops with the same lanes in one wave are eliminated as one graph, and so share their work.
+    """
+    depth = {program.producer[sink]: 0} if sink in program.producer else {}
+    found: dict[int, list[Stage]] = {}
+    for stage in reversed(program.stages):
+        if stage in depth:
+            found.setdefault(depth[stage], []).insert(0, stage)
+            for buffer in _sources(stage, differentiation):
+                if (producer := program.producer.get(buffer)) is not None:
+                    depth[producer] = max(depth.get(producer, 0), depth[stage] + 1)
+    return [found[level] for level in sorted(found)]
+
+
+def by_lanes(wave: Sequence[Stage]) -> list[list[tuple[Buffer, Term]]]:
+    loops: dict[int, list[tuple[Buffer, Term]]] = {}
+    for stage in wave:
+        if isinstance(stage, Sum):
+            for term in differentiated_terms(stage):
+                loops.setdefault(term.lanes, []).append((stage.output, term))
+    return list(loops.values())

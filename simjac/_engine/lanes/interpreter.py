@@ -1,0 +1,248 @@
+"""Walks a jaxpr, and chooses for each equation how it enters the graph.
+
+In order: fold constants; inline a call; a registered rule; a custom_jvp or custom_vjp; a rewrite;
+a handler; JAX's own JVP, scalarised; and last an opaque call, which is an operator edge.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Literal
+
+from simjac._engine import limits, registry
+from simjac._engine.graph.nodes import Node
+from simjac._engine.lanes import folding, opaque, primitives, values
+from simjac._engine.lanes.grid import Grid
+from simjac._engine.lanes.scalariser import Scalariser
+from simjac._engine.lanes.values import Complex, Value
+from simjac._engine.trace import batch_axes, differentials, jaxprs, rewrites
+
+# Their own derivatives are efficient whole, and would be no sparser written out.
+_OPERATORS = batch_axes.MATRIX | batch_axes.CUMULATIVE | frozenset(
+    "cond conv_general_dilated custom_linear_solve dot_general fft reduce_prod scan shard_map "
+    "tridiagonal_solve while".split()
+)  # fmt: skip
+# Ties share the derivative equally, which no chain of binary operations does.
+_EXTREMA = frozenset({"reduce_max", "reduce_min"})
+_PLANNING_BYTES = 16  # for each element of an intermediate array
+# The level of code that nothing will differentiate, not even a transformation round the plan.
+VALUES_ONLY = math.inf
+
+
+class Interpreter:
+    """Builds a graph that can be differentiated `order` times.
+
+    Code has a level: the number of the first differentiation that can see it. The function is at
+    level 1, and a rule's own code is one level deeper than the call that it differentiates.
+    """
+
+    def __init__(self, scalariser: Scalariser, order: int) -> None:
+        self.s = scalariser
+        self.program = scalariser.program
+        self.order = order
+
+    def run(self, function: jaxprs.Closed, args: Sequence[Value], level: float = 1) -> list[Value]:
+        jaxpr = function.jaxpr
+        known: dict[Any, Value] = dict(zip(jaxpr.invars, args))
+        for var, const in zip(jaxpr.constvars, function.consts):
+            known[var] = values.constant(const, var.aval)
+
+        def read(var: Any) -> Value:
+            return values.constant(var.val, var.aval) if isinstance(var, Literal) else known[var]
+
+        equations = jaxprs.live_equations(jaxpr)
+        last_use = {v: e for e in equations for v in e.invars if not isinstance(v, Literal)}
+        last_use.update((v, None) for v in jaxpr.outvars if not isinstance(v, Literal))
+        for eqn in equations:
+            results = self._equation(eqn, [read(var) for var in eqn.invars], level)
+            for var, result in zip(eqn.outvars, results):
+                empty = not var.aval.size
+                known[var] = np.zeros(var.aval.shape, var.aval.dtype) if empty else result
+            for var in eqn.invars:
+                if not isinstance(var, Literal) and last_use[var] is eqn:
+                    known.pop(var, None)
+        return [read(var) for var in jaxpr.outvars]
+
+    def _inline(
+        self, fun: Callable[..., Any], eqn: Any, args: Sequence[Value], level: float
+    ) -> list[Value]:
+        return self.run(jaxprs.trace(fun, [var.aval for var in eqn.invars]), args, level)
+
+    def _equation(self, eqn: Any, args: Sequence[Value], level: float) -> Sequence[Value]:
+        name = eqn.primitive.name
+        size = max((var.aval.size for var in eqn.outvars), default=0)
+        if not size and not eqn.effects:
+            return [] if not eqn.outvars else [np.zeros(0)] * len(eqn.outvars)
+        if size * _PLANNING_BYTES > self.program.memory_limit or size > limits.MAX_INDEX:
+            remedy = "Use a neighbour list, or differentiate the function in pieces"
+            what = f"The result of {opaque.describe(eqn)}"
+            limits.check(what, size, _PLANNING_BYTES, self.program.memory_limit, remedy)
+        if (body := jaxprs.call_body(eqn)) is not None:
+            return self.run(body, args, level)
+        rule = registry.rule_for(eqn.primitive)
+        if folding.is_foldable(eqn, args):
+            return folding.fold(eqn, args)
+        found = [list(values.nodes_of(self.s, arg)) for arg in args]
+        linear = any(node.linear for own in found for node in own)
+        moving = [i for i, own in enumerate(found) if any(node.active for node in own)]
+        if not any(jaxprs.is_inexact(var.aval) for var in eqn.outvars):
+            moving = []
+        wanted = bool(moving) and not linear and level <= self.order
+        if rule is not None or name in jaxprs.CUSTOM_CALLS:
+            results = self._ruled(eqn, args, level, rule, moving if wanted else [], linear)
+            if results is not None:
+                return results
+        if (rewritten := self._rewrite(eqn, args)) is not None:
+            return self._inline(rewritten, eqn, args, level)
+        if not (wanted and name in _EXTREMA):
+            if (results := self._scalarised(eqn, args)) is not None:
+                return results
+        if moving and name not in _EXTREMA and (wanted or linear and name in _OPERATORS):
+            self.program.fallbacks[name, jaxprs.source_line(eqn)] = None
+        if wanted and name not in _OPERATORS:
+            try:
+                linearized = differentials.linearized(eqn, moving, None)
+            except differentials.NO_RULE:
+                # It may yet have one direction, or lie where no derivative is asked for.
+                return opaque.call(self.s, eqn, args)
+            return self._carried(linearized, eqn, args, moving, level)
+        return opaque.call(self.s, eqn, args)
+
+    def _ruled(
+        self,
+        eqn: Any,
+        args: Sequence[Value],
+        level: float,
+        rule: registry.Rule | None,
+        moving: Sequence[int],
+        linear: bool,
+    ) -> Sequence[Value] | None:
+        """An equation with a user's rule, which applies to the `moving` operands."""
+        body: Callable[..., Any] | None
+        if rule is None:
+            body, exact = jaxprs.closed(eqn.params["call_jaxpr"]), False
+        else:
+            avals = [var.aval for var in eqn.invars]
+            body = rule.expand(*avals, **eqn.params) if rule.expand else None
+            exact = rule.exact(**eqn.params)
+            name = rule.name(**eqn.params) if callable(rule.name) else rule.name
+            if name and (moving or linear):
+                self.program.rules[name] = None
+            if rule.batch_ndim is not None and (body is None or level != VALUES_ONLY):
+                flags = dict(needs_cotangents=rule.needs_cotangents, fusable=body is not None)
+                return opaque.call(self.s, eqn, args, **flags)  # type: ignore[arg-type]
+            if rule.transparent and body is not None:
+                return self._inline(body, eqn, args, level)
+        if moving:
+            self.program.exact &= exact
+            try:
+                linearized = differentials.linearized(eqn, moving, rule and rule.differential)
+            except differentials.NO_RULE:
+                if rule is not None:
+                    raise
+                # A backward pass that is not linear, or calls out, can only be run as written.
+                self.program.fallbacks[eqn.primitive.name, jaxprs.source_line(eqn)] = None
+                backward = eqn.primitive.name == "custom_vjp_call"
+                return opaque.call(self.s, eqn, args, needs_cotangents=backward)
+            return self._carried(linearized, eqn, args, moving, level)
+        if body is None:
+            return None
+        if exact or linear or level == VALUES_ONLY:
+            return self._inline(body, eqn, args, max(level, self.order + 1))
+        inlined = self._inline(body, eqn, args, VALUES_ONLY)
+        if eqn.effects:
+            return inlined
+        pair = lambda a, b: a if a.is_static else self.s.nodes.raw("ruled", (a, b), a.dtype)
+        return [
+            values.map_parts(self.s, pair, mine, kept)
+            if jaxprs.is_inexact(var.aval) and not values.is_constant(mine)
+            else mine
+            for var, mine, kept in zip(eqn.outvars, inlined, opaque.call(self.s, eqn, args))
+        ]
+
+    def _carried(
+        self,
+        linearized: jaxprs.Closed,
+        eqn: Any,
+        args: Sequence[Value],
+        moving: Sequence[int],
+        level: float,
+    ) -> list[Value]:
+        """The results, each tied to its differential."""
+
+        def mark(op: str) -> Callable[..., Node]:
+            return lambda *operands: self.s.nodes.raw(op, operands, operands[0].dtype, level)
+
+        tangents = [values.map_parts(self.s, mark("tangent"), args[i]) for i in moving]
+        both = self.run(linearized, [*args, *tangents], level + 1)
+        results, changes = both[: len(eqn.outvars)], iter(both[len(eqn.outvars) :])
+        for i, var in enumerate(eqn.outvars):
+            if jaxprs.is_inexact(var.aval):
+                change = next(changes)
+                if var.aval.size:
+                    results[i] = values.map_parts(self.s, mark("carry"), results[i], change)
+        return results
+
+    def _rewrite(self, eqn: Any, args: Sequence[Value]) -> rewrites.Rewrite:
+        name = eqn.primitive.name
+        if eqn.outvars and values.is_complex(eqn.outvars[0].aval):
+            if name in rewrites.COMPLEX_REWRITES:
+                return rewrites.COMPLEX_REWRITES[name]
+        if name == "dot_general":
+            return rewrites.sparse_product(
+                eqn, [a if isinstance(a, np.ndarray) else None for a in args]
+            )
+        if (
+            name == "cond"
+            and isinstance(args[0], np.ndarray)
+            and not eqn.params.get("branches_platforms")
+        ):
+            branches = eqn.params["branches"]
+            branch = jaxprs.closed(branches[int(np.clip(args[0], 0, len(branches) - 1))])
+            return lambda index, *operands: branch(*operands)
+        if name.startswith(("bcoo_", "bcsr_")):
+            return rewrites.implementation(eqn)
+        return rewrites.REWRITES[name](eqn) if name in rewrites.REWRITES else None
+
+    def _scalarised(self, eqn: Any, args: Sequence[Value]) -> Sequence[Value] | None:
+        name = eqn.primitive.name
+        data = [var.aval for var in (*eqn.invars, *eqn.outvars)]
+        if name in primitives.INDEXED:
+            data = [eqn.outvars[0].aval]
+        if any(values.lane_dtype(aval.dtype) is None for aval in data):
+            return None
+        if not any(map(values.is_complex, data)):
+            handler = primitives.HANDLERS.get(name)
+            return None if handler is None else handler(self.s, eqn, args)
+        if name in primitives.REAL_LINEAR:
+            if len({values.is_complex(var.aval) for var in eqn.outvars}) > 1:
+                return None
+            split = [
+                values.parts(self.s, arg) if values.is_complex(var.aval) else [arg, arg]
+                for arg, var in zip(args, eqn.invars)
+            ]
+            real, imag = (primitives.HANDLERS[name](self.s, eqn, part) for part in zip(*split))
+            if real is None or imag is None:
+                return None
+            return [Complex(*pair) for pair in zip(real, imag)]
+        return self._complex_parts(eqn, args)
+
+    def _complex_parts(self, eqn: Any, args: Sequence[Value]) -> list[Value] | None:
+        """The primitives that take complex numbers apart, or put them together."""
+        name, out = eqn.primitive.name, eqn.outvars[0].aval
+        if name not in ("real", "imag", "complex", "convert_element_type"):
+            return None
+        grids: list[Grid] = [grid for arg in args for grid in values.parts(self.s, arg)]
+        if name in ("real", "imag"):
+            return [grids[name == "imag"]]
+        if not jnp.issubdtype(out.dtype, jnp.inexact):
+            return None
+        dtype = values.lane_dtype(out.dtype)
+        assert dtype is not None
+        zero = self.s.of_constant(np.broadcast_to(dtype.type(0), out.shape))
+        same = lambda node, _: self.s.nodes.convert(node, dtype)
+        converted = [self.s.elementwise(same, [grid, zero]) for grid in grids]
+        return [Complex(*[*converted, zero][:2]) if values.is_complex(out) else converted[0]]

@@ -1,0 +1,312 @@
+"""Operations on grids: which axes to unroll, and when to store a node in place of inlining it.
+
+Axes are unrolled lazily. An array starts as one node with a lane for each element, and an axis is
+unrolled only once its elements differ in expression, share a producer, or are summed.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from simjac._engine.graph.nodes import INDEX, LEAVES, Buffer, Node
+from simjac._engine.graph.program import Program, Term
+from simjac._engine.lanes.grid import Grid, broadcast, compress
+
+SHORT = 16  # the longest axis that is unrolled by choice
+_MAX_POSITIONS = 100  # nodes that one operation may make
+_CROWDED = 12_000  # past this many nodes in a plan, little more is unrolled
+_MAX_SELECTED = 4  # expressions along a long axis that are joined by selects, and not stored
+_MAX_UNROLLED_SUM = 3000  # nodes
+_MAX_UNROLLED_TOTAL = 200  # the same for a sum to a scalar, where a loop loses no fusion
+_WORTH_STORING = 10  # operations, below which recomputing beats a load
+
+
+class Scalariser:
+    """`inline_budget` is the largest differentiable expression that is recomputed by its users."""
+
+    def __init__(self, program: Program, inline_budget: int) -> None:
+        self.program = program
+        self.nodes = program.nodes
+        self._inline_budget = inline_budget
+        self._by_serial: dict[int, Node] = {}
+        self._stored: dict[tuple[Node, ...], Node] = {}
+        self._lanes_read: dict[Node, int] = {}
+
+    def node(self, serial: Any) -> Node:
+        return self._by_serial[int(serial)]
+
+    def distinct(self, grid: Grid) -> list[Node]:
+        return [self.node(serial) for serial in np.unique(grid.serials)]
+
+    def _grid(
+        self,
+        shape: Sequence[int],
+        extent: Sequence[int],
+        unrolled: Sequence[int],
+        nodes: list[Node],
+    ) -> Grid:
+        """`nodes` lie along the unrolled axes of `extent`, and their lanes along the others."""
+        self._by_serial.update((node.serial, node) for node in nodes)
+        across = [n if axis in unrolled else 1 for axis, n in enumerate(extent)]
+        along = [1 if axis in unrolled else n for axis, n in enumerate(extent)]
+        serials = np.array([node.serial for node in nodes], INDEX).reshape(across)
+        if any(node.lanes for node in nodes):
+            lanes = self.nodes.iota(math.prod(along)).data.reshape(along)
+        else:
+            lanes = np.zeros([1] * len(extent), INDEX)
+        return Grid(tuple(shape), nodes[0].dtype, compress(serials), lanes)
+
+    def of_buffer(self, buffer: Buffer, shape: Sequence[int]) -> Grid:
+        return self._grid(shape, shape, (), [self.program.whole(buffer)])
+
+    def of_constant(self, array: np.ndarray) -> Grid:
+        if not array.size:
+            return Grid(array.shape, array.dtype, *[np.zeros(array.shape, INDEX)] * 2)
+        values = compress(array)
+        return self._grid(array.shape, values.shape, (), [self.nodes.table(values)])
+
+    def weight(self, nodes: Iterable[Node], cap: int) -> int:
+        """How many operations a copy of `nodes` on other lanes has; counting stops past `cap`."""
+        stack = [node for node in nodes if node.lanes and node.op not in LEAVES]
+        seen = set(stack)
+        while stack and len(seen) <= cap:
+            for arg in stack.pop().args:
+                if arg.lanes and arg not in seen and arg.op not in LEAVES:
+                    seen.add(arg)
+                    stack.append(arg)
+        return len(seen)
+
+    def _store(self, nodes: tuple[Node, ...]) -> Node:
+        """A load of all the lanes of `nodes`, one after another."""
+        if nodes not in self._stored:
+            terms, size = [], 0
+            for node in nodes:
+                lanes = max(node.lanes, 1)
+                terms.append(Term(self.nodes.iota(lanes), size, node, lanes))
+                size += lanes
+            buffer = self.program.add_sum(size, nodes[0].dtype, terms, -0.0)
+            self._stored[nodes] = self.program.whole(buffer)
+        return self._stored[nodes]
+
+    def remap(self, node: Node, lane: Node) -> Node:
+        """`node` at other lanes: recomputed there, or loaded if that would cost too much."""
+        if node.lanes and not self.nodes.has_remapped(node, lane):
+            if lane is self.nodes.iota(node.lanes):
+                return node
+            read = self._lanes_read[node] = self._lanes_read.get(node, 0) + lane.lanes
+            if read > 1.5 * node.lanes:
+                # Storing hides sparsity from the kernel, so only a value with no edges is eager.
+                budget = self._inline_budget if node.active else _WORTH_STORING
+            else:
+                budget = max(self._inline_budget, 400) if 2 * lane.lanes > node.lanes else 0
+            if budget and self.weight([node], budget) > budget:
+                node = self._store((node,))
+        return self.nodes.remap(node, lane)
+
+    def _remap_static(self, node: Node, lanes: np.ndarray, along: Sequence[int]) -> Node:
+        if not node.lanes:
+            return node
+        lanes = np.broadcast_to(lanes, along)
+        if lanes.size == node.lanes:
+            identity = self.nodes.iota(node.lanes).data.reshape(along)
+            if lanes.flat[1] == 1 and np.array_equal(lanes, identity):
+                return node
+        return self.remap(node, self.nodes.table(lanes))
+
+    def _one_node(self, serials: np.ndarray, lanes: np.ndarray, along: Sequence[int]) -> Node:
+        """The node for elements that may belong to several, chosen by static masks."""
+        first, *others = np.unique(serials) if serials.size > 1 else serials.flat
+        if not others:
+            return self._remap_static(self.node(first), lanes, along)
+        result = None
+        for serial in (first, *others):
+            mine = serials == serial
+            spare = np.broadcast_to(lanes, along)[np.broadcast_to(mine, along)].min()
+            node = self._remap_static(self.node(serial), np.where(mine, lanes, spare), along)
+            mask = self.nodes.table(np.broadcast_to(mine, along))
+            result = node if result is None else self.nodes.apply("select", mask, node, result)
+        assert result is not None
+        return result
+
+    def _gathered(self, grid: Grid) -> Grid:
+        """The same elements as loads from one buffer."""
+        serials, which = np.unique(grid.serials, return_inverse=True)
+        nodes = tuple(map(self.node, serials))
+        sizes = np.array([max(node.lanes, 1) for node in nodes])
+        which = which.reshape(grid.serials.shape)
+        lanes = (np.cumsum(sizes) - sizes)[which] + np.where(sizes[which] > 1, grid.lanes, 0)
+        load = self._store(nodes)
+        self._by_serial[load.serial] = load
+        serial = np.full([1] * len(grid.shape), load.serial, INDEX)
+        return Grid(grid.shape, grid.dtype, serial, lanes.astype(INDEX))
+
+    def align(self, grid: Grid, extent: Sequence[int], unrolled: Sequence[int]) -> list[Node]:
+        """A node for each position on the unrolled axes, with a lane for each on the others."""
+        along = [1 if axis in unrolled else n for axis, n in enumerate(extent)]
+        across = [n if axis in unrolled else 1 for axis, n in enumerate(extent)]
+
+        def part(array: np.ndarray, position: tuple[int, ...]) -> tuple[Any, ...]:
+            return tuple(
+                (p, p + 1) if axis in unrolled and array.shape[axis] > 1 else (0, None)
+                for axis, p in enumerate(position)
+            )
+
+        def cut(array: np.ndarray, key: tuple[Any, ...]) -> np.ndarray:
+            return array[(*(slice(*bounds) for bounds in key), ...)]
+
+        keys = [(part(grid.serials, p), part(grid.lanes, p)) for p in np.ndindex(*across)]
+        if any(axis not in unrolled for axis in grid.unrolled_axes):
+            most = max(len(np.unique(cut(grid.serials, key))) for key in {k for k, _ in keys})
+            if most > _MAX_SELECTED:
+                return self.align(self._gathered(grid), extent, unrolled)
+        nodes = {
+            key: self._one_node(cut(grid.serials, key[0]), cut(grid.lanes, key[1]), along)
+            for key in dict.fromkeys(keys)
+        }
+        return [nodes[key] for key in keys]
+
+    def _choose_axes(
+        self, grids: Sequence[Grid], extent: Sequence[int], forced: Sequence[int]
+    ) -> list[int]:
+        differing = {axis for grid in grids for axis in grid.unrolled_axes}
+        shared: set[int] = set()
+        for grid in grids:
+            spread = [a for a, n in enumerate(extent) if n > max(1, grid.lanes.shape[a])]
+            if spread and any(n.lanes and n.op not in LEAVES for n in self.distinct(grid)):
+                shared.update(spread)
+        chosen = list(forced)
+        positions = math.prod(extent[axis] for axis in chosen)
+        most = _MAX_POSITIONS if len(self.nodes) < _CROWDED else 12
+        candidates = (differing | shared) - set(forced)
+        for axis in sorted(candidates, key=lambda a: (a not in differing, extent[a], -a)):
+            length = extent[axis]
+            left = math.prod(extent) // (positions * length)
+            if axis in differing:
+                # A few long pieces laid end to end are better joined by masks.
+                pieces = max(len(np.unique(g.serials)) for g in grids if axis in g.unrolled_axes)
+                pays = length <= 4 or 2 * pieces > length or (length <= SHORT and left >= 64)
+            else:
+                pays = length <= 4 or (length <= SHORT and left >= 64)
+            if pays and positions * length <= most:
+                chosen.append(axis)
+                positions *= length
+        return sorted(chosen)
+
+    @staticmethod
+    def _extent(grids: Sequence[Grid]) -> list[int]:
+        shapes = [array.shape for grid in grids for array in (grid.serials, grid.lanes)]
+        return list(np.broadcast_shapes(*shapes))
+
+    def elementwise(
+        self, fun: Callable[..., Node], grids: Sequence[Grid], forced: Sequence[int] = ()
+    ) -> Grid:
+        shape = np.broadcast_shapes(*[grid.shape for grid in grids])
+        grids = [broadcast(grid, shape) for grid in grids]
+        extent = self._extent(grids)
+        unrolled = self._choose_axes(grids, extent, forced)
+        operands = [self.align(grid, extent, unrolled) for grid in grids]
+        return self._grid(shape, extent, unrolled, [fun(*args) for args in zip(*operands)])
+
+    def apply(self, op: str, *operands: Grid | int) -> Grid:
+        like = next(grid for grid in reversed(operands) if isinstance(grid, Grid))
+        grids = [
+            g if isinstance(g, Grid) else self.of_constant(np.array(g, like.dtype))
+            for g in operands
+        ]
+        return self.elementwise(functools.partial(self.nodes.apply, op), grids)
+
+    def convert(self, grid: Grid, dtype: np.dtype) -> Grid:
+        if grid.dtype == dtype:
+            return grid
+        return self.elementwise(lambda node: self.nodes.convert(node, dtype), [grid])
+
+    def with_lanes_along(self, grid: Grid, axes: Sequence[int]) -> Grid:
+        """The same elements, with lanes in row-major order that run at least along `axes`."""
+        others = [axis for axis in range(len(grid.shape)) if axis not in axes]
+        unrolled = [a for a in others if grid.shape[a] <= 4 or a in grid.unrolled_axes]
+        while math.prod(grid.shape[axis] for axis in unrolled) > _MAX_POSITIONS:
+            unrolled.remove(max(unrolled, key=lambda axis: grid.shape[axis]))
+        return self._grid(grid.shape, grid.shape, unrolled, self.align(grid, grid.shape, unrolled))
+
+    def can_unroll(self, grids: Sequence[Grid], axes: Sequence[int]) -> bool:
+        """Whether reducing over `axes` is best written out inside the kernel."""
+        shape = grids[0].shape
+        differing = {axis for grid in grids for axis in grid.unrolled_axes}
+        count = math.prod(shape[axis] for axis in axes)
+        copies = math.prod(shape[axis] for axis in axes if axis not in differing)
+        nodes = [node for grid in grids for node in self.distinct(grid)]
+        if count > max(SHORT, min(len(nodes), _MAX_POSITIONS)):
+            return False
+        budget = _MAX_UNROLLED_TOTAL if count == math.prod(shape) else _MAX_UNROLLED_SUM
+        copies = max(copies, count // len(nodes))
+        return copies == 1 or copies * self.weight(nodes, budget // copies) <= budget
+
+    def reduce(
+        self, op: str, fun: Callable[..., Node], grids: Sequence[Grid], axes: Sequence[int]
+    ) -> Grid:
+        """Combines `fun` of the elements over short axes."""
+        shape, extent = grids[0].shape, self._extent(grids)
+        for axis in axes:
+            extent[axis] = shape[axis]
+        unrolled = self._choose_axes(grids, extent, axes)
+        operands = [self.align(grid, extent, unrolled) for grid in grids]
+        terms = np.array([fun(*args) for args in zip(*operands)], object)
+        terms = terms.reshape([extent[axis] for axis in unrolled])
+        terms = np.moveaxis(terms, [unrolled.index(axis) for axis in axes], range(-len(axes), 0))
+        combine = functools.partial(self.nodes.apply, op)
+        count = math.prod(shape[axis] for axis in axes)
+        nodes = [functools.reduce(combine, row) for row in terms.reshape(-1, count)]
+        kept = [axis for axis in range(len(shape)) if axis not in axes]
+        return self._grid(
+            [shape[axis] for axis in kept],
+            [extent[axis] for axis in kept],
+            [i for i, axis in enumerate(kept) if axis in unrolled],
+            nodes,
+        )
+
+    def terms(self, grid: Grid, positions: np.ndarray | None = None) -> Iterator[Term]:
+        """Adds each element at a static position, by default its own; negative ones are dropped."""
+        if positions is None:
+            positions = np.reshape(self.nodes.iota(grid.size).data, grid.shape)
+        positions = np.broadcast_to(positions, grid.shape)
+        lanes = np.broadcast_to(grid.lanes, grid.shape)
+        nodes = self.distinct(grid)
+        cuts: list[tuple[Node, Any]] = []
+        if grid.serials.size <= min(max(2 * len(nodes), SHORT), grid.size // grid.serials.size):
+            for at in np.ndindex(*grid.serials.shape):
+                where = (p if n > 1 else slice(None) for p, n in zip(at, grid.serials.shape))
+                cuts.append((self.node(grid.serials[at]), (*where, ...)))
+        elif len(nodes) <= 8:
+            cuts = [(n, np.broadcast_to(grid.serials == n.serial, grid.shape)) for n in nodes]
+        else:
+            flat = np.broadcast_to(grid.serials, grid.shape).reshape(-1)
+            order = np.argsort(flat, kind="stable")
+            cuts = list(zip(nodes, np.split(order, np.flatnonzero(np.diff(flat[order])) + 1)))
+            positions, lanes = positions.reshape(-1), lanes.reshape(-1)
+        for node, cut in cuts:
+            mine = lanes[cut]
+            value = self._remap_static(node, mine, mine.shape)
+            yield Term(*self.nodes.positions(positions[cut]), value, mine.size)
+
+    def traced_terms(self, grid: Grid, base: Grid, offsets: np.ndarray) -> Iterator[Term]:
+        """Adds each element at a traced `base`, negative to drop it, plus a static offset."""
+        grids = [grid, broadcast(base, grid.shape)]
+        grids.append(self.of_constant(np.broadcast_to(offsets.astype(INDEX), grid.shape)))
+        window = [axis for axis, n in enumerate(grids[2].lanes.shape) if 1 < n <= 4][-2:]
+        unrolled = self._choose_axes(grids, grid.shape, window)
+        lanes = grid.size // math.prod(grid.shape[axis] for axis in unrolled)
+        for value, start, shift in zip(*[self.align(g, grid.shape, unrolled) for g in grids]):
+            shift, offset = self.nodes.split_offset(shift)
+            yield Term(self.nodes.apply("add", start, shift), offset, value, lanes)
+
+    def materialise(self, grid: Grid) -> Buffer:
+        """A buffer that holds the elements in row-major order."""
+        terms = list(self.terms(grid))
+        value = terms[0].value
+        if len(terms) == 1 and value.op == "load" and value.data[0].size == grid.size:
+            if value is self.program.whole(value.data[0]):
+                return value.data[0]
+        return self.program.add_sum(grid.size, grid.dtype, terms, -0.0)

@@ -1,0 +1,78 @@
+"""What `explain` returns."""
+
+from dataclasses import dataclass, field
+
+from simjac._engine.eliminate.eliminator import Graph
+from simjac._engine.executable import Executable
+from simjac._engine.graph.kernel import Kernel
+
+_MAX_LISTED = 12
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How a derivative is computed, and what one call costs.
+
+    Attributes:
+        flops: floating-point operations, the function's own included. An opaque call counts one
+            for each element of its results, except that a matrix product is counted exactly.
+        edge_products: multiplications of two edge labels, neither being 1 or -1, in all lanes.
+        nnz: the entries that the sparse result stores.
+        backend: "native" or "xla".
+        vertices: the intermediate vertices. Any permutation of them is a valid `order`.
+        order: the vertices in the order in which they were eliminated.
+        rules: the registered rules that were used.
+        fallbacks: the primitives that were left to JAX's own derivative.
+        graphs: each loop's graph before elimination, for drawing.
+    """
+
+    flops: int
+    edge_products: int
+    nnz: int
+    backend: str
+    vertices: tuple[int, ...]
+    order: tuple[int, ...]
+    rules: tuple[str, ...]
+    fallbacks: tuple[str, ...]
+    graphs: tuple[Graph, ...] = field(repr=False)
+    _text: str = field(repr=False)
+
+    def __str__(self) -> str:
+        return self._text
+
+
+def describe(executable: Executable) -> Plan:
+    planned, request = executable.planned, executable.request
+    program, eliminator = planned.program, planned.eliminator
+    kernels = [step for step in executable.steps if isinstance(step, Kernel) and step.loops]
+    loops = [loop for kernel in kernels for loop in kernel.loops]
+    shapes = ", ".join(f"{p.shape[0]:,} x {p.shape[1]:,}" for p in planned.patterns)
+    title = "Gradient" if request.kind == "grad" else f"{request.kind.capitalize()}, {shapes}"
+    order = request.order if isinstance(request.order, str) else "as given"
+    lines = [
+        f"{title}, with {planned.nnz:,} entries, on the {executable.backend} back end",
+        f"  operations     {executable.flops:,}",
+        f"  edge products  {eliminator.edge_products:,}",
+        f"  vertices       {len(eliminator.order):,}, in order {order}",
+        f"  kernels        {len(kernels)}",
+        *(
+            f"    {loop.lanes:,} lanes of {len(loop.nodes):,} nodes and {len(loop.stores):,} stores"
+            for loop in loops[:_MAX_LISTED]
+        ),
+        *([f"    and {len(loops) - _MAX_LISTED} more loops"] if len(loops) > _MAX_LISTED else []),
+        f"  rules          {', '.join(program.rules) or 'none'}",
+        f"  fallbacks      {len(program.fallbacks) or 'none'}",
+        *(f"    {name} at {line or 'an unknown line'}" for name, line in program.fallbacks),
+    ]
+    return Plan(
+        executable.flops,
+        eliminator.edge_products,
+        planned.nnz,
+        executable.backend,
+        tuple(range(len(eliminator.order))),
+        tuple(eliminator.order),
+        tuple(program.rules),
+        tuple(dict.fromkeys(name for name, _ in program.fallbacks)),
+        tuple(eliminator.graphs),
+        "\n".join(lines),
+    )

@@ -1,0 +1,191 @@
+"""Takes a traced function through the stages, up to a program that computes its derivative."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from simjac._engine import limits
+from simjac._engine.eliminate.eliminator import Eliminator, Order
+from simjac._engine.eliminate.labels import Algebra
+from simjac._engine.graph.nodes import Buffer
+from simjac._engine.graph.program import Program, Term
+from simjac._engine.join import assembly
+from simjac._engine.join.adjoint import Adjoints
+from simjac._engine.join.coarse import CoarseGraph
+from simjac._engine.join.storage import Storage
+from simjac._engine.lanes import values
+from simjac._engine.lanes.interpreter import VALUES_ONLY, Interpreter
+from simjac._engine.lanes.scalariser import Scalariser
+from simjac._engine.trace import jaxprs
+
+Kind = Literal["value", "grad", "jacobian", "hessian"]
+
+# The largest differentiable expression that its users recompute. A stored one costs a gradient
+# only a vector of adjoints, but a matrix a sparse product.
+_INLINE_BUDGET = {"value": 12, "grad": 12, "jacobian": 1500, "hessian": 500}
+
+
+class Request(NamedTuple):
+    """What to compute. `arguments` holds, for each of argnums, which operands are its leaves.
+
+    The first `outputs` results of the function are differentiated, and those in `passed` returned.
+    """
+
+    kind: Kind
+    arguments: tuple[tuple[int, ...], ...]
+    outputs: int
+    passed: tuple[int, ...]
+    sparse: bool
+    order: Order
+    backend: str
+    memory_limit: float
+
+
+class Result(NamedTuple):
+    """An array that the plan returns, and how it is made from the contents of some buffers."""
+
+    aval: jax.ShapeDtypeStruct
+    buffers: Sequence[Buffer]
+    build: Callable[[Sequence[Any]], Any]
+
+
+class Pattern(NamedTuple):
+    """Of a sparse result: its shape, its constant indices, and whether traced ones follow."""
+
+    shape: tuple[int, int]
+    constant: np.ndarray
+    is_traced: bool
+
+
+def _result(aval: Any, buffers: Sequence[Buffer], signs: Sequence[int] = (1, 1)) -> Result:
+    spec = jax.ShapeDtypeStruct(aval.shape, aval.dtype)
+    signed = lambda flats: [flat if sign > 0 else -flat for flat, sign in zip(flats, signs)]
+    return Result(spec, buffers, lambda flats: values.unflatten(signed(flats), spec))
+
+
+class Planner:
+    """`results` has the passed values, then the derivative, leaf by leaf.
+
+    A sparse derivative has its data for each argument, each followed by any traced indices.
+    """
+
+    def __init__(self, function: jaxprs.Closed, request: Request) -> None:
+        self.request, self.program = request, Program(request.memory_limit)
+        self._operands = [var.aval for var in function.jaxpr.invars]
+        self._outputs = [var.aval for var in function.jaxpr.outvars]
+        self._leaves = [i for argument in request.arguments for i in argument]
+        self.patterns: list[Pattern] = []
+        self.nnz = 0
+        self._refuse_a_large_dense_result()
+        self._s = Scalariser(self.program, _INLINE_BUDGET[request.kind])
+        self.inputs = [
+            values.new_buffers(a, i in self._leaves) for i, a in enumerate(self._operands)
+        ]
+        args = [values.of_buffers(self._s, *pair) for pair in zip(self.inputs, self._operands)]
+        interpreter = Interpreter(self._s, 2 if request.kind == "hessian" else 1)
+        outputs = interpreter.run(function, args, VALUES_ONLY if request.kind == "value" else 1)
+        algebra = Algebra(self.program.nodes, self.program.nodes.widest_active_dtype)
+        self.eliminator = Eliminator(algebra, request.order)
+        self._storage = Storage(self.program, algebra)
+        self.results = [self._passed(outputs[i], self._outputs[i]) for i in request.passed]
+        if request.kind != "value":
+            self._differentiate(outputs[: request.outputs])
+
+    def _rows(self) -> list[Any]:
+        if self.request.kind == "hessian":
+            return [self._operands[i] for i in self._leaves]
+        return self._outputs[: self.request.outputs]
+
+    def _refuse_a_large_dense_result(self) -> None:
+        request, leaves = self.request, [self._operands[i] for i in self._leaves]
+        if request.kind in ("jacobian", "hessian") and leaves:
+            rows, columns = (sum(aval.size for aval in own) for own in (self._rows(), leaves))
+            what = f"The dense {rows:,} x {columns:,} {request.kind.capitalize()}"
+            size = max(aval.dtype.itemsize for aval in leaves)
+            if not request.sparse:
+                limits.check(what, rows * columns, size, request.memory_limit, "Use sparse=True")
+            remedy = "Differentiate it in pieces"
+            limits.check("The flattened input or output", max(rows, columns), 0, 1, remedy)
+
+    def _passed(self, value: values.Value, aval: Any) -> Result:
+        if values.is_constant(value):
+            return _result(aval, [])._replace(build=lambda _: values.as_array(value))
+        return _result(aval, values.to_buffers(self._s, value))
+
+    def _sink(self, pieces: Sequence[tuple[int, Sequence[Term]]]) -> Buffer:
+        """The pieces, each a size and its terms, end to end."""
+        nodes, dtype = self.program.nodes, self._storage.algebra.dtype
+        starts = list(itertools.accumulate((size for size, _ in pieces), initial=0))
+        terms = [
+            term._replace(offset=start + term.offset, value=nodes.convert(term.value, dtype))
+            for start, (_, own) in zip(starts, pieces)
+            for term in own
+            if term.value.active
+        ]
+        return (
+            self.program.add_sum(starts[-1], dtype, terms) if terms else Buffer(starts[-1], dtype)
+        )
+
+    def _differentiate(self, outputs: Sequence[values.Value]) -> None:
+        kind = self.request.kind
+        grids = [grid for output in outputs for grid in values.parts(self._s, output) if grid.size]
+        sink = self._sink([(grid.size, list(self._s.terms(grid))) for grid in grids])
+        if kind != "jacobian":
+            first = (
+                self.eliminator if kind == "grad" else Eliminator(self._storage.algebra, "reverse")
+            )
+            adjoints = Adjoints(self.program, first, sink)
+            if kind == "grad":
+                for i in self._leaves:
+                    gradient = [adjoints.buffer(buffer) for buffer in self.inputs[i]]
+                    self.results.append(_result(self._operands[i], gradient, (1, -1)))
+                    self.nnz += self._operands[i].size
+                return
+            self.eliminator.edge_products += first.edge_products
+            self.eliminator.masks |= first.masks
+            sink = self._sink(
+                [(b.size, adjoints.terms(b)) for i in self._leaves for b in self.inputs[i]]
+            )
+        arguments = [
+            [b for i in argument for b in self.inputs[i]] for argument in self.request.arguments
+        ]
+        graph = CoarseGraph(
+            self._storage, self.eliminator, arguments, sink, 2 if kind == "hessian" else 1
+        )
+        for argument, matrix in zip(self.request.arguments, graph.jacobians(self.request.order)):
+            leaves = [self._operands[i] for i in argument]
+            (self._sparse if self.request.sparse else self._dense)(matrix, leaves)
+
+    def _sparse(self, matrix: assembly.Matrix, leaves: Sequence[Any]) -> None:
+        dtype = jnp.result_type(*[leaf.dtype for leaf in leaves] or [float])
+        data, constant, traced = assembly.sparse(self._storage, matrix, values.lane_dtype(dtype))
+        count = data.size if data else 0
+        self.nnz += count
+        self.patterns.append(Pattern(matrix.shape, constant, traced is not None))
+        self.results.append(_result(jax.ShapeDtypeStruct((count,), dtype), [data] if data else []))
+        if traced is not None:
+            aval = jax.ShapeDtypeStruct((traced.size // 2, 2), traced.dtype)
+            self.results.append(_result(aval, [traced]))
+
+    def _dense(self, matrix: assembly.Matrix, leaves: Sequence[Any]) -> None:
+        """Blocks go by argument, then by row leaf, then by column leaf."""
+        self.nnz += matrix.shape[0] * matrix.shape[1]
+        rows, columns = (
+            [[b.size for b in values.new_buffers(aval, False)] for aval in own]
+            for own in (self._rows(), leaves)
+        )
+        blocks = iter(assembly.blocks(self._storage, matrix, sum(rows, []), sum(columns, [])))
+        for row, heights in zip(self._rows(), rows):
+            strips = [iter(next(blocks)) for _ in heights]
+            for leaf, widths in zip(leaves, columns):
+                # As in JAX: a Hessian has the type of its rows, a Jacobian that of its columns.
+                like_row = self.request.kind == "hessian" or values.is_complex(row)
+                aval = jax.ShapeDtypeStruct(
+                    row.shape + leaf.shape, (row if like_row else leaf).dtype
+                )
+                buffers = [next(strip) for strip in strips for _ in widths]
+                self.results.append(_result(aval, buffers, (1, 1 if like_row else -1)))

@@ -1,0 +1,105 @@
+"""Turns a rule (a user's, a registered one, or JAX's own) into plain linear code."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from simjac._engine.trace import jaxprs
+
+# What JAX raises where a primitive lacks a rule, or a rule cannot run in the direction asked for.
+NO_RULE = (RuntimeError, TypeError, ValueError, AssertionError)
+
+_NO_FORWARD = frozenset({"custom_lin"})
+
+Function = Callable[..., Sequence[Any]]
+
+
+def restricted(
+    fun: Function, args: Sequence[Any], moving: Sequence[int], kept: Sequence[int]
+) -> Function:
+    """`fun` as a function of the arguments numbered `moving`, to the results numbered `kept`."""
+
+    def part(*values: Any) -> list[Any]:
+        full = list(args)
+        for i, value in zip(moving, values):
+            full[i] = value
+        results = fun(*full)
+        return [results[i] for i in kept]
+
+    return part
+
+
+def _linearize(fun: Function, primals: Sequence[Any], by_transpose: bool) -> tuple[Any, Any, Any]:
+    def split(*values: Any) -> tuple[list[Any], list[Any]]:
+        results = list(fun(*values))
+        return [r for r in results if jaxprs.is_inexact(r)], results
+
+    if not by_transpose:
+        return jax.linearize(split, *primals, has_aux=True)
+    moving, pullback, results = jax.vjp(split, *primals, has_aux=True)
+    pushforward = jax.linear_transpose(pullback, moving)
+    return moving, lambda *tangents: pushforward(tangents)[0], results
+
+
+def linearized(eqn: Any, moving: Sequence[int], differential: Function | None) -> jaxprs.Closed:
+    """(operands, tangents of the moving ones) -> (results, tangents of the inexact ones).
+
+    Every equation that reads a tangent is linear in it. Raises one of `NO_RULE` if there is none.
+    """
+    fun, count = jaxprs.as_function(eqn), len(eqn.invars)
+    avals = [var.aval for var in eqn.invars]
+
+    def traced(by_transpose: bool) -> jaxprs.Closed:
+        def both(*args: Any) -> list[Any]:
+            primals, tangents = args[:count], args[count:]
+            if differential is not None:
+                given = dict(zip(moving, tangents))
+                spread = [given.get(i) for i in range(count)]
+                return [*fun(*primals), *differential(primals, spread, **eqn.params)]
+            part = restricted(fun, primals, moving, range(len(eqn.outvars)))
+            _, pushforward, results = _linearize(part, [primals[i] for i in moving], by_transpose)
+            return [*results, *pushforward(*tangents)]
+
+        return jaxprs.trace(both, avals + [avals[i] for i in moving])
+
+    if eqn.primitive.name == "custom_vjp_call":
+        return traced(True)
+    result = traced(False)
+    return traced(True) if _is_reverse_only(result) else result
+
+
+def _is_reverse_only(function: jaxprs.Closed) -> bool:
+    """A custom_vjp leaves a `custom_lin`, which can be transposed but not evaluated."""
+    nested = (inner for eqn in function.jaxpr.eqns for inner in jaxprs.nested_equations(eqn))
+    return any(inner.primitive.name in _NO_FORWARD for inner in nested)
+
+
+def complaint(
+    at_point: Callable[..., tuple[Function, list[Any]]], avals: Sequence[Any], reverse: bool
+) -> Exception | None:
+    """Why JAX cannot differentiate, in this direction, the function that `at_point` returns."""
+
+    def probe(*args: Any) -> Any:
+        fun, primals = at_point(*args)
+        if not reverse:
+            return jax.jvp(fun, primals, primals)
+        results, pullback = jax.vjp(fun, *primals)
+        return pullback(results)
+
+    try:
+        traced = jaxprs.trace(probe, avals)
+    except NO_RULE as error:
+        return error
+    return TypeError("a custom_vjp has no forward mode") if _is_reverse_only(traced) else None
+
+
+def pullback_by_columns(fun: Function, primals: Sequence[Any], cotangents: Sequence[Any]) -> Any:
+    """The pullback of flat arrays through code with only a forward mode, such as `while_loop`."""
+
+    def weighted(*args: Any) -> jax.Array:
+        return sum((jnp.vdot(c, r) for c, r in zip(cotangents, fun(*args))), jnp.zeros((), "f4"))
+
+    columns = jax.jacfwd(weighted, tuple(range(len(primals))))(*primals)
+    return [column.astype(primal.dtype) for column, primal in zip(columns, primals)]

@@ -1,0 +1,133 @@
+"""Reads jaxprs. Everything that differs between JAX versions is here."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core, source_info_util
+
+# Calls that mean nothing but their body, by the parameter that holds it.
+_CALL_BODIES = {
+    "jit": "jaxpr",
+    "remat2": "jaxpr",
+    "checkpoint": "jaxpr",
+    "closed_call": "call_jaxpr",
+    "call": "call_jaxpr",
+    "eval_jaxpr": "call_jaxpr",
+}
+CUSTOM_CALLS = frozenset({"custom_jvp_call", "custom_vjp_call"})
+
+
+class Closed(NamedTuple):
+    """A jaxpr and the values of its constants."""
+
+    jaxpr: Any
+    consts: Sequence[Any]
+
+    def __call__(self, *args: Any) -> list[Any]:
+        return jax.core.eval_jaxpr(self.jaxpr, self.consts, *args)
+
+
+def closed(jaxpr: Any) -> Closed:
+    return Closed(jaxpr.jaxpr, jaxpr.consts) if hasattr(jaxpr, "consts") else Closed(jaxpr, ())
+
+
+def spec(aval: Any) -> jax.ShapeDtypeStruct:
+    weak_type = getattr(aval, "weak_type", False)
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=weak_type)
+
+
+def is_inexact(aval: Any) -> bool:
+    return hasattr(aval, "dtype") and jnp.issubdtype(aval.dtype, jnp.inexact)
+
+
+def trace(fun: Callable[..., Any], avals: Sequence[Any]) -> Closed:
+    return closed(jax.make_jaxpr(fun)(*map(spec, avals)))
+
+
+def live_equations(jaxpr: Any, used: Sequence[bool] | None = None) -> list[Any]:
+    """The equations that the used outputs, or an effect, need."""
+    outputs = jaxpr.outvars if used is None else [v for v, u in zip(jaxpr.outvars, used) if u]
+    live = {var for var in outputs if not isinstance(var, core.Literal)}
+    kept = []
+    for eqn in reversed(jaxpr.eqns):
+        if eqn.effects or any(var in live for var in eqn.outvars):
+            kept.append(eqn)
+            live.update(var for var in eqn.invars if not isinstance(var, core.Literal))
+    return kept[::-1]
+
+
+def call_body(eqn: Any) -> Closed | None:
+    key = _CALL_BODIES.get(eqn.primitive.name)
+    return None if key is None else closed(eqn.params[key])
+
+
+def as_function(eqn: Any) -> Callable[..., list[Any]]:
+    """The equation alone, as a function to a list of results."""
+    primitive = eqn.primitive
+
+    def bound(*args: Any) -> list[Any]:
+        with eqn.ctx.manager:
+            out = primitive.bind(*args, **primitive.get_bind_params(eqn.params))
+        return list(out) if primitive.multiple_results else [out]
+
+    return bound
+
+
+def nested_equations(eqn: Any) -> Iterator[Any]:
+    """The equation, and all those inside it."""
+    stack = [eqn]
+    while stack:
+        current = stack.pop()
+        yield current
+        for inner in core.jaxprs_in_params(current.params):
+            stack.extend(inner.eqns)
+
+
+def scan_groups(eqn: Any) -> tuple[int, int]:
+    """How many operands of a scan are constants, and how many are carried.
+
+    Read from the ranks, since scanned operands and results have one axis more than in the body.
+    """
+    body = closed(eqn.params["jaxpr"]).jaxpr
+    whole = sum(a.aval.ndim == b.aval.ndim for a, b in zip(eqn.invars, body.invars))
+    carried = sum(a.aval.ndim == b.aval.ndim for a, b in zip(eqn.outvars, body.outvars))
+    return whole - carried, carried
+
+
+def source_line(eqn: Any) -> str:
+    """Where the user wrote the equation, or nothing if all its frames are JAX's or ours."""
+    text = source_info_util.summarize(eqn.source_info, num_frames=12)
+    return next(
+        (line for line in reversed(text.splitlines()) if "/simjac/_engine/" not in line), ""
+    )
+
+
+def contains(jaxpr: Any, names: Collection[str]) -> bool:
+    return any(e.primitive.name in names for eqn in jaxpr.eqns for e in nested_equations(eqn))
+
+
+def with_tracers_as_operands(function: Closed) -> tuple[Closed, list[Any]]:
+    """Moves the constants that belong to an outer transformation ahead of the operands."""
+    outer = [i for i, c in enumerate(function.consts) if isinstance(c, jax.core.Tracer)]
+    if not outer:
+        return function, []
+
+    def opened(*args: Any) -> list[Any]:
+        consts = dict(enumerate(function.consts)) | dict(zip(outer, args))
+        return Closed(function.jaxpr, list(consts.values()))(*args[len(outer) :])
+
+    captured = [function.consts[i] for i in outer]
+    return trace(
+        opened, [*map(jax.typeof, captured), *(v.aval for v in function.jaxpr.invars)]
+    ), captured
+
+
+def varying_like(result: Any, operands: Sequence[Any]) -> Any:
+    """The type of a result that, inside `shard_map`, differs between devices as its operands do."""
+    aval = jax.core.ShapedArray(result.shape, result.dtype)
+    varying = frozenset().union(*(operand.manual_axis_type.varying for operand in operands))
+    if not varying:
+        return aval
+    return aval.update(manual_axis_type=aval.manual_axis_type.update(varying=varying))

@@ -1,0 +1,22 @@
+"""Comparisons that the engine's tests share."""
+
+import numpy as np
+
+
+def summed(matrix):
+    """A BCOO as a dense array, checking what is promised of its indices on the way."""
+    rows, columns = np.asarray(matrix.indices, np.int64).T
+    inside = rows < matrix.shape[0]
+    assert (rows >= 0).all() and (columns >= 0).all()
+    assert (inside == (columns < matrix.shape[1])).all()
+    if matrix.indices_sorted:
+        assert inside.all() and (np.diff(rows * matrix.shape[1] + columns) > 0).all()
+    dense = np.zeros(matrix.shape, matrix.dtype)
+    np.add.at(dense, (rows[inside], columns[inside]), np.asarray(matrix.data)[inside])
+    return dense
+
+
+def assert_close(found, expected, tolerance=1e-10):
+    assert np.isfinite(expected).all() and np.shape(found) == np.shape(expected)
+    scale = np.abs(expected).max(initial=0)
+    np.testing.assert_allclose(found, expected, rtol=tolerance, atol=tolerance * scale)

@@ -1,0 +1,66 @@
+"""Every order, on both back ends, agrees with JAX on a table of programs."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from engine.checks import assert_close, summed
+from engine.programs import FORWARD_ONLY, PROGRAMS, X
+from jax.flatten_util import ravel_pytree
+
+import simjac as sj
+
+SETTINGS = [
+    (order, backend)
+    for order in ("auto", "forward", "reverse", "markowitz")
+    for backend in ("native", "xla")
+]
+
+
+def mode_for(name):
+    return jax.jacfwd if name in FORWARD_ONLY else jax.jacrev
+
+
+def test_the_table_is_large():
+    assert len(PROGRAMS) >= 100
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_jacobian(name):
+    f = PROGRAMS[name]
+    flat = lambda x: ravel_pytree(f(x))[0]
+    expected = jax.jit(mode_for(name)(flat))(X).reshape(-1, X.size)
+
+    @jax.jit
+    def every_way(x):
+        found = [sj.jacobian(f, sparse=True, order=o, backend=b)(x) for o, b in SETTINGS]
+        return found, sj.value_and_jacobian(flat)(x)
+
+    matrices, (value, dense) = every_way(X)
+    for matrix in matrices:
+        assert_close(summed(matrix), expected)
+    assert_close(dense.reshape(expected.shape), expected)
+    assert_close(value, jax.jit(flat)(X))
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_gradient_and_hessian(name):
+    def energy(x):
+        y = ravel_pytree(PROGRAMS[name](x))[0]
+        return jnp.sum(np.cos(np.arange(y.size)) * y + 0.1 * y**2)
+
+    mode = mode_for(name)
+    expected = jax.jit(lambda x: (mode(energy)(x), mode(mode(energy))(x)))(X)
+    # Orders differ before the back ends do, so the two are not crossed again here.
+    settings = SETTINGS[0::4] + SETTINGS[3::4]
+
+    @jax.jit
+    def every_way(x):
+        return [
+            (sj.grad(energy, **options)(x), sj.hessian(energy, sparse=True, **options)(x))
+            for options in (dict(order=o, backend=b) for o, b in settings)
+        ]
+
+    for gradient, hessian in every_way(X):
+        assert_close(gradient, expected[0])
+        assert_close(summed(hessian), expected[1].reshape(X.size, X.size))
