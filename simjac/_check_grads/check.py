@@ -100,7 +100,7 @@ class _Check:
         return found
 
     def random_weights(self, sizes: np.ndarray) -> Arrays:
-        """Weights under which outputs of very different sizes count alike."""
+        """Weights that bring the outputs' `sizes` to about 1, so that none drowns another."""
         weights = []
         for i, y in enumerate(self.values):
             size = max(float(sizes[self.groups == i].max()), float(jnp.finfo(y.dtype).tiny) ** 0.5)
@@ -138,7 +138,7 @@ class _Check:
             tangent = [jnp.asarray(d, x.dtype) for d, x in zip(direction, point)]
             found, unit = flat(derivative(point, tangent)), 1.0
         else:
-            weights = self.random_weights(np.abs(expected) + allowed)
+            weights = self.random_weights(allowed)
             w, d = flat(weights), flat(direction)
             terms = flat(derivative(point, weights))[d != 0] * d[d != 0]
             found, expected = terms.sum(keepdims=True), (w @ expected)[None]

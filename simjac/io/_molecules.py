@@ -86,7 +86,7 @@ def _matches(
     choices = [[anchor]]
     for k in range(1, len(corners)):
         choices = [
-            [*chosen, atom]
+            [*chosen, int(atom)]
             for chosen in choices
             for atom in np.flatnonzero(
                 alike[corners[k]] & np.all(np.abs(apart[chosen].T - wanted[k, :k]) <= tolerance, 1)

@@ -43,6 +43,7 @@ def _lines(path: Path, max_bytes: int) -> list[Line]:
         text = data.decode("latin-1")
     # Files that were joined end to end hold byte-order marks in the middle.
     text = unicodedata.normalize("NFKC", text).replace("\ufeff", "").replace("\u2212", "-")
+    text = re.sub(r"\x1b\[[\d;]*m", "", text)  # colours, in output captured from a terminal
     return list(enumerate(re.split(r"\r*\n|\r", text.rstrip("\x1a")), start=1))
 
 
@@ -100,6 +101,7 @@ def _xyz_columns(properties: str) -> dict[str, int]:
 def _xyz_atoms(frame: list[Line]) -> Any:
     (first, comment), *rows = frame
     comment = re.sub(r"(?i)\b(lattice|properties)\s*=\s*", lambda m: f"{m[1].title()}=", comment)
+    comment = re.sub(r":[sril]:\d", lambda m: m[0].upper(), comment)
     extended = "Lattice=" in comment or "Properties=" in comment
     declared = re.search(r"Properties=[\"']?([^\s\"']+)", comment)
     with _blaming(first):
@@ -173,7 +175,7 @@ def _pdb_atom(text: str) -> list[str]:
             r"[A-Z]+\s*\S+\s+(\S+)\s+(?:(\S+)\s+)??(?:[A-Z]\s*)?(?:(-?\d+)[A-Z]?\s+)?"
             + r"([-+]?\d*\.\d+)(?:\s+|(?=-))" * 2
             + r"([-+]?\d*\.\d+)(?:\s+[\d.]+)*(?:\s+\S{3,4})??(?:\s+([A-Z]{1,2})(?:\d?[-+])?)?",
-            text,
+            text if len(text) < 200 else "",  # the search is slow on a huge line
         )
         if not record:
             raise ValueError(f"cannot find a name and x y z in {text[:80]!r}")

@@ -71,6 +71,32 @@ def _covariance(a: jax.Array, b: jax.Array, shares: jax.Array) -> tuple[jax.Arra
     return m, jnp.sqrt(jnp.sum(cofactors * cofactors, axis=(-2, -1)))
 
 
+@jax.jit
+def _best_fit(points: jax.Array, targets: jax.Array, shares: jax.Array) -> RigidBody:
+    """NaN where the sites fix less of the orientation than the points have."""
+    points, targets, shares = jnp.broadcast_arrays(points, targets, shares)
+    (from_center, shape), (to_center, placed) = _centred(points, shares), _centred(targets, shares)
+
+    eps = jnp.finfo(points.dtype).eps
+    overlap, breadth = _covariance(placed, shape, shares)
+    linear = breadth <= 128 * eps
+    own, own_breadth = _covariance(shape, shape, shares)
+    vanished = jnp.all(overlap == 0, axis=(-2, -1)) & jnp.any(own != 0, axis=(-2, -1))
+    collapsed = vanished | (linear & (own_breadth > 4 * jnp.sqrt(eps)))
+
+    # The best quaternions span the top eigenspace of k. Its projector is smooth however the other
+    # eigenvalues repeat, as they do for symmetric molecules. For a linear one, k has eigenvalues
+    # (-1, -1, 1, 1), so that k + 1 is twice the projector; for a single site, k is zero.
+    k, linear = alignment_matrix(overlap), linear[..., None, None]
+    identity = jnp.broadcast_to(jnp.eye(4, dtype=k.dtype), k.shape)
+    separated = jnp.broadcast_to(jnp.diag(jnp.arange(4, dtype=k.dtype)), k.shape)
+    best = jnp.where(linear, k + identity, projector(jnp.where(linear, separated, k), 3, 4))
+    # The first row is the best fit nearest to the identity, unless all of them are half turns.
+    reachable = linear[..., 0] & (best[..., 0, :1] > 1e-3)
+    q = nan_where(collapsed, canonical(jnp.where(reachable, best[..., 0, :], largest_row(best))))
+    return RigidBody(to_center - apply(q, from_center), q)
+
+
 def fit(points: Any, sites: ArrayLike, masses: ArrayLike | None = None) -> RigidBody:
     """The body that minimises Σ m |transform(body, points) - sites|², by a rotation, not a mirror.
 
@@ -89,29 +115,11 @@ def fit(points: Any, sites: ArrayLike, masses: ArrayLike | None = None) -> Rigid
         )
     require_batches("fit", points=points.shape[:-2], sites=targets.shape[:-2])
     refuse(~jnp.isfinite(targets), "fit found a NaN or infinite coordinate in sites{where}.")
-    points, targets, shares = jnp.broadcast_arrays(points, targets, _shares("fit", weights))
-    (from_center, shape), (to_center, placed) = _centred(points, shares), _centred(targets, shares)
-
-    eps = jnp.finfo(points.dtype).eps
-    overlap, breadth = _covariance(placed, shape, shares)
-    linear = breadth <= 128 * eps
-    own, own_breadth = _covariance(shape, shape, shares)
-    vanished = jnp.all(overlap == 0, axis=(-2, -1)) & jnp.any(own != 0, axis=(-2, -1))
-    collapsed = vanished | (linear & (own_breadth > 4 * jnp.sqrt(eps)))
+    body = _best_fit(points, targets, _shares("fit", weights))
     refuse(
-        collapsed,
-        "fit found sites{where} that fix no orientation: they coincide or lie on a line, and the "
-        "points do not. Check that they are this molecule's atoms, in the order of the points.",
+        jnp.isnan(body.orientation[..., 0]),
+        "fit found sites{where} that fix no orientation: they coincide, lie on a line, or are the "
+        "mirror image of a symmetric shape. Check that they are this molecule's atoms, in the "
+        "order of the points.",
     )
-
-    # The best quaternions span the top eigenspace of k. Its projector is smooth however the other
-    # eigenvalues repeat, as they do for symmetric molecules. For a linear one, k has eigenvalues
-    # (-1, -1, 1, 1), so that k + 1 is twice the projector; for a single site, k is zero.
-    k, linear = alignment_matrix(overlap), linear[..., None, None]
-    identity = jnp.broadcast_to(jnp.eye(4, dtype=k.dtype), k.shape)
-    separated = jnp.broadcast_to(jnp.diag(jnp.arange(4, dtype=k.dtype)), k.shape)
-    best = jnp.where(linear, k + identity, projector(jnp.where(linear, separated, k), 3, 4))
-    # The first row is the best fit nearest to the identity, unless all of them are half turns.
-    reachable = linear[..., 0] & (best[..., 0, :1] > 1e-3)
-    q = nan_where(collapsed, canonical(jnp.where(reachable, best[..., 0, :], largest_row(best))))
-    return RigidBody(to_center - apply(q, from_center), q)
+    return body

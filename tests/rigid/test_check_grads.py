@@ -74,6 +74,11 @@ def test_float64_finds_an_error_of_one_in_a_million():
     assert cause(sine_with_slope(lambda x: 1.000001 * jnp.cos(x)), X) == "wrong rule"
 
 
+def test_a_constant_output_does_not_hide_a_wrong_one():
+    wrong = sine_with_slope(lambda x: 1.001 * jnp.cos(x))
+    assert cause(lambda x: (jnp.ones(50), wrong(x)), X, modes=("rev",)) == "wrong rule"
+
+
 def test_second_order():
     frozen = sine_with_slope(lambda x: jax.lax.stop_gradient(jnp.cos(x)))
     sj.check_grads(frozen, (X,))
