@@ -1,0 +1,193 @@
+"""Which transform to search with, for each meaning of `which` and `sigma`."""
+
+from functools import partial
+
+import numpy as np
+import scipy.sparse
+
+from simjac.linalg._eigsh.factor import CHEAP_FLOPS, estimated_flops
+from simjac.linalg._eigsh.pencil import NoConvergence, Pencil
+from simjac.linalg._eigsh.search import Goal, Selection, needs_dense, search, search_dense
+from simjac.linalg._eigsh.transforms import Direct, Inverse, Transform
+
+# Restarts of ARPACK after which a better method is looked for.
+_PATIENCE = 20
+_SHIFT_MOVES = 5
+_NOTHING = np.zeros(0)
+
+
+def _just_outside(pencil: Pencil) -> float:
+    """A distance from an eigenvalue that rounding cannot cross, yet short enough to converge."""
+    return pencil.eps**0.6 * pencil.typical
+
+
+def _gershgorin(pencil: Pencil, side: int) -> float:
+    """A lower bound on side · w."""
+    if pencil.m is not None and (pencil.m.count_nonzero() > pencil.n):
+        return -np.inf
+    diagonal = pencil.a.diagonal().real
+    others = abs(pencil.a).sum(axis=1) - np.abs(diagonal)
+    return float(np.min((side * diagonal - others) / pencil.weights))
+
+
+def _rough_end(transform: Transform) -> float:
+    """An estimate, from inside the spectrum, of the eigenvalue at the transform's end."""
+    nothing = np.zeros((transform.pencil.n, 0), transform.pencil.dtype)
+    return float(transform.candidates(nothing, 1, 1e-3, None).w[0])
+
+
+def _definite(pencil: Pencil, side: int, shift: float) -> Inverse | None:
+    try:
+        inverse = Inverse(pencil, "LM", shift)
+    except ZeroDivisionError:
+        return None
+    return inverse if inverse.side == side else None
+
+
+def _back_off(pencil: Pencil, side: int, inside: float, step: float) -> Inverse:
+    """The first of ever further shifts that lies outside the spectrum."""
+    while (inverse := _definite(pencil, side, inside - side * step)) is None:
+        step *= 8
+        if not np.isfinite(step):
+            raise NoConvergence("no shift outside the spectrum could be factorised")
+    return inverse
+
+
+def _outside(pencil: Pencil, side: int) -> Inverse:
+    """Shift-invert from below the spectrum (side 1) or from above it (side −1)."""
+    bound, margin = _gershgorin(pencil, side), _just_outside(pencil)
+    if bound > -margin or np.all(side * pencil.a.diagonal().real >= 0):
+        edge = max(bound, 0.0)
+        inverse = _definite(pencil, side, side * (edge - margin))
+        if inverse is not None:
+            return inverse
+    inside = _rough_end(Direct(pencil, "SA" if side == 1 else "LA"))
+    return _back_off(
+        pencil, side, inside, min(1e-2 * pencil.radius, side * inside - bound + margin)
+    )
+
+
+def _worth_of_factor(pencil: Pencil) -> int | None:
+    """How many restarts of `Direct` cost as much as shift-invert; None if that is cheap."""
+    pattern = abs(pencil.a) if pencil.m is None else abs(pencil.a) + abs(pencil.m)
+    flops = estimated_flops(pattern)
+    restart = Direct.least_basis * (2 * pattern.nnz + 4 * Direct.least_basis * pencil.n)
+    return None if flops <= CHEAP_FLOPS else max(int(flops / restart), _PATIENCE)
+
+
+def _attempt(
+    transform: Transform, goal: Goal, patience: int, maxiter: int | None
+) -> Selection | None:
+    """None if patience runs out. If the caller's `maxiter` does first, that is an error."""
+    if maxiter is not None and maxiter <= patience:
+        return search(transform, goal, maxiter)
+    try:
+        return search(transform, goal, patience)
+    except NoConvergence:
+        return None
+
+
+def _end(pencil: Pencil, goal: Goal, side: int, maxiter: int | None) -> Selection:
+    """The lowest pairs (side 1) or the highest (side −1)."""
+    goal = goal._replace(priority=lambda w: -side * w)
+    which = "SA" if side == 1 else "LA"
+    if not pencil.stored:
+        return search(Direct(pencil, which), goal, maxiter)
+    patience = _worth_of_factor(pencil) or (_PATIENCE if side == -1 else 0)
+    if patience and (selection := _attempt(Direct(pencil, which), goal, patience, maxiter)):
+        return selection
+    inverse = _outside(pencil, side)
+    for _ in range(_SHIFT_MOVES):
+        if selection := _attempt(inverse, goal, _PATIENCE, maxiter):
+            return selection
+        edge = _rough_end(inverse)
+        step = abs(edge - inverse.shift) / 300
+        if step < 64 * pencil.accuracy * inverse.least_scale:
+            break
+        del inverse  # Its factors may fill much of the memory.
+        inverse = _back_off(pencil, side, edge, step)
+    return search(inverse, goal, maxiter)
+
+
+def _smallest(pencil: Pencil, goal: Goal, maxiter: int | None) -> Selection:
+    """The pairs of least magnitude. They are at an end unless the spectrum spans zero."""
+    diagonal = pencil.a.diagonal().real if scipy.sparse.issparse(pencil.a) else _NOTHING
+    for side in (1, -1):
+        if np.all(side * diagonal >= 0):
+            selection = _end(pencil, goal, side, maxiter)
+            w = side * selection.pairs.w
+            if w.min() >= -max(w.max(), 64 * pencil.eps * selection.pairs.scale.max()):
+                return selection
+    # Zero itself may be an eigenvalue. MINRES needs more room from it than a factorisation does.
+    shift = -(_just_outside(pencil) if pencil.stored else pencil.eps**0.25 * pencil.typical)
+    inverse = Inverse(pencil, "LM", shift).stabilised()
+    return search(inverse, goal, maxiter, slack=-2 * shift)
+
+
+def _around(pencil: Pencil, goal: Goal, sigma: float, which: str, maxiter: int | None) -> Selection:
+    """The pairs at one end of 1 / (w − sigma), or at both for "LM"."""
+    try:
+        inverse = Inverse(pencil, which, sigma).stabilised()
+        singular = inverse.is_singular()
+    except ZeroDivisionError:
+        singular = True
+    if singular:
+        raise ValueError(
+            f"The shift is singular: sigma = {sigma:g} is an eigenvalue, to rounding. Move sigma a "
+            "little, or for the lowest modes leave it out and pass which='SA'."
+        )
+    if needs_dense(pencil, len(goal.taken.w), goal.count + 2):
+        return search_dense(pencil, goal)
+    if (which, inverse.side) in (("SA", 1), ("LA", -1)):  # Nothing lies on the wanted side.
+        return _end(pencil, goal, -inverse.side, maxiter)
+    return search(inverse, goal, maxiter)
+
+
+def _priority(which: str, sigma: float | None, w: np.ndarray) -> np.ndarray:
+    if sigma is None:
+        return {"LM": np.abs(w), "SM": -np.abs(w), "LA": w, "SA": -w}[which]
+    if which in ("LM", "SM"):
+        return np.abs(w - sigma) * (1 if which == "SM" else -1)
+    # Away from sigma on the wanted side, and then back towards it from the spectrum's other end.
+    beyond = (w - sigma) * (1 if which == "LA" else -1)
+    return -np.where(beyond > 0, beyond, beyond + 3 * np.abs(beyond).max())
+
+
+def _one_end(
+    pencil: Pencil, goal: Goal, sigma: float | None, which: str, maxiter: int | None
+) -> Selection:
+    if sigma is not None and which != "SM":
+        return _around(pencil, goal, sigma, which, maxiter)
+    if needs_dense(pencil, len(goal.taken.w), goal.count + 2):
+        return search_dense(pencil, goal)
+    if sigma is not None:
+        return search(Direct(pencil, "LM", sigma), goal, maxiter)
+    if which == "SM":
+        return _smallest(pencil, goal, maxiter)
+    if which != "LM":
+        return _end(pencil, goal, 1 if which == "SA" else -1, maxiter)
+    if pencil.stored and _gershgorin(pencil, 1) >= -64 * pencil.eps * pencil.typical:
+        return _end(pencil, goal, -1, maxiter)
+    return search(Direct(pencil, "LM"), goal, maxiter)
+
+
+def select(
+    pencil: Pencil,
+    k: int,
+    sigma: float | None,
+    which: str,
+    tol: float,
+    maxiter: int | None,
+    v0: np.ndarray | None,
+) -> Selection:
+    """The k pairs that SciPy's arguments describe, ascending."""
+    taken = pencil.measure(_NOTHING, np.zeros((pencil.n, 0), pencil.dtype), 0.0)
+    cut, shift = np.zeros(0, bool), _NOTHING
+    for end, count in [("SA", k // 2), ("LA", k - k // 2)] if which == "BE" else [(which, k)]:
+        if count:
+            goal = Goal(count, partial(_priority, end, sigma), taken, tol, v0)
+            found = _one_end(pencil, goal, sigma, end, maxiter)
+            taken = taken.join(found.pairs)
+            cut, shift = np.append(cut, found.cut), np.append(shift, found.shift)
+    order = np.argsort(taken.w, kind="stable")
+    return Selection(taken.take(order), cut[order], shift[order])
