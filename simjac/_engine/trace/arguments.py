@@ -67,7 +67,7 @@ class Arguments:
     def signature(self, traced: Sequence[int]) -> tuple[Any, ...]:
         """Equal for two calls that can share a trace in which these leaves are traced."""
         shapes = {i: jaxprs.spec(_aval(self.leaves[i])) for i in traced}
-        return self.tree, *(shapes.get(i) or (type(x), x) for i, x in enumerate(self.leaves))
+        return self.tree, *(shapes.get(i, (type(x), x)) for i, x in enumerate(self.leaves))
 
     def choices(self) -> list[tuple[int, ...]]:
         """Which leaves to trace, most first. JAX's own transformations trace only the last."""
