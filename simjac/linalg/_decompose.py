@@ -73,7 +73,8 @@ def _standard(a: Array, fused: bool = False) -> tuple[Array, Array]:
     return w + jnp.where(tight, mean, 0), v
 
 
-def _norm(w: Array) -> Array:
+def spectral_norm(w: Array) -> Array:
+    """The scale of an ordinary eigenproblem, shaped like `w`."""
     norm = jnp.max(jnp.abs(w), axis=-1, keepdims=True, initial=0)
     return jnp.broadcast_to(jnp.where(norm > 0, norm, 1), w.shape)
 
@@ -99,7 +100,7 @@ def _generalised(a: Array, b: Array) -> tuple[Spectrum, Array]:
     return Spectrum(w, v, jnp.maximum(_norm(w), length * (jnp.abs(w) / 2 + size / 2))), indefinite
 
 
-def _settle(
+def settle_basis(
     spectrum: Spectrum, b: Array | None, reference: Array | None, fused: bool = False
 ) -> Spectrum:
     """Makes the arbitrary choices repeatable, and generic enough for the guards to see a loss."""
@@ -156,8 +157,8 @@ def _solve(
         spectrum, faults["indefinite"] = _generalised(a, b)
     else:
         w, v = _standard(a, fused)
-        spectrum = Spectrum(w, v, _norm(w))
-    w, v, scale = _settle(spectrum, b, clean.get("reference"), fused) if settle else spectrum
+        spectrum = Spectrum(w, v, spectral_norm(w))
+    w, v, scale = settle_basis(spectrum, b, clean.get("reference"), fused) if settle else spectrum
     bad = jnp.any(jnp.stack(list(faults.values())), axis=0)
     return Spectrum(or_nan(bad[..., 0], w), or_nan(bad, v), scale), faults
 

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from simjac.linalg._decompose import Spectrum, decompose
+from simjac.linalg._decompose import Spectrum, decompose, spectral_norm
 from simjac.linalg._guard import guard
-from simjac.linalg._matrices import adjoint, as_matrices, is_small, matmul
+from simjac.linalg._matrices import adjoint, as_matrices, diagonal_matrix, is_small, matmul
 from simjac.linalg._perturbation import first_order, higher_order, in_basis
 from simjac.linalg._refusal import check_mode
 from simjac.linalg._series import Order, displacement, expand
@@ -22,8 +22,12 @@ def _keep_phases(v: Array, reference: Array | None, turn: Array, order: int) -> 
     anchor = matmul(adjoint(v), anchors(v, reference))
     if order > 1:
         return align(identity + turn, anchor) - identity
+    # Written out, so that a loss which ignores phases sends back exact zeros, and no rounding
+    # noise for a small gap to amplify.
     frozen = jax.lax.stop_gradient(anchor)
-    return jax.jvp(align, (identity, frozen), (turn, displacement(anchor)))[1]
+    change = jnp.sum(jnp.conj(frozen) * turn + jnp.conj(displacement(anchor)) * identity, axis=0)
+    angle = change.imag / jnp.sum(frozen * identity, axis=0).real
+    return turn - 1j * diagonal_matrix(angle)
 
 
 def _series(
@@ -32,6 +36,8 @@ def _series(
     given = dict(zip(names, operands))
     spectrum = Spectrum(*jax.lax.stop_gradient(operands[len(names) :]))
     w, v, _ = spectrum
+    if "b" not in given:  # cheaper to find again than to store, in a batch of small matrices
+        spectrum = spectrum._replace(scale=spectral_norm(w))
     if order.matrices:
         e = in_basis(v, given["a"])
         s = in_basis(v, given["b"]) if "b" in given else None

@@ -43,12 +43,12 @@ _WAY_OUT = (
     "polar, which are exact there. degenerate='mask' turns this check off."
 )
 _FORWARD = (
-    "eigh: the tangent splits repeated (degenerate) or nearly repeated eigenvalues, so they or "
+    "The tangent splits repeated (degenerate) or nearly repeated eigenvalues, so they or "
     "their eigenvectors have no reliable derivative in forward mode or at second order. Results "
     f"that use neither are unaffected; for a first derivative, try reverse mode. {_WAY_OUT}"
 )
 _BACKWARD = (
-    "eigh: the function depends on single eigenvalues or eigenvectors among repeated (degenerate) "
+    "The function depends on single eigenvalues or eigenvectors among repeated (degenerate) "
     "or nearly repeated ones, so its derivative does not exist, or cannot be found from those of "
     f"w and v. {_WAY_OUT}"
 )
@@ -96,7 +96,7 @@ def _refused_columns(
     size = largest(coupling)
     if use.vectors:
         # A tangent of b may move every vector and no eigenvalue.
-        stretch = jnp.where(cluster, jnp.abs(turn), 0) * jnp.abs(w)[..., None, :]
+        stretch = jnp.where(cluster, jnp.abs(hermitian_part(turn)), 0) * jnp.abs(w)[..., None, :]
         size = jnp.maximum(size, largest(stretch))
 
     splitting = jnp.maximum(coupling, jnp.abs(gaps(diagonal(shift).real)))

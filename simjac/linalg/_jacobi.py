@@ -15,13 +15,17 @@ def _matters(a: Entries, p: int, q: int) -> Array:
     return jnp.abs(a[p, q]) > float(jnp.finfo(smaller.dtype).eps) / 4 * smaller
 
 
-def _rotate(a: Entries, v: Entries, n: int, p: int, q: int) -> None:
+def _rotate(a: Entries, v: Entries, n: int, p: int, q: int, per_unit: Array) -> None:
     """Zeroes a[p, q]. A converged matrix is left as it is, so its batch cannot affect it."""
-    cotangent = (a[q, q] / 2 - a[p, p] / 2) / a[p, q]
-    t = jnp.where(cotangent < 0, -1, 1) / (jnp.abs(cotangent) + jnp.sqrt(cotangent**2 + 1))
-    t = jnp.where(_matters(a, p, q), t, 0)
-    c = 1 / jnp.sqrt(t * t + 1)
-    s = t * c
+    half_gap, coupling = (a[q, q] / 2 - a[p, p] / 2) * per_unit, a[p, q] * per_unit
+    square = half_gap**2 + coupling**2
+    turns = _matters(a, p, q) & (square > jnp.finfo(square.dtype).tiny)
+    # The tangent is opposite / adjacent. This form of it needs only one division.
+    radius = jnp.sqrt(square)
+    opposite, adjacent = jnp.where(half_gap < 0, -coupling, coupling), jnp.abs(half_gap) + radius
+    per_length = 1 / jnp.sqrt(adjacent**2 + coupling**2)
+    c, s = jnp.where(turns, adjacent * per_length, 1), jnp.where(turns, opposite * per_length, 0)
+    t = jnp.where(turns, s * (2 * radius * per_length), 0)
     a[p, p], a[q, q] = a[p, p] - t * a[p, q], a[q, q] + t * a[p, q]
     a[p, q] = jnp.zeros_like(t)
     for r in range(n):
@@ -39,6 +43,8 @@ def jacobi_eigh(matrix: Array, unrolled: bool) -> tuple[Array, Array]:
     pairs = list(combinations(range(n), 2))
     a = {(i, j): matrix[..., i, j] for i in range(n) for j in range(i, n)}
     v = {(i, j): jnp.full_like(a[0, 0], i == j) for i in range(n) for j in range(n)}
+    tiny = jnp.finfo(matrix.dtype).tiny
+    per_unit = 1 / jnp.clip(reduce(jnp.maximum, map(jnp.abs, a.values())), tiny, 1 / tiny)
 
     def unfinished(state: tuple[int, Entries, Entries]) -> Array:
         count, a, _ = state
@@ -48,7 +54,7 @@ def jacobi_eigh(matrix: Array, unrolled: bool) -> tuple[Array, Array]:
     def sweep(state: tuple[int, Entries, Entries]) -> tuple[int, Entries, Entries]:
         count, a, v = state[0], dict(state[1]), dict(state[2])
         for p, q in pairs:
-            _rotate(a, v, n, p, q)
+            _rotate(a, v, n, p, q, per_unit)
         return count + 1, a, v
 
     if unrolled:

@@ -1,6 +1,6 @@
 """Small helpers on stacks of matrices, and the checks of what users pass as one."""
 
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import jax
@@ -26,13 +26,7 @@ def hermitian_part(x: Array) -> Array:
 
 
 def matmul(*factors: Array) -> Array:
-    def product(x: Array, y: Array) -> Array:
-        inner = x.shape[-1]
-        if 0 < inner <= SMALL:
-            return reduce(jnp.add, (x[..., :, k, None] * y[..., None, k, :] for k in range(inner)))
-        return jnp.matmul(x, y, precision="highest")
-
-    return reduce(product, factors)
+    return reduce(partial(jnp.matmul, precision="highest"), factors)
 
 
 def on_diagonal(n: int) -> Array:

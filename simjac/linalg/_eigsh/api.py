@@ -13,7 +13,7 @@ from jax import Array
 from jax.experimental.sparse import JAXSparse
 
 from simjac.linalg._clusters import same_cluster, tolerances
-from simjac.linalg._decompose import Spectrum, _settle
+from simjac.linalg._decompose import Spectrum, settle_basis
 from simjac.linalg._eigsh.matrices import take_apart
 from simjac.linalg._eigsh.primitives import Request, pairs_p
 from simjac.linalg._eigsh.series import series
@@ -94,7 +94,7 @@ def _request(n: int, k: Any, sigma: Any, which: Any, tol: Any, maxiter: Any, v0:
 def _in_convention(w: Array, v: Array, dual: Array, scale: Array, cut: Array) -> tuple[Array, ...]:
     """Gives the vectors the signs, and the bases of clusters, that `eigh` would."""
     target = matmul(adjoint(dual), generic_matrix(*v.shape, v.dtype))
-    w, rotation, _ = _settle(Spectrum(w, jnp.eye(len(w), dtype=v.dtype), scale), None, target)
+    w, rotation, _ = settle_basis(Spectrum(w, jnp.eye(len(w), dtype=v.dtype), scale), None, target)
     cluster = same_cluster(w, scale, tolerances(len(w), w.dtype).cluster)
     return w, fix_signs(matmul(v, rotation)), jnp.any(cluster & cut, axis=1)
 
