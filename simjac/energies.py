@@ -44,7 +44,7 @@ def _sites(x: Any, points: Any) -> jax.Array:
     """`(..., n, sites, d)`, where an atom is a body with one site."""
     if is_body(x) != (points is not None):
         raise ValueError("Pass either positions, or a RigidBody together with its points=.")
-    sites = transform(x, points) if is_body(x) else jnp.atleast_1d(*as_floats(x))[..., None, :]
+    sites = transform(x, points) if is_body(x) else jnp.atleast_1d(as_floats(x)[0])[..., None, :]
     if sites.ndim < 3:
         raise ValueError(
             "An energy needs positions of shape (..., n, d), or bodies with centers of shape "
@@ -117,7 +117,7 @@ def _total(
     onset: Any,
 ) -> jax.Array:
     """Sums `(..., pairs, sites, sites)` terms, switched off by the squared distances."""
-    invalid = getattr(neighbor, "did_buffer_overflow", False) != 0
+    invalid: Any = getattr(neighbor, "did_buffer_overflow", False) != 0
     refuse(invalid, "The neighbour list has overflowed and misses pairs. Allocate it again.")
     if cutoff is not None:
         cutoff = jnp.asarray(cutoff, terms.dtype)

@@ -61,11 +61,11 @@ class Spacing(NamedTuple):
     neighbour: jax.Array
 
 
-def _spacing(points: Any) -> Spacing:
+def _spacing(points: Any) -> tuple[np.ndarray, ...]:
     points = np.asarray(points)
     n, dtype = len(points), points.dtype
     if n < 2 or not np.all(np.abs(points) < np.sqrt(np.finfo(dtype).max) / 4):
-        return Spacing(*map(np.asarray, (dtype.type(1), np.ones(n, dtype), np.zeros(n, np.int32))))
+        return np.ones((), dtype), np.ones(n, dtype), np.zeros(n, np.int32)
     # A k-d tree takes quadratic time on coincident points, so it sees each place once.
     places, first, place = np.unique(points, axis=0, return_index=True, return_inverse=True)
     gaps, nearest = (a[:, 1] for a in KDTree(places).query(places, k=2))
@@ -77,18 +77,14 @@ def _spacing(points: Any) -> Spacing:
     eps, extent = np.finfo(dtype).eps, np.abs(points).max()
     if not max(1e-12, 1e3 * eps, 16 * eps * extent) < typical < np.inf:
         typical = 1
-    found = dtype.type(typical), distance.astype(dtype), neighbour.astype(np.int32)
-    return Spacing(*map(np.asarray, found))
+    return np.asarray(typical, dtype), distance.astype(dtype), neighbour.astype(np.int32)
 
 
 def spacing(x: Configuration) -> Spacing:
     points = jax.lax.stop_gradient(positions(x))
     n, dtype = len(points), points.dtype
     shapes = [jax.ShapeDtypeStruct(*s) for s in (((), dtype), ((n,), dtype), ((n,), np.int32))]
-    found = jax.pure_callback(
-        lambda p: tuple(_spacing(p)), tuple(shapes), points, vmap_method="sequential"
-    )
-    return Spacing(*found)
+    return Spacing(*jax.pure_callback(_spacing, tuple(shapes), points, vmap_method="sequential"))
 
 
 def all_finite(tree: Any) -> jax.Array:

@@ -34,7 +34,7 @@ def _layout(energy: Callable[..., Any], start: Any, params: tuple[Any, ...]) -> 
         )
     plain_list = isinstance(start, list) and not any(hasattr(a, "dtype") for a in leaves)
     if not (jax.tree_util.treedef_is_leaf(tree) or plain_list):
-        flat, unravel = ravel_pytree(tree.unflatten(as_floats(*leaves)))
+        flat, unravel = ravel_pytree(jax.tree.unflatten(tree, as_floats(*leaves)))
         return Layout(array_layout("minimize", flat, 0).x, lambda x: unravel(x[:, 0]))
     (x,) = as_floats(start)
     # Leading axes are a batch only if the energy treats them so.

@@ -137,7 +137,7 @@ def trace(
     dtype = positions(x).dtype
 
     def scalar(x: Configuration, given: list[Any]) -> jax.Array:
-        value = energy(restore(x), *tree.unflatten(with_given(given)))
+        value = energy(restore(x), *jax.tree.unflatten(tree, with_given(given)))
         if not _is_float(value) or jnp.shape(value) != () or jnp.iscomplexobj(value):
             found = jax.typeof(value).str_short() if hasattr(value, "dtype") else repr(type(value))
             raise TypeError(
