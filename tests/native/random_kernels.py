@@ -4,13 +4,14 @@ import numpy as np
 
 from simjac._engine.graph.builder import Builder
 from simjac._engine.graph.kernel import Kernel, Loop, Store
-from simjac._engine.graph.nodes import BOOL, DROP, INDEX, Buffer
+from simjac._engine.graph.nodes import BOOL, DROP, FLOAT_FUNCTIONS, INDEX, Buffer
 
 # On small whole numbers these are exact, so that every order of summation gives the same bits.
 _OPS = {
     "add": np.add, "sub": np.subtract, "mul": np.multiply, "max": np.maximum, "min": np.minimum,
     "lt": np.less, "select": np.where, "neg": np.negative,
 }  # fmt: skip
+_BINARY = {"pow", "atan2", "div", "rem", "max", "min"}
 
 
 def interpret(kernel, arrays):
@@ -34,9 +35,9 @@ def interpret(kernel, arrays):
 
 
 class _Maker:
-    def __init__(self, seed, lanes):
+    def __init__(self, seed, lanes, functions):
         self.rng, self.build, self.arrays = np.random.default_rng(seed), Builder(), {}
-        self.lanes = lanes
+        self.lanes, self.functions = lanes, functions
         self.dtype = np.dtype(self.pick(np.float32, np.float64, np.float64))
 
     def pick(self, *choices):
@@ -69,7 +70,8 @@ class _Maker:
             table = rng.integers(rows, size=lanes) * width
         elif kind == "wild":
             table = rng.integers(-width - 1, size + 2, lanes)
-            table[rng.integers(lanes, size=2)] = DROP, 2**31 - 1
+            # The XLA back end adds offsets in int32, which the engine leaves room for.
+            table[rng.integers(lanes, size=2)] = DROP, 2**31 - (64 if self.functions else 1)
         else:
             table = np.full(lanes, rng.integers(-1, size + 1))
         table = table.astype(INDEX)
@@ -97,7 +99,18 @@ class _Maker:
             values.append(
                 self.pick(value, build.apply("select", build.apply("lt", a, c), value, c))
             )
+        if self.functions:
+            values += [self.function(self.pick(*values), self.pick(*leaves)) for _ in range(12)]
         return values
+
+    def function(self, a, b):
+        """Any function, rounded to a small whole number so that its last bits do not matter."""
+        apply, number = self.build.apply, lambda value: self.build.const(value, self.dtype)
+        op = self.pick(*sorted(FLOAT_FUNCTIONS), "div", "rem", "max", "min", "abs", "sign")
+        a = apply("mul", a, number(self.pick(1, 0.25)))
+        value = apply(op, *(a, b)[: 2 if op in _BINARY else 1])
+        value = apply("max", apply("min", value, number(4)), number(-4))
+        return apply("floor", apply("add", apply("mul", value, number(4)), number(0.371)))
 
     def value_of(self, dtype, values):
         a, b = self.pick(*values), self.pick(*values)
@@ -133,10 +146,13 @@ class _Maker:
         return Kernel(list(shapes), [self.pick(0.0, -0.0) for _ in shapes], loops)
 
 
-def random_kernel(seed):
-    """A kernel and its inputs. One in three is large enough for several threads."""
+def random_kernel(seed, functions=False):
+    """A kernel and its inputs. One in three is large enough for several threads.
+
+    With `functions`, it goes beyond what `interpret` knows.
+    """
     rng = np.random.default_rng(seed)
     lanes = int([rng.integers(1, 20), rng.integers(20, 300), rng.integers(2e4, 9e4)][seed % 3])
-    maker = _Maker(seed, lanes)
+    maker = _Maker(seed, lanes, functions)
     with np.errstate(invalid="ignore"):
         return maker.kernel(), maker.arrays

@@ -19,6 +19,7 @@ class Block:
         self.code = code
         self.width = width
         self.values: dict[Node, Value] = {}
+        self.never = base.compare("eq", 0)
         self._tables = tables
         self._base = base
         self._strides: dict[int, int | None] = {}

@@ -11,9 +11,11 @@ SCALARS = {"bool": "i1", "int32": "i32", "int64": "i64", "float32": "float", "fl
 BYTES = {"i8": 1, "i32": 4, "i64": 8, "float": 4, "double": 8, "ptr": 8}
 _SUFFIXES = {"float": "f32", "double": "f64"}
 _FLOAT_TESTS = {"eq": "oeq", "ne": "une", "lt": "olt", "le": "ole", "gt": "ogt", "ge": "oge"}
+_LONGEST_BLOCK = 300
+# Tuning for a particular processor adds a slow scheduling pass, and no speed.
 _ATTRIBUTES = (
     'attributes #0 = { nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512" '
-    '"probe-stack"="inline-asm" }\n!0 = !{!"branch_weights", i32 1, i32 2000}'
+    '"tune-cpu"="generic" "probe-stack"="inline-asm" }\n!0 = !{!"branch_weights", i32 1, i32 2000}'
 )
 
 
@@ -131,6 +133,10 @@ class Value:
         text = f"{opcode} {self} to {type_of(scalar, self.width)}"
         return self.code.pure(text, scalar, self.width)
 
+    def opaque(self) -> "Value":
+        """Hides a counter from LLVM's strength reduction, which is slow and gains nothing here."""
+        return self.code.pure(f"freeze {self}", self.scalar, self.width)
+
     def long(self) -> "Value":
         return self.cast("sext", "i64")
 
@@ -211,7 +217,7 @@ class Function:
         self._stack: list[str] = []
         self.lines: list[str] = []
         self._known: dict[str, Value] = {}
-        self._block = "entry"
+        self._block, self._block_start = "entry", 0
         module.functions[name] = self
 
     def source(self) -> str:
@@ -261,7 +267,16 @@ class Function:
 
     def _enter(self, label: str) -> None:
         self.lines.append(f"{label}:")
-        self._block = label
+        self._block, self._block_start = label, len(self.lines)
+
+    def split_if_long(self, never: Value) -> None:
+        """Ends a long basic block of a void function: LLVM schedules one in quadratic time."""
+        if len(self.lines) - self._block_start > _LONGEST_BLOCK:
+            label = f"b{len(self.lines)}"
+            self.lines.append(f"br {never}, label %{label}.exit, label %{label}.on, !prof !0")
+            self._enter(f"{label}.exit")
+            self.finish()
+            self._enter(f"{label}.on")
 
     @contextmanager
     def _scope(self) -> Iterator[None]:

@@ -36,6 +36,7 @@ def write_loop(
     operations = Operations(loop.nodes)
 
     def write(item: Node | Sink) -> None:
+        code.split_if_long(block.never)
         if isinstance(item, Sink):
             item.write()
         elif item in block.values:
@@ -54,7 +55,8 @@ def write_loop(
         for item in order:
             if isinstance(item, Node) and not item.lanes:
                 write(item)
-    with code.count(begin, end, width) as lane:
+    with code.count(begin, end, width) as counter:
+        lane = counter.opaque()
         block.first = lane.intrinsic("smin", loop.lanes - width) if loop.lanes % width else lane
         block.skip = lane - block.first
         for item in order:

@@ -6,7 +6,7 @@ A call's last two operands are the kernel's tables and its program. The program,
     task     number of tasks to wait for, offset of its steps, number of steps
     step     function, begin, end, offset of its arguments
 
-A step calls `function(frame, begin, end, arguments)`: a fill, a merge, or a loop of the kernel.
+A step calls `function(frame, begin, end, arguments)`: one of _STEPS, or a loop of the kernel.
 """
 
 from functools import cache
@@ -17,10 +17,12 @@ from simjac._engine.emit.native.ir import Function, Module, Value, stored
 from simjac._engine.graph.nodes import DROP
 
 _TYPES = ("i8", "i32", "i64", "float", "double")
-_STEPS = [f"{name}_{scalar}" for name in ("fill", "merge") for scalar in _TYPES]
+_STEPS = [f"{name}_{scalar}" for name in ("fill", "merge") for scalar in _TYPES] + ["advise"]
+ADVISE = _STEPS.index("advise")
 HEADER_WORDS = 3
 FIRST_LOOP = len(_STEPS)
 STEP_PARAMETERS = ("ptr", "i64", "i64", "ptr")
+_MADV_HUGEPAGE = 14
 
 # A job is on the heap, because a worker may first look at it after the call has returned.
 _JOB = {"claimed": 0, "finished": 8, "holders": 16, "tasks": 24, "frame": 32, "functions": 40}
@@ -83,7 +85,7 @@ def _module() -> Module:
     for scalar in _TYPES:
         for write in (_fill, _merge, _put, _put_row, _put_column, _put_sums, _gather):
             write(module, scalar)
-    for write_shared in (_run_task, _work, _release, _assist, _share, _handle):
+    for write_shared in (_advise, _run_task, _work, _release, _assist, _share, _handle):
         write_shared(module)
     return module
 
@@ -234,6 +236,17 @@ def _run_task(module: Module) -> None:
         function = functions.at(number, "ptr").load("ptr")
         operands = f"{frame}, {begin}, {end}, {program.at(arguments, 'i32')}"
         code.lines.append(f"call void {function.name}({operands})")
+    code.finish()
+
+
+def _advise(module: Module) -> None:
+    """Asks Linux for huge pages in the first `end` MiB of the result in slot `begin`."""
+    code = Function(module, "advise", STEP_PARAMETERS)
+    frame, slot, mebibytes, _ = code.parameters
+    address = result(frame, slot).cast("ptrtoint", "i64")
+    first, stop = (address + (2**20 - 1)) & -(2**20), (address + (mebibytes << 20)) & -(2**20)
+    advice = code.constant(_MADV_HUGEPAGE, "i32")
+    code.call("madvise", first.cast("inttoptr", "ptr"), stop - first, advice, result="i32")
     code.finish()
 
 

@@ -10,6 +10,7 @@ not depend on the number of threads, so results repeat bit for bit. There are tw
 """
 
 import os
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -29,6 +30,8 @@ _FUNCTION_COST = 12
 _COPY_COST = 2
 _MOST_TASKS = 32
 _MOST_COPIES = 8
+# A result this large is often fresh memory, whose small pages cost more to fault in than to write.
+_HUGE_MEBIBYTES = 4
 
 
 class Step(NamedTuple):
@@ -221,6 +224,10 @@ class _Planner:
 
     def _program(self, phases: list[list[list[Step]]]) -> np.ndarray:
         """Each phase is a list of tasks, which start once the phase before it has finished."""
+        mebibytes = [buffer.size * buffer.dtype.itemsize >> 20 for buffer in self.outputs]
+        if sys.platform == "linux":
+            large = [(slot, size) for slot, size in enumerate(mebibytes) if size >= _HUGE_MEBIBYTES]
+            phases = [[[Step(runtime.ADVISE, slot, size, 0) for slot, size in large]], *phases]
         tasks: list[tuple[int, int, int]] = []
         for phase in phases:
             earlier = len(tasks)

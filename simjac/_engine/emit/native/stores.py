@@ -83,7 +83,8 @@ class Stores:
         if self._rows:
             with self._block.code.count(self._block.skip, self._block.width) as lane:
                 for run in self._rows:
-                    self._row(run, lane)
+                    self._row(run, lane.opaque())
+                    self._block.code.split_if_long(self._block.never)
 
     def finish(self) -> None:
         block = self._block
@@ -148,10 +149,12 @@ class Stores:
             (first, count, self._pieces[tuple(run.values[first : first + count])])
             for first, count in pieces(run.width, block.width)
         ]
+        # Outside the branch below, so that all runs share them.
+        rows = {count: row_offset(lane, count, block.width) for _, count, _ in parts}
 
         def whole() -> None:
             for first, count, offset in parts:
-                row = tile.at(row_offset(lane, count, block.width), scalar).at(offset, scalar)
+                row = tile.at(rows[count], scalar).at(offset, scalar)
                 pointer = view.pointer.at(start, scalar).at(first, scalar)
                 _put(pointer, row.load(scalar, count), run.exclusive)
 
@@ -177,7 +180,10 @@ def _is_inside(table: np.ndarray, run: Run) -> bool:
 
 
 def _overhangs(view: View, start: Value, count: int) -> Value:
-    return (start < view.low) | (start > view.high - count)
+    """One unsigned comparison tests both ends."""
+    return (start - view.low).compare(
+        "uge", (view.high - view.low - (count - 1)).intrinsic("smax", 0)
+    )
 
 
 def _put(pointer: Value, value: Value, exclusive: bool) -> None:
