@@ -249,7 +249,15 @@ def defelemental(
         else:
             ndim = 0
         local = partial(partials, **_accepted(partials, params))
-        return [_differential(primitive.name, local, ndim, out, primals, tangents)]
+        try:
+            return [_differential(primitive.name, local, ndim, out, primals, tangents)]
+        except RuntimeError:
+            # The partials use a primitive that vmap does not know; scalar code needs no vmap.
+            if not ndim or any(jnp.shape(p) != out.shape for p in primals):
+                raise
+            pairs = zip(local(*primals), tangents, strict=True)
+            terms = [block * t for block, t in pairs if block is not None and t is not None]
+            return [sum(terms[1:], terms[0]) if terms else jnp.zeros(out.shape, out.dtype)]
 
     origin = f"'{getattr(partials, '__qualname__', partials)}'"
     if hasattr(partials, "__code__"):

@@ -16,7 +16,8 @@ def summed(matrix):
     return dense
 
 
-def assert_close(found, expected, tolerance=1e-10):
+def assert_close(found, expected, tolerance=1e-10, floor=0):
+    """Relative to the largest entry, or to `floor` where a derivative may cancel to nothing."""
     assert np.isfinite(expected).all() and np.shape(found) == np.shape(expected)
-    scale = np.abs(expected).max(initial=0)
+    scale = np.abs(expected).max(initial=floor)
     np.testing.assert_allclose(found, expected, rtol=tolerance, atol=tolerance * scale)

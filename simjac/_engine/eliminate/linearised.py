@@ -69,6 +69,11 @@ def linearise(
     for node, edges in zip(nodes, into):
         for slot in partials.followed(node, differentiation):
             if (label := partials.partial(algebra, node, slot)) is not None:
+                if any(part.linear for part in (label.node, label.mask) if part):
+                    raise TypeError(
+                        "A custom_jvp rule is not linear in its tangents, so it gives no Jacobian. "
+                        "To clip or rescale a gradient, use jax.custom_vjp."
+                    )
                 _accumulate(algebra, edges, ids[node.args[slot]], label)
     for output, edges in zip(outputs, into[len(nodes) :]):
         for node, weight in output:

@@ -28,11 +28,6 @@ class _Evaluator:
             for node in reachable(
                 [root], lambda n: [a for a in self._operands(n) if a not in plain]
             ):
-                if node.linear:
-                    raise TypeError(
-                        "A custom_jvp rule uses the value of a tangent, so it is not linear in its "
-                        "tangents and gives no Jacobian. Use jax.custom_vjp to clip or rescale."
-                    )
                 args = tuple(plain[arg] for arg in self._operands(node))
                 if node.op in ("carry", "ruled") or (node.op == "stop" and not self._keep_rules):
                     plain[node] = args[0]

@@ -74,7 +74,10 @@ class Operator:
             if slots == 1:
                 results = one(jax.tree.map(lambda stack: stack[0], stacked))
             else:
-                results = jax.vmap(one)(stacked)
+                try:
+                    results = jax.vmap(one)(stacked)
+                except RuntimeError:  # a primitive or a callback with no batching rule
+                    results = jax.lax.map(one, stacked)
             return [result.astype(dtype).reshape(-1) for result in results]
 
         inputs = known + [seed for seed in seeds if seed is not None]

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from simjac._engine.graph.nodes import INDEX, LEAVES, Buffer, Node
+from simjac._engine.graph.nodes import INDEX, LEAVES, Buffer, Node, reachable
 from simjac._engine.graph.program import Program, Term
 from simjac._engine.lanes.grid import Grid, broadcast, compress
 
@@ -168,6 +168,18 @@ class Scalariser:
         }
         return [nodes[key] for key in keys]
 
+    def _reads_along(self, grid: Grid, axis: int) -> bool:
+        """Whether the elements along `axis` depend on different inputs, as neighbours do.
+
+        Unrolling such an axis widens the graph as well as lengthening it.
+        """
+        if grid.lanes.shape[axis] == 1:
+            return False
+        along = np.moveaxis(grid.lanes, axis, -1).reshape(-1, grid.lanes.shape[axis])[0]
+        loads = [n for n in reachable(self.distinct(grid)) if n.op == "load" and n.active]
+        under = reachable(load.args[0] for load in loads)
+        return any(np.ptp(n.data.take(along, mode="clip")) for n in under if n.op == "table" and n.dtype == INDEX)
+
     def _choose_axes(
         self, grids: Sequence[Grid], extent: Sequence[int], forced: Sequence[int]
     ) -> list[int]:
@@ -189,7 +201,8 @@ class Scalariser:
                 pieces = max(len(np.unique(g.serials)) for g in grids if axis in g.unrolled_axes)
                 pays = length <= 4 or 2 * pieces > length or (length <= SHORT and left >= 64)
             else:
-                pays = length <= 4 or (length <= SHORT and left >= 64)
+                roomy = length <= SHORT and left >= 64
+                pays = length <= 4 or (roomy and not any(self._reads_along(g, axis) for g in grids))
             if pays and positions * length <= most:
                 chosen.append(axis)
                 positions *= length

@@ -127,7 +127,11 @@ def with_tracers_as_operands(function: Closed) -> tuple[Closed, list[Any]]:
 def varying_like(result: Any, operands: Sequence[Any]) -> Any:
     """The type of a result that, inside `shard_map`, differs between devices as its operands do."""
     aval = jax.core.ShapedArray(result.shape, result.dtype)
-    varying = frozenset().union(*(operand.manual_axis_type.varying for operand in operands))
-    if not varying:
+    meshes = [operand.sharding.mesh for operand in operands if operand.sharding.mesh.manual_axes]
+    if not meshes:
         return aval
-    return aval.update(manual_axis_type=aval.manual_axis_type.update(varying=varying))
+    varying = frozenset().union(*(operand.manual_axis_type.varying for operand in operands))
+    return aval.update(
+        sharding=jax.NamedSharding(meshes[0], jax.P(*[None] * aval.ndim)),
+        manual_axis_type=aval.manual_axis_type.update(varying=varying),
+    )

@@ -20,6 +20,7 @@ Rewrite = Callable[..., Any] | None
 
 _MAX_STEPS = 16  # of an unrolled scan or cumulative operation
 _MAX_UNROLLED_EQUATIONS = 2000
+_MAX_MAPPED_SIZE = 2**24  # elements of one array
 _MAX_STENCIL = 128  # products that one entry of a convolution may sum
 _MAX_DENSITY = 0.2  # of a constant matrix that is treated as sparse
 
@@ -45,6 +46,20 @@ def _cond(eqn: Any) -> Rewrite:
     return select
 
 
+def _mapped(eqn: Any, body: jaxprs.Closed, consts: int) -> Rewrite:
+    """A scan with no carry is a vmap, unless it was written to save memory or vmap loops too."""
+    largest = max((v.aval.size for e in jaxprs.nested_equations(eqn) for v in e.outvars if e is not eqn), default=1)
+    if largest * eqn.params["length"] > _MAX_MAPPED_SIZE:
+        return None
+    mapped = jax.vmap(body, [None] * consts + [0] * (len(eqn.invars) - consts))
+    try:
+        jaxpr = jaxprs.trace(mapped, [var.aval for var in eqn.invars]).jaxpr
+    except differentials.NO_RULE:
+        return None
+    scans = lambda jaxpr: sum(e.primitive.name == "scan" for top in jaxpr.eqns for e in jaxprs.nested_equations(top))
+    return mapped if scans(jaxpr) <= scans(body.jaxpr) else None
+
+
 def _scan(eqn: Any) -> Rewrite:
     body, length = jaxprs.closed(eqn.params["jaxpr"]), eqn.params["length"]
     consts, carried = jaxprs.scan_groups(eqn)
@@ -52,7 +67,7 @@ def _scan(eqn: Any) -> Rewrite:
     if eqn.effects or length == 0:
         return None
     if carried == 0 and len(eqn.invars) > consts:
-        return jax.vmap(body, [None] * consts + [0] * (len(eqn.invars) - consts))
+        return _mapped(eqn, body, consts)
     if length > _MAX_STEPS or length * size > _MAX_UNROLLED_EQUATIONS:
         return None
 

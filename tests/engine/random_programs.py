@@ -1,0 +1,94 @@
+"""Seeded random programs: chains of operations on arrays of changing shape."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+LENGTHS = (1, 2, 3, 3, 4, 5, 9, 19, 37)
+UNARY = (
+    jnp.sin,
+    jnp.tanh,
+    jnp.arcsinh,
+    jax.nn.softplus,
+    jax.nn.sigmoid,
+    jax.scipy.special.erfc,
+    lambda a: a * a,
+    lambda a: jnp.abs(a - 0.123),
+    lambda a: jnp.log1p(a * a),
+    lambda a: jnp.sqrt(1 + a * a),
+    lambda a: jnp.exp(1j * a).imag,
+    lambda a: a + 0.3 * lax.stop_gradient(a),
+    jax.checkpoint(jnp.cos),
+    jax.jit(lambda a: jnp.exp(-a * a)),
+)
+BINARY = (
+    jnp.add,
+    jnp.subtract,
+    jnp.multiply,
+    lambda a, b: a / (2 + b * b),
+    lambda a, b: jnp.maximum(a, b + 0.0123),
+    lambda a, b: jnp.arctan2(a, 2 + b * b),
+    lambda a, b: jnp.where(a > 0.321, b * a, jnp.sin(b)),
+    lambda a, b: lax.cond(a.ravel()[0] > 0.321, jnp.add, jnp.multiply, a, b),
+)
+
+
+def _indices(rng, length, count, zero):
+    """Sometimes traced, and sometimes negative or out of range."""
+    reach = length + 2 * (rng.random() < 0.3)
+    found = rng.integers(-reach, reach, count)
+    return found + zero if rng.random() < 0.4 else found
+
+
+def _fitted(rng, b, shape):
+    """Something made of `b` that broadcasts to `shape`."""
+    return jnp.resize(b, [n if rng.random() < 0.75 else 1 for n in shape])
+
+
+def _step(rng, a, b, zero):
+    pick = lambda options: options[rng.integers(len(options))]
+    a = jnp.moveaxis(a, int(rng.integers(a.ndim)), 0) if a.ndim else a[None]
+    n, count, mode = len(a), pick(LENGTHS), pick(("clip", "fill"))
+    steps = [
+        *[lambda: pick(UNARY)(a)] * 4,
+        *[lambda: pick(BINARY)(a, _fitted(rng, b, a.shape))] * 7,
+        lambda: a[int(rng.integers(n)) :: pick((1, 2, -1))],
+        lambda: a[int(rng.integers(n))],
+        lambda: jnp.roll(a, int(rng.integers(n)), 0) - a,
+        lambda: a.reshape(pick([d for d in range(1, a.size + 1) if a.size % d == 0]), -1),
+        lambda: jnp.concatenate([a, jnp.resize(b, (pick(LENGTHS), *a.shape[1:])), a[:1]]),
+        lambda: jnp.stack([a, jnp.sin(a), jnp.resize(b, a.shape)], pick((0, -1))),
+        lambda: lax.pad(a, 0.5, [(1, 2, pick((0, 1)))] + [(0, 0, 0)] * (a.ndim - 1)),
+        lambda: a.mean(0),
+        lambda: a - a.mean(),
+        lambda: (a + 1e-3 * np.arange(a.size).reshape(a.shape)).max(0),
+        lambda: jnp.tensordot(a, jnp.resize(b, (n, pick(LENGTHS))), (0, 0)) / n,
+        lambda: a[..., None] * jnp.resize(b, pick(LENGTHS)),
+        *[lambda: a.at[_indices(rng, n, count, zero)].get(mode=mode, fill_value=0.5)] * 2,
+        *[lambda: a.at[_indices(rng, n, count, zero)].add(jnp.resize(b, (count, *a.shape[1:])), mode=mode)] * 2,
+        lambda: a.at[_indices(rng, n, 1, zero)].set(jnp.resize(b, a.shape[1:])),
+        lambda: a.at[::2].add(jnp.resize(b, a[::2].shape)),
+        lambda: lax.dynamic_slice_in_dim(a, _indices(rng, n, 1, zero)[0], (n + 1) // 2),
+        lambda: jnp.sort(a + 1e-3 * np.arange(a.size).reshape(a.shape), 0),
+        lambda: jnp.cumsum(a, 0) / n,
+        lambda: jnp.fft.fft(a, axis=0).real / n,
+        lambda: lax.scan(lambda c, row: (jnp.sin(c + row), c), a[0], a)[1],
+    ]
+    return pick(steps)()
+
+
+def random_program(seed, steps=9):
+    """(f, x), where f(x, zero) takes a traced integer 0 from which it makes traced indices."""
+    rng = np.random.default_rng(seed)
+    x = rng.uniform(-1, 1, (rng.choice(LENGTHS), rng.choice(LENGTHS[:6])))
+
+    def f(x, zero):
+        rng, made = np.random.default_rng(seed + 1), [x]
+        while len(made) <= steps:
+            value = _step(rng, made[-1], made[rng.integers(len(made))], zero)
+            if value.size <= 600:
+                made.append(value)
+        return jnp.concatenate([made[-1].ravel(), made[rng.integers(len(made))].ravel()])
+
+    return f, x

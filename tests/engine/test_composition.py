@@ -1,0 +1,76 @@
+"""The returned functions under JAX's transformations, and under each other."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from engine.checks import assert_close, summed
+from engine.programs import doubled_backward, straight_through
+from jax import lax
+
+import simjac as sj
+
+X = jnp.linspace(0.3, 1.4, 7)
+ENERGIES = {
+    "plain": lambda x, k: jnp.sum(jnp.exp(k * x[1:] * x[:-1])),
+    "masked": lambda x, k: jnp.sum(jnp.where(x > 0.6, jnp.sin(k * x * x[0]), x**4)),
+    "stopped": lambda x, k: jnp.sum(jnp.where(x > 0, k * x**4 * lax.stop_gradient(k * x), 0)),
+    "custom_jvp": lambda x, k: jnp.sum(straight_through(k * x) ** 3 * x[::-1]),
+    "opaque": lambda x, k: jnp.linalg.slogdet(jnp.diag(k * x) + jnp.outer(x, x))[1],
+}
+DERIVATIVES = {
+    "grad": (sj.grad, jax.grad),
+    "hessian": (sj.hessian, jax.hessian),
+    "sparse": (lambda f: lambda *a: sj.hessian(f, sparse=True)(*a).todense(), jax.hessian),
+}
+
+
+def transformed(derivative, energy):
+    g = derivative(energy)
+    closing = lambda k, x: derivative(lambda x: energy(x, k))(x)
+    loss = lambda k, x: jnp.sum(jnp.sin(closing(k, x)))
+    step = lambda x, k: (x - 1e-3 * closing(k, x).reshape(-1, 7)[0], None)
+    return [
+        jax.vmap(g, (1, None))(jnp.stack([X, 0.9 * X], 1), 0.7),
+        jax.vmap(closing, (0, None))(jnp.linspace(0.5, 0.7, 70), X),
+        jax.jvp(g, (X, 0.7), (X**2, 1.0))[1],
+        *jax.grad(loss, (0, 1))(0.7, X),
+        jax.grad(lambda x: lax.scan(step, x, jnp.array([0.5, 0.6]))[0].sum())(X),
+    ]
+
+
+@pytest.mark.parametrize("derivative", DERIVATIVES)
+@pytest.mark.parametrize("name", ENERGIES)
+def test_under_jax(name, derivative):
+    found, expected = (
+        jax.jit(lambda d=d: transformed(d, ENERGIES[name]))() for d in DERIVATIVES[derivative]
+    )
+    # jax 0.10.2 loses a custom_jvp inside a scan at second order, so is no oracle for that one.
+    for a, b in list(zip(found, expected))[: -1 if name == "custom_jvp" else None]:
+        assert_close(a, b)
+
+
+@pytest.mark.parametrize("name", ENERGIES)
+def test_under_each_other(name):
+    f = lambda x: ENERGIES[name](x, 0.7)
+    assert_close(summed(sj.jacobian(sj.grad(f), sparse=True)(X)), jax.jit(jax.hessian(f))(X))
+    third = jax.jit(jax.jacfwd(jax.hessian(f)))(X)
+    assert_close(sj.jacobian(sj.hessian(f))(X), third)
+    assert_close(sj.hessian(sj.grad(f))(X), third)
+
+
+def test_a_custom_vjp_is_kept_by_an_outer_gradient():
+    f = lambda x: jnp.sum(doubled_backward(x, x**2) ** 2)
+    loss = lambda derivative: lambda x: jnp.sum(jnp.sin(derivative(f)(x)))
+    assert_close(jax.grad(loss(sj.grad))(X), jax.grad(loss(jax.grad))(X))
+
+
+def test_a_jacobian_of_a_gradient_stays_sparse():
+    f = lambda x: ENERGIES["plain"](x, 0.7)
+    assert sj.jacobian(sj.grad(f), sparse=True)(jnp.ones(500)).nse == 3 * 500 - 2
+
+
+def test_kernels_stay_native_under_vmap_and_scan():
+    g = sj.grad(lambda x: ENERGIES["plain"](x, 0.7), backend="native")
+    for program in (jax.vmap(g), lambda xs: lax.map(g, xs)):
+        assert "custom_call @simjac" in jax.jit(program).lower(np.ones((3, 900))).as_text()

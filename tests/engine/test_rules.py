@@ -1,0 +1,145 @@
+"""Registered and custom rules are the ones used."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from engine.checks import assert_close, summed
+from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+import simjac as sj
+from simjac._engine import registry
+
+X = jnp.linspace(0.3, 1.4, 12).reshape(4, 3)
+
+# The partials are deliberately not those of the function, so that their use shows.
+odd = sj.elemental(lambda x: x**2, lambda x: (jnp.sin(x),), "()->()", "odd")
+scale = sj.elemental(
+    lambda v, k: v * k, lambda v, k: (k * jnp.eye(len(v)), v), "(n),()->(n)", "scale", exact=True
+)
+
+
+@pytest.fixture(autouse=True)
+def own_registry(monkeypatch):
+    monkeypatch.setattr(registry, "_rules", dict(registry._rules))
+    yield
+    registry._revision += 1
+
+
+def new_primitive(name, fun):
+    primitive = Primitive(name)
+    primitive.def_impl(fun)
+    primitive.def_abstract_eval(lambda x, **params: x)
+    mlir.register_lowering(primitive, mlir.lower_fun(fun, multiple_results=False))
+    return primitive
+
+
+def test_an_elemental_has_one_rule_everywhere_and_to_any_order():
+    f = lambda x: jnp.sum(odd(x))
+    assert_close(odd(X), X**2)
+    for grad, hessian in [(sj.grad, sj.hessian), (jax.grad, jax.hessian)]:
+        assert_close(grad(f)(X), np.sin(X))
+        assert_close(hessian(f)(X[0]), np.diag(np.cos(X[0])))
+        assert_close(jax.grad(lambda x, h=hessian: h(f)(x).sum())(X[0]), -np.sin(X[0]))
+    in_scan = lambda x: lax.scan(lambda c, _: (c + f(x), None), 0.0, length=30)[0]
+    assert_close(jax.hessian(in_scan)(X[0]), 30 * np.diag(np.cos(X[0])))
+    assert sj.explain(f, X).rules == ("odd",)
+
+
+def test_an_unsymmetric_rule_gives_an_unsymmetric_hessian():
+    swirl = sj.elemental(jnp.sum, lambda v: (jnp.stack([-v[1], v[0]]),), "(2)->()")
+    assert_close(sj.hessian(swirl)(jnp.ones(2)), np.array([[0.0, -1], [1, 0]]))
+
+
+def test_elementals_broadcast_and_fuse():
+    f, plain = (lambda x, op=op: op(x[:, None], x[0]) for op in (scale, lambda v, k: v * k[:, None]))
+    assert_close(summed(sj.jacobian(f, sparse=True)(X)), jax.jacfwd(plain)(X).reshape(36, 12))
+    assert_close(jax.vmap(scale, (0, None))(X, 2.0), 2 * X)
+    assert "kernels        1\n" in str(sj.explain(f, X))
+
+
+def test_none_is_a_zero_partial():
+    op = sj.elemental(jnp.multiply, lambda a, b: (b, None))
+    found = sj.jacobian(op, (0, 1), sparse=True)(X, X)
+    assert [m.nse for m in found] == [12, 0]
+
+
+@pytest.mark.parametrize("derivative", [sj.jacobian, jax.jacfwd])
+@pytest.mark.parametrize(
+    "partials, message",
+    [(lambda v: (jnp.eye(2),), r"shape \(2, 2\).*\(3, 3\)"), (lambda v: jnp.eye(3), "tuple")],
+)
+def test_a_rule_of_the_wrong_shape(partials, message, derivative):
+    with pytest.raises(ValueError, match=message):
+        derivative(sj.elemental(jnp.sin, partials, "(3)->(3)"))(X)
+
+
+def test_a_wrong_signature():
+    with pytest.raises(ValueError, match="signature"):
+        sj.elemental(jnp.sin, jnp.cos, "3->3")
+    with pytest.raises(ValueError, match=r"\(4\).*\(3,\)"):
+        sj.elemental(jnp.sin, jnp.cos, "(4)->(4)")(X)
+
+
+def test_defelemental():
+    power = new_primitive("power", lambda x, *, n: x**n)
+    f = lambda x: jnp.sum(power.bind(x, n=3))
+
+    def first(x, n):
+        return (n * power.bind(x, n=n - 1),)
+
+    sj.defelemental(power, first)
+    assert_close(sj.grad(f)(X), 3 * X**2)
+    assert_close(sj.hessian(f, sparse=True)(X).data, 6 * X.ravel())
+    assert sj.explain(f, X).rules == ("power",)
+    second = lambda x: (0 * x + 5,)
+    with pytest.raises(ValueError, match="first.*lambda.*override=True"):
+        sj.defelemental(power, second)
+    sj.defelemental(power, second, override=True)
+    assert_close(sj.grad(f)(X), np.full(X.shape, 5.0))
+
+
+def test_a_built_in_rule_can_be_overridden():
+    gradient = sj.grad(lambda x: jnp.sum(jnp.sin(x)))
+    assert_close(gradient(X), np.cos(X))
+    with pytest.raises(ValueError, match="built-in"):
+        sj.defelemental(lax.sin_p, lambda x: (x,))
+    sj.defelemental(lax.sin_p, lambda x: (x,), override=True)
+    assert_close(gradient(X), X)
+
+
+def test_an_unknown_primitive_uses_its_own_jvp_and_stays_sparse():
+    cube = new_primitive("cube", lambda x: x**3)
+    ad.primitive_jvps[cube] = lambda p, t: (cube.bind(*p), 3 * p[0] ** 2 * t[0])
+    f = lambda x: cube.bind(x)
+    assert_close(sj.jacobian(f, sparse=True)(X).data, 3 * X.ravel() ** 2)
+    plan = sj.explain(f, X)
+    assert plan.fallbacks == ("cube",)
+    assert f"test_rules.py:{f.__code__.co_firstlineno}" in str(plan)
+
+
+def test_an_unknown_linear_primitive_uses_its_own_transpose():
+    shift = new_primitive("shift", lambda x: jnp.roll(x, 1, -1))
+    ad.deflinear2(shift, lambda g, x: [jnp.roll(g, -1, -1)])
+    batching.primitive_batchers[shift] = lambda x, d: (shift.bind(jnp.moveaxis(x[0], d[0], 0)), 0)
+    f = lambda x: jnp.sum(shift.bind(x**2) * x)
+    assert_close(sj.hessian(f)(X), jax.hessian(lambda x: jnp.sum(jnp.roll(x**2, 1, -1) * x))(X))
+
+
+@pytest.mark.parametrize(
+    "backward", [lambda g: jnp.clip(g, -0.5, 0.5), lambda g: g / jnp.linalg.norm(g)]
+)
+def test_a_backward_pass_that_is_not_linear_runs_as_written(backward):
+    clipped = jax.custom_vjp(lambda x: x)
+    clipped.defvjp(lambda x: (x, None), lambda _, g: (backward(g),))
+    f = lambda x: jnp.sum(clipped(jnp.sin(x)) ** 3, 0)
+    assert_close(sj.jacobian(f)(X), jax.jacrev(f)(X))
+    assert_close(sj.grad(lambda x: f(x).sum())(X), jax.grad(lambda x: f(x).sum())(X))
+
+
+def test_a_mapped_callback_that_vmap_would_map_again():
+    outside = lambda row: jax.pure_callback(np.sin, row, row, vmap_method="sequential")
+    f = lambda x: jnp.sum(x * lax.map(outside, lax.stop_gradient(x)))
+    assert_close(sj.grad(f)(X), np.sin(X))

@@ -1,0 +1,169 @@
+"""What the plans find: patterns, kernels, costs and orders."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from engine.checks import assert_close, summed
+from engine.programs import heat_step, newton_root
+from jax import lax
+
+import simjac as sj
+from benchmarks import workloads
+
+RNG = np.random.default_rng(1)
+N = 300
+I, J = np.arange(N), (np.arange(N) + 1) % N  # noqa: E741
+
+
+def chain_of_embedded_atoms(x):
+    bond = jnp.exp(-((x[I] - x[J]) ** 2))
+    return jnp.sum(jnp.sqrt(jnp.zeros(N).at[I].add(bond).at[J].add(bond)))
+
+
+def centred_chain(x):
+    x = x - x.mean()
+    return jnp.sum((x[I] - x[J]) ** 4)
+
+
+def blocks(x):
+    return x.reshape(-1, 2, 2) + 3 * jnp.eye(2)
+
+
+def integrate(x, steps=50):
+    return lax.scan(lambda c, _: (c + 0.1 * jnp.sin(c[::-1]), None), x, length=steps)[0]
+
+
+@pytest.mark.parametrize(
+    "f, derivative, per_row",
+    [
+        (chain_of_embedded_atoms, "hessian", 5),
+        (centred_chain, "hessian", 3),
+        (lambda x: lax.fori_loop(0, 4, lambda _, u: heat_step(u), x), "jacobian", 9),
+        (lambda x: jnp.sin(x[:100]) * x[100:200] + x[200:], "jacobian", 3),
+        (lambda x: jnp.linalg.inv(blocks(x)), "jacobian", 4),
+        (lambda x: jnp.linalg.cholesky(blocks(x)).sum(), "hessian", 4),
+        (lambda x: jnp.linalg.solve(blocks(x), x[:150].reshape(-1, 2, 1)), "jacobian", 6),
+        (lambda x: jnp.abs(jnp.fft.fft(x.reshape(5, -1), axis=0)), "jacobian", 5),
+        (lambda x: jax.vmap(integrate)(x.reshape(-1, 3)), "jacobian", 3),
+        (lambda x: jax.vmap(newton_root)(x), "jacobian", 1),
+        (lambda x: jnp.cumsum(x.reshape(-1, 20), 1), "jacobian", 20),
+        (lambda x: jnp.sort(x), "jacobian", 1),
+        (lambda x: jax.scipy.special.gammaln(x).sum(), "hessian", 1),
+        (lambda x: jnp.convolve(x**2, jnp.ones(3), "same"), "jacobian", 3),
+        (lambda x: (np.eye(N) + np.eye(N, k=7)) @ x**2, "jacobian", 2),
+        (lambda x: jnp.exp(1j * x).real, "jacobian", 1),
+    ],
+)
+def test_programs_stay_sparse(f, derivative, per_row):
+    x = jnp.asarray(RNG.uniform(0.5, 1, N))
+    found = getattr(sj, derivative)(f, sparse=True)(x)
+    expected = jax.jit(jax.hessian(f) if derivative == "hessian" else jax.jacfwd(f))(x)
+    assert_close(summed(found), expected.reshape(found.shape))
+    assert found.nse <= per_row * found.shape[0]
+
+
+@pytest.mark.parametrize("backend", ["native", "xla"])
+@pytest.mark.parametrize(
+    "name, size",
+    [
+        ("roe_batch", 1),
+        ("roe_batch", 37),
+        ("euler", 2),
+        ("euler", 37),
+        ("brusselator", 2),
+        ("brusselator", 37),
+        ("lennard_jones", 3),
+        ("neo_hookean", 3),
+        ("rigid_bodies", 2),
+    ],
+)
+def test_workloads(name, size, backend):
+    f, x, order = workloads.WORKLOADS[name](size)
+    found = (sj.jacobian, sj.hessian)[order - 1](f, sparse=True, backend=backend)(x)
+    assert found.indices_sorted and found.unique_indices
+    expected = jax.jit((jax.jacfwd, jax.hessian)[order - 1](f))(x)
+    assert_close(summed(found), expected.reshape(found.shape))
+
+
+@pytest.mark.parametrize("count", [2, 3, 6])
+def test_a_few_bodies_share_one_small_program(count):
+    x = workloads.rigid_bodies(2).x[:count]
+    f = lambda x: workloads.body_energy(x, np.transpose(np.triu_indices(count, 1)))
+    assert_close(sj.hessian(f)(x), jax.jit(jax.hessian(f))(x))
+    assert len(sj.explain(f, x, derivative="hessian").vertices) < 1500
+
+
+@pytest.mark.parametrize("backend", ["native", "xla"])
+def test_one_compilation_serves_every_pair_list(backend):
+    x, traces = workloads.lennard_jones(4).x, []
+
+    def energy(x, pairs):
+        traces.append(1)
+        d = x[pairs[:, 0]] - x[pairs[:, 1]]
+        return jnp.sum(jnp.where(pairs[:, 0] < len(x), jnp.sum(d * d, -1) ** -3, 0.0))
+
+    hessian = sj.hessian(energy, sparse=True, backend=backend)
+    for cutoff in (1.3, 1.6):
+        pairs = workloads.near_pairs(np.asarray(x), cutoff)
+        padded = np.pad(pairs, ((0, 500 - len(pairs)), (0, 0)), constant_values=len(x))
+        found = hessian(x, padded)
+        assert found.nse == 36 * 500 and len(traces) == 1
+        expected = jax.jit(jax.hessian(energy))(x, pairs)
+        del traces[1:]
+        assert_close(summed(found), expected.reshape(found.shape))
+
+
+@pytest.mark.parametrize("backend", ["native", "xla"])
+@pytest.mark.parametrize("mode", [None, "clip", "fill"])
+def test_indices_out_of_range(mode, backend):
+    x, index = jnp.arange(1.0, 11).reshape(5, 2), np.array([0, -1, 5, -6, 2**31 - 1, -(2**31), 3])
+    f = lambda x, i: x.at[i[::-1]].add(x.at[i].get(mode=mode, fill_value=2) ** 2, mode=mode) ** 2
+    value, found = sj.value_and_jacobian(f, sparse=True, backend=backend)(x, index)
+    assert_close(value, f(x, index))
+    assert_close(summed(found), jax.jacfwd(f)(x, index).reshape(10, 10))
+
+
+def test_a_scan_plans_the_same_at_any_length():
+    short, long = (sj.explain(lambda x, n=n: integrate(x, n), jnp.ones(3)) for n in (100, 10**8))
+    assert short.fallbacks == long.fallbacks == ("scan",)
+    assert short.vertices == long.vertices
+
+
+def test_a_deep_graph():
+    def deep(x):
+        for _ in range(2000):
+            x = x + 1e-3 * jnp.sin(x)
+        return x
+
+    slope, x = np.ones(5), np.linspace(0, 1, 5)
+    found = sj.jacobian(deep, sparse=True)(x)
+    for _ in range(2000):
+        slope, x = slope * (1 + 1e-3 * np.cos(x)), x + 1e-3 * np.sin(x)
+    assert_close(found.data, slope)
+
+
+def test_edge_products_of_a_chain_that_fans_out():
+    f = lambda x: jnp.stack([g(jnp.exp(jnp.sin(x[0] * x[1]))) for g in (jnp.sin, jnp.cos, jnp.tan)])
+    counts = [sj.explain(f, jnp.ones(2), order=o).edge_products for o in ("forward", "reverse", "auto")]
+    # Two inputs, two links and three outputs: 2 (2 + 3), 3 (2 + 2), and 1 + 2 + 2 * 3.
+    assert counts == [10, 12, 9]
+
+
+def test_any_permutation_is_an_order():
+    f, x = workloads.roe_flux, workloads.roe_batch(1).x[0]
+    plan, expected = sj.explain(f, x), jax.jacfwd(f)(x)
+    assert sorted(plan.order) == list(plan.vertices) and plan.nnz == 50
+    assert sj.explain(f, x, order=plan.order).flops == plan.flops
+    order = RNG.permutation(plan.vertices)
+    assert sj.explain(f, x, order=order).order == tuple(order)
+    assert_close(sj.jacobian(f, order=order)(x), expected)
+    others = ("forward", "reverse", "markowitz", "least_fill")
+    assert plan.flops == min(sj.explain(f, x, order=name).flops for name in others)
+
+
+def test_search_is_right_and_no_worse():
+    f = lambda x: jnp.cross(jnp.sin(x), x**2) / jnp.linalg.norm(x)
+    x = jnp.array([0.3, 0.5, 0.9])
+    assert_close(sj.jacobian(f, order="search")(x), jax.jacfwd(f)(x))
+    assert sj.explain(f, x, order="search").flops <= sj.explain(f, x).flops
