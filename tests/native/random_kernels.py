@@ -38,6 +38,8 @@ class _Maker:
     def __init__(self, seed, lanes, functions):
         self.rng, self.build, self.arrays = np.random.default_rng(seed), Builder(), {}
         self.lanes, self.functions = lanes, functions
+        # Static indices that rise with the lane let threads own ranges of the outputs.
+        self.is_local = self.rng.random() < 0.4
         self.dtype = np.dtype(self.pick(np.float32, np.float64, np.float64))
 
     def pick(self, *choices):
@@ -57,7 +59,11 @@ class _Maker:
     def index(self, size, width, lanes):
         """An index node for rows of `width` in a buffer of `size`."""
         rng, lane, rows = self.rng, np.arange(lanes), max(size // width, 1)
-        kind = self.pick("affine", "rolled", "permuted", "banded", "random", "wild", "fixed")
+        kind = self.pick(
+            "affine", "rolled", "permuted", "banded", "random", "wild", "level", "fixed"
+        )
+        if self.is_local:
+            kind = self.pick("rolled", "banded", "banded", "level")
         if kind == "affine":
             table = lane * self.pick(1, width, width, width + 1, -1) + self.pick(0, 0, 2, size - 1)
         elif kind == "rolled":
@@ -68,6 +74,8 @@ class _Maker:
             table = np.minimum(lane * rows // lanes + rng.integers(3, size=lanes), rows - 1) * width
         elif kind == "random":
             table = rng.integers(rows, size=lanes) * width
+        elif kind == "level":
+            table = lane // self.pick(16, 70) * width - self.pick(0, 0, 1)
         elif kind == "wild":
             table = rng.integers(-width - 1, size + 2, lanes)
             # The XLA back end adds offsets in int32, which the engine leaves room for.
@@ -75,7 +83,7 @@ class _Maker:
         else:
             table = np.full(lanes, rng.integers(-1, size + 1))
         table = table.astype(INDEX)
-        if rng.random() < 0.75:
+        if self.is_local or rng.random() < 0.75:
             return self.build.table(table)
         where = self.pick(lane, lane, lane, lane * 0).astype(INDEX)
         return self.build.load(self.input(table), self.build.table(where))

@@ -2,7 +2,7 @@
 
 runs, coverage   group stores into runs, and find those that nothing else touches
 schedule         divide the work into tasks for XLA's threads
-order, loop      one LLVM function for each loop, from loads, ops, functions and stores
+order, loop      an LLVM function for each loop, from loads, ops, functions, stores and columns
 runtime          what all kernels share: the FFI handler, the workers, the slow paths
 host, call       compile for this processor, and bind the result to JAX
 """

@@ -1,12 +1,31 @@
-"""One vector of lanes inside a loop: the values known so far, and the way to static tables."""
+"""One vector of lanes inside a loop: its values so far, and its way to tables and outputs."""
 
 from collections.abc import Hashable
+from typing import NamedTuple
 
 import numpy as np
 
 from simjac._engine.emit.native.ir import Function, Value, stored
+from simjac._engine.emit.native.runtime import plus
 from simjac._engine.emit.native.tables import Words, stride_of
 from simjac._engine.graph.nodes import Node
+
+
+class View(NamedTuple):
+    """An output or a private copy of it, of which a task writes positions `low` to `high`."""
+
+    pointer: Value
+    low: Value
+    high: Value
+
+    def overhangs(self, start: Value, length: int) -> Value:
+        """Whether a row is not wholly inside. One unsigned comparison tests both ends."""
+        starts = (self.high - self.low - (length - 1)).intrinsic("smax", 0)
+        return (start - self.low).compare("uge", starts)
+
+    def put(self, start: Value, offset: int, row: Value, exclusive: bool) -> None:
+        pointer = self.pointer.at(start, row.scalar).at(offset, row.scalar)
+        pointer.store(row if exclusive else plus(pointer.load(row.scalar, row.width), row))
 
 
 class Block:
@@ -68,13 +87,13 @@ class Block:
         return self._spills[vector.name]
 
     def copy(self, vector: Value) -> Value:
-        pointer = self.code.allocate(vector.scalar, self.width)
+        pointer = self.code.allocate(vector.scalar, vector.width)
         pointer.store(vector)
         return pointer
 
-    def has_jump(self, indices: Value) -> Value:
-        """Whether the indices are anything but consecutive."""
-        return indices.compare("ne", indices.lane(0).splat(self.width) + self.iota).any()
+    def strays(self, indices: Value, step: int) -> Value:
+        """Whether any index is not `step` more than the one before it."""
+        return indices.compare("ne", indices.lane(0).splat(self.width) + self.iota * step).any()
 
 
 def from_memory(vector: Value) -> Value:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from simjac._engine.emit.native.block import Block, from_memory
 from simjac._engine.emit.native.ir import Value, pieces, stored, transpose
-from simjac._engine.emit.native.tables import is_mostly_contiguous
+from simjac._engine.emit.native.tables import usual_step
 from simjac._engine.graph.nodes import Buffer, Node
 
 
@@ -14,6 +14,7 @@ class Loads:
         self._block = block
         self._buffers = buffers
         self._bounds: dict[Node, tuple[int, int]] = {}
+        self._steps: dict[Node, int | None] = {}
         self._rows: dict[Node, list[Node]] = {}
         groups: dict[tuple[Buffer, Node], dict[int, Node]] = defaultdict(dict)
         for node in nodes:
@@ -39,7 +40,10 @@ class Loads:
             self._block.values[node] = from_memory(self._uniform(node))
 
     def _is_contiguous(self, index: Node) -> bool:
-        return index.op == "table" and is_mostly_contiguous(index.data, self._block.width)
+        if index not in self._steps:
+            is_table = index.op == "table"
+            self._steps[index] = usual_step(index.data, self._block.width) if is_table else None
+        return self._steps[index] == 1
 
     def _uniform(self, node: Node) -> Value:
         (buffer, offset), (index,), scalar = node.data, node.args, stored(node.dtype)
@@ -83,7 +87,7 @@ class Loads:
                 if count > 1 or not self._is_contiguous(index):
                     return by_lane()
                 indices = block.vector(source)
-                return block.code.rarely(block.has_jump(indices), clamped, contiguous)
+                return block.code.rarely(block.strays(indices, 1), clamped, contiguous)
             indices = block.vector(source)
         else:
             source = indices = block.values[index]

@@ -1,13 +1,13 @@
 """Writes one loop of a kernel as an LLVM function, in the form of a step of the runtime."""
 
 from simjac._engine.emit.native import runtime
-from simjac._engine.emit.native.block import Block, from_memory
+from simjac._engine.emit.native.block import Block, View, from_memory
 from simjac._engine.emit.native.ir import SCALARS, Function, Module, stored
 from simjac._engine.emit.native.loads import Loads
 from simjac._engine.emit.native.ops import Operations
 from simjac._engine.emit.native.order import evaluation_order
 from simjac._engine.emit.native.runs import Layout
-from simjac._engine.emit.native.stores import Sink, Stores, View
+from simjac._engine.emit.native.stores import Sink, Stores
 from simjac._engine.emit.native.tables import Words
 from simjac._engine.graph.kernel import Kernel
 from simjac._engine.graph.nodes import Node

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from simjac._engine.emit.native.tables import usual_step
 from simjac._engine.graph.kernel import Loop
 from simjac._engine.graph.nodes import DROP, Buffer, Node
 
@@ -31,6 +32,8 @@ class Run:
     offset: int
     values: list[Terms]
     exceptions: np.ndarray | None = None
+    # The `usual_step` of a run that is written by whole columns, and not lane by lane.
+    step: int | None = None
     # Nothing else in the kernel touches its positions, so it stores and need not add.
     exclusive: bool = False
 
@@ -74,10 +77,13 @@ def lay_out(loop: Loop, vector_bytes: int) -> Layout:
     static: dict[Buffer, list[Run]] = defaultdict(list)
     for (buffer, index), group in groups.items():
         table = index.data if index.op == "table" else None
-        runs = layout.runs if table is None else static[buffer]
+        step = None if table is None else usual_step(table, layout.width)
+        if step == 0 and len(group) > layout.width:
+            step = None
+        runs = static[buffer] if table is not None and step is None else layout.runs
         for offset in sorted(group):
-            if offset - 1 not in group:
-                runs.append(Run(buffer, index, table, offset, []))
+            if offset - 1 not in group or (step is not None and runs[-1].width == layout.width):
+                runs.append(Run(buffer, index, table, offset, [], step=step))
             runs[-1].values.append(group[offset])
     for runs in static.values():
         layout.runs += map(_join, _chains(runs, loop.lanes))

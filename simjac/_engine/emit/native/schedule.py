@@ -89,8 +89,9 @@ def _power_of_two(limit: float) -> int:
 def _block_cost(layout: Layout) -> float:
     nodes = layout.loop.nodes
     functions = sum(node.op in FLOAT_FUNCTIONS for node in nodes)
-    moves = sum(node.op == "load" for node in nodes) / 2 + sum(run.width for run in layout.runs)
-    return len(nodes) / 2 + _FUNCTION_COST * functions + layout.width * moves
+    loads = sum(node.op == "load" for node in nodes) * layout.width / 2
+    stores = sum(run.width * (layout.width if run.step is None else 3) for run in layout.runs)
+    return len(nodes) / 2 + _FUNCTION_COST * functions + loads + stores
 
 
 def _cuts(size: int, parts: int) -> np.ndarray:

@@ -2,7 +2,8 @@
 
 Values arrive as columns, one entry to a lane, and leave as rows. Each piece of a run is transposed
 into a tile on the stack as soon as its values exist, which frees their registers. At the end of
-the block, a loop over its lanes copies or adds the rows into the outputs.
+the block, a loop over its lanes copies or adds the rows into the outputs. Runs with a
+regular step between lanes go to `columns` instead.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,20 +12,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from simjac._engine.emit.native.block import Block, to_memory
+from simjac._engine.emit.native.block import Block, View, to_memory
+from simjac._engine.emit.native.columns import write_columns
 from simjac._engine.emit.native.ir import Value, pieces, stored, transpose
 from simjac._engine.emit.native.runs import Layout, Run, Terms
 from simjac._engine.emit.native.runtime import plus, row_offset, summed_as
-from simjac._engine.emit.native.tables import is_mostly_contiguous
 from simjac._engine.graph.nodes import Buffer, Node
-
-
-class View(NamedTuple):
-    """An output or a private copy of it, of which a task writes positions `low` to `high`."""
-
-    pointer: Value
-    low: Value
-    high: Value
 
 
 class Sink(NamedTuple):
@@ -42,8 +35,8 @@ class Stores:
     ) -> None:
         self._block, self._layout, self._views, self._windowed = block, layout, views, windowed
         code, width = block.code, block.width
-        self._columns = [run for run in layout.runs if self._is_column(run)]
-        self._rows = [run for run in layout.runs if not self._is_column(run)]
+        self._columns = [run for run in layout.runs if run.step is not None]
+        self._rows = [run for run in layout.runs if run.step is None]
 
         # The offset of each distinct piece in the tile of its type.
         self._pieces: dict[tuple[Terms, ...], int] = {}
@@ -74,7 +67,7 @@ class Stores:
             if run.table is None and run.index is not None:
                 yield Sink([run.index], partial(self._keep_index, run.index))
         for run in self._columns:
-            yield Sink(run.values[0], partial(self._column, run))
+            yield Sink([node for terms in run.values for node in terms], partial(self._column, run))
         for buffer, sums in self._layout.sums.items():
             for number, terms in enumerate(sums.values()):
                 yield Sink(terms, partial(self._accumulate, buffer, number, terms))
@@ -94,12 +87,6 @@ class Stores:
                 f"put_sums_{stored(buffer.dtype)}",
                 *self._views[buffer], False, positions, len(sums), self._sums[buffer], block.width,
             )  # fmt: skip
-
-    def _is_column(self, run: Run) -> bool:
-        """Whether neighbouring lanes write neighbouring positions, so that a vector can."""
-        if run.table is None or run.exceptions is not None:
-            return False
-        return run.width == 1 and is_mostly_contiguous(run.table, self._block.width)
 
     def _total(self, terms: Terms) -> Value:
         return reduce(plus, [to_memory(self._block.values[node]) for node in terms])
@@ -123,22 +110,8 @@ class Stores:
         )
 
     def _column(self, run: Run) -> None:
-        block, view, table = self._block, self._views[run.buffer], run.table
-        assert table is not None
-        value = self._total(run.values[0])
-        start = block.entry(table, 0) + run.offset
-        is_awkward = (block.skip > 0) | _overhangs(view, start, block.width)
-        if block.stride(table) != 1:
-            is_awkward |= block.has_jump(block.vector(table))
-
-        def by_lane() -> None:
-            block.code.call(
-                f"put_column_{value.scalar}", *view, run.exclusive, block.copy(block.vector(table)),
-                run.offset, block.copy(value), block.skip, block.width,
-            )  # fmt: skip
-
-        pointer = view.pointer.at(start, value.scalar)
-        block.code.rarely(is_awkward, by_lane, lambda: _put(pointer, value, run.exclusive))
+        columns = [self._total(terms) for terms in run.values]
+        write_columns(self._block, self._views[run.buffer], run, columns)
 
     def _row(self, run: Run, lane: Value) -> None:
         block, view, scalar = self._block, self._views[run.buffer], stored(run.buffer.dtype)
@@ -155,8 +128,7 @@ class Stores:
         def whole() -> None:
             for first, count, offset in parts:
                 row = tile.at(rows[count], scalar).at(offset, scalar)
-                pointer = view.pointer.at(start, scalar).at(first, scalar)
-                _put(pointer, row.load(scalar, count), run.exclusive)
+                view.put(start, first, row.load(scalar, count), run.exclusive)
 
         def by_entry() -> None:
             columns = [n for _, count, at in parts for k in range(count) for n in (at + k, count)]
@@ -167,7 +139,7 @@ class Stores:
             )  # fmt: skip
 
         if self._windowed or isinstance(index, Value) or not _is_inside(index, run):
-            block.code.rarely(_overhangs(view, start, run.width), by_entry, whole)
+            block.code.rarely(view.overhangs(start, run.width), by_entry, whole)
         else:
             whole()
 
@@ -177,14 +149,3 @@ def _is_inside(table: np.ndarray, run: Run) -> bool:
         -run.offset <= int(table.min())
         and int(table.max()) + run.offset + run.width <= run.buffer.size
     )
-
-
-def _overhangs(view: View, start: Value, count: int) -> Value:
-    """One unsigned comparison tests both ends."""
-    return (start - view.low).compare(
-        "uge", (view.high - view.low - (count - 1)).intrinsic("smax", 0)
-    )
-
-
-def _put(pointer: Value, value: Value, exclusive: bool) -> None:
-    pointer.store(value if exclusive else plus(pointer.load(value.scalar, value.width), value))

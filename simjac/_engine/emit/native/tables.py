@@ -41,6 +41,17 @@ def stride_of(table: np.ndarray) -> int | None:
     return stride if (np.subtract(table[1:], table[:-1], dtype=np.int64) == stride).all() else None
 
 
-def is_mostly_contiguous(table: np.ndarray, width: int) -> bool:
-    """Whether few vectors of this width would hold a jump, as on a periodic grid."""
-    return 4 * width * int(np.count_nonzero(table[1:] - table[:-1] != 1)) <= len(table)
+def usual_step(table: np.ndarray, width: int) -> int | None:
+    """1 if most vectors of this width hold consecutive indices, as on a periodic grid; 0 if most
+    hold one index, as in a sum over a long axis; and otherwise None."""
+    vectors = table[: len(table) // width * width].reshape(-1, width)
+    for step in (1, 0):
+        if 4 * np.count_nonzero(vectors[:, -1] - vectors[:, 0] != step * (width - 1)) <= len(
+            vectors
+        ):
+            is_regular = (vectors - vectors[:, :1] == step * np.arange(width, dtype=np.int32)).all(
+                1
+            )
+            if 4 * np.count_nonzero(~is_regular) <= len(vectors):
+                return step
+    return None
