@@ -97,7 +97,9 @@ def _generalised(a: Array, b: Array) -> tuple[Spectrum, Array]:
     root = jnp.sqrt(weights)[..., None]
     length = jnp.sum((root * jnp.abs(v)) ** 2, axis=-2)
     size = largest(jnp.abs(a) / root / adjoint(root))[..., 0]
-    return Spectrum(w, v, jnp.maximum(_norm(w), length * (jnp.abs(w) / 2 + size / 2))), indefinite
+    return Spectrum(
+        w, v, jnp.maximum(spectral_norm(w), length * (jnp.abs(w) / 2 + size / 2))
+    ), indefinite
 
 
 def settle_basis(

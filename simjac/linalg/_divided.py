@@ -32,10 +32,15 @@ def sort_indices(indices: Sequence[Array]) -> list[Array]:
     return ordered
 
 
+def _quotient(rise: Array, width: Array) -> Array:
+    """Unused where the width is zero, but `jax_debug_nans` would still stop at a NaN."""
+    return rise / jnp.where(width == 0, 1, width)
+
+
 def _moments(nodes: Sequence[Array]) -> list[Array | float]:
     """The means of s ** p over the simplex of the ascending nodes, scaled to fill [-1, 1]."""
     width = nodes[-1] - nodes[0]
-    inner = [2 * (x - nodes[0]) / jnp.where(width > 0, width, 1) - 1 for x in nodes[1:-1]]
+    inner = [2 * _quotient(x - nodes[0], width) - 1 for x in nodes[1:-1]]
     sums: list[Array | float] = [1.0, 0.0, 1.0, 0.0, 1.0]  # complete symmetric sums of -1 and 1
     for s in inner:
         for p in range(1, len(sums)):
@@ -83,7 +88,7 @@ def _at_fixed_parameters(
             noise = tolerance.slack * size + jnp.minimum(16 * tolerance.noise, size / 8)
             consistent = jnp.abs(fine * width - (right - left)) <= noise
             use_quadrature = (width == 0) | (converged & consistent & jnp.isfinite(fine))
-            table.append(jnp.where(use_quadrature, fine, (right - left) / width))
+            table.append(jnp.where(use_quadrature, fine, _quotient(right - left, width)))
     return table[0]
 
 
@@ -111,7 +116,9 @@ def indicator_differences(w: Array, start: int, stop: int, indices: Sequence[Arr
     table = [(side == 1).astype(w.dtype) for side in sides]
     for k in range(1, len(indices)):
         table = [
-            jnp.where(sides[i] == sides[i + k], 0, (right - left) / (w[indices[i + k]] - w[first]))
+            jnp.where(
+                sides[i] == sides[i + k], 0, _quotient(right - left, w[indices[i + k]] - w[first])
+            )
             for i, (first, left, right) in enumerate(zip(indices, table, table[1:]))
         ]
     return table[0]

@@ -55,7 +55,8 @@ _BACKWARD = (
 
 # Cotangents of close eigenvalues may differ by this many times their relative gap: it allows for
 # the curvature of f in a sum of f(w).
-_CURVATURE = 64
+_CURVATURE = 16
+_STEEP = 1e4
 
 
 class _Use(NamedTuple):
@@ -121,17 +122,23 @@ def _vet_cotangents(
     pull = _both(lengths[..., :, None] * column_norms(turn_bar / lengths[..., :, None]))
     weight = _both(jnp.broadcast_to(jnp.abs(w_bar)[..., None, :], gap.shape))
 
-    own_gap = gap / jnp.maximum(pair_scale(jnp.abs(w)), jnp.finfo(w.dtype).tiny)
-    allowed = jnp.minimum(_CURVATURE * own_gap, tolerance.error) * weight
-    agree = jnp.abs(gaps(w_bar)) <= allowed + 2 * tolerance.noise * largest(weight)
+    def agree(curvature: float, most: float) -> Array:
+        """Whether the two eigenvalues have the cotangents that a sum of f(w) would give them."""
+        own_gap = gap / jnp.maximum(pair_scale(jnp.abs(w)), jnp.finfo(w.dtype).tiny)
+        overall = jnp.minimum(_CURVATURE * gap / pair_scale(scale), most) + 2 * tolerance.noise
+        allowed = jnp.minimum(curvature * own_gap, most) * weight + overall * largest(weight)
+        return jnp.abs(gaps(w_bar)) <= allowed
 
     near = closeness > 1 / tolerance.near
     crowded = jnp.any(near | repeated, axis=-2, keepdims=True) & on_diagonal(w.shape[-1])
-    dropped = (near | crowded) & agree & (rotation <= 2 * tolerance.noise * pull)
+    dropped = (near | crowded) & agree(_CURVATURE, tolerance.error)
+    dropped &= rotation <= 2 * tolerance.noise * pull
     cleaned = jnp.where(dropped, hermitian_part(turn_bar), turn_bar)
 
     floor = tolerance.noise * largest(pull + weight * pair_scale(jnp.abs(w)))
-    invariant = agree & (rotation <= tolerance.slack * pull + floor)
+    # If the loss reads the vectors too, a small disagreement can be the only sign of v f(w) v^H.
+    strictly, loosely = agree(_CURVATURE, tolerance.slack), agree(_STEEP, tolerance.error)
+    invariant = (strictly | (loosely & (pull == 0))) & (rotation <= tolerance.slack * pull + floor)
     in_cluster = cluster & jnp.any(repeated, axis=-2, keepdims=True)
     refused = in_cluster & ~invariant
 

@@ -25,6 +25,7 @@ def _rotate(a: Entries, v: Entries, n: int, p: int, q: int, per_unit: Array) -> 
     opposite, adjacent = jnp.where(half_gap < 0, -coupling, coupling), jnp.abs(half_gap) + radius
     per_length = 1 / jnp.sqrt(adjacent**2 + coupling**2)
     c, s = jnp.where(turns, adjacent * per_length, 1), jnp.where(turns, opposite * per_length, 0)
+    c -= c * ((c - 1) * (c + 1) + s * s) / 2  # or small turns would change the vectors' lengths
     t = jnp.where(turns, s * (2 * radius * per_length), 0)
     a[p, p], a[q, q] = a[p, p] - t * a[p, q], a[q, q] + t * a[p, q]
     a[p, q] = jnp.zeros_like(t)
