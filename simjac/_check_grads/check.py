@@ -20,6 +20,14 @@ def _weighted(f: Callable[[Arrays], Arrays]) -> Callable[[Arrays, Arrays], jax.A
     return lambda x, weights: sum((jnp.vdot(w, y) for w, y in zip(weights, f(x))), jnp.asarray(0))
 
 
+def _scales(x: jax.Array) -> np.ndarray:
+    """How far to move each entry: by the mean size, or less if small, as it may be near a pole."""
+    sizes = np.abs(np.asarray(x, np.float64))
+    with np.errstate(invalid="ignore"):  # a point that is not finite is refused later
+        mean = sizes.mean() or 1.0
+        return mean * np.where(sizes == 0, 1, np.sqrt(np.clip(sizes / mean, 1e-4, 1)))
+
+
 def _is_unavailable(error: Exception) -> bool:
     """Whether JAX says that a mode cannot be used: forward on custom_vjp, reverse on while."""
     return "forward-mode autodiff" in str(error) or "Reverse-mode differentiation" in str(error)
@@ -36,7 +44,7 @@ class _Check:
         self.groups = np.repeat(np.arange(len(self.values)), [y.size for y in self.values])
         self.eps = max(float(jnp.finfo(a.dtype).eps) for a in (*problem.point, *self.values))
         self.rtol = self.eps**0.5 if rtol is None else rtol
-        self.scales = [float(np.mean(np.abs(flat([x])))) or 1.0 for x in problem.point]
+        self.scales = [_scales(x) for x in problem.point]
 
     def fail(self, where: str, reason: str) -> NoReturn:
         raise AssertionError(f"Derivative of order {self.order} of {where}: {reason}.")
@@ -95,7 +103,7 @@ class _Check:
             self.fail(
                 f"{self.output_name(int(nonlinear.argmax()))} in {together}",
                 "the derivative does not exist: there is a slope along every line, but the slopes "
-                "do not add up as those of a linear map do",
+                "do not add up linearly, as when eigenvalues tie or an eigenvector flips its sign",
             )
         return found
 

@@ -67,10 +67,9 @@ def _noise(changes: np.ndarray, size: np.ndarray) -> np.ndarray:
     return np.maximum(at_foot, np.where(coarse < 1e-6 * size, coarse, 0))
 
 
-def _only_rounding(changes: np.ndarray, eps: float) -> np.ndarray:
-    """Outputs that move by a few whole units in the last place of terms that have cancelled."""
-    units = changes[: 2 * _FOOT] / eps
-    return np.all((np.abs(units) < 100) & (units * 256 % 1 == 0), axis=0)
+def _only_rounding(size: np.ndarray, eps: float) -> np.ndarray:
+    """Outputs that are no more than what is left when terms of order one cancel."""
+    return (eps / 20 < size) & (size < 100 * eps)
 
 
 def _singularity(changes: np.ndarray, size: np.ndarray, eps: float) -> Defect | None:
@@ -84,8 +83,8 @@ def _singularity(changes: np.ndarray, size: np.ndarray, eps: float) -> Defect | 
         )
     exponents = np.log(foot[1:] / foot[:-1]) / np.log(RATIO)
     exponent, spread = exponents.mean(axis=0), np.ptp(exponents, axis=0)
-    singular = (np.abs(foot[0]) > 300 * eps * size) & (spread < 0.1 * (1 - exponent))
-    singular &= ~_only_rounding(changes, eps)
+    singular = (np.abs(foot[0]) > 300 * eps * size) & (spread < 0.25 * (1 - exponent))
+    singular &= ~_only_rounding(size, eps)
     if (jumps := singular & (exponent < 0.05)).any():
         i = int(jumps.argmax())
         return Defect(i, f"the function has a jump: the smallest step moves it by {foot[0, i]:.3g}")
@@ -131,7 +130,7 @@ def _read_ladder(
     if defect := _singularity(ahead, size, eps) or _singularity(behind, size, eps):
         return defect
     noise = np.maximum(_noise(ahead, size), _noise(behind, size))
-    if (erratic := (noise > 0.02 * size) & ~_only_rounding(ahead, eps)).any():
+    if (erratic := (noise > 0.02 * size) & ~_only_rounding(size, eps)).any():
         i = int(erratic.argmax())
         return Defect(
             i,
@@ -139,6 +138,7 @@ def _read_ladder(
             f"{noise[i]:.1g}, as when an eigenvector flips its sign",
         )
 
+    noise = np.where(size == 0, eps, noise)  # terms that cancel exactly here may not in a rule
     h = steps[:, None]
     blur = (noise + eps * np.abs(sides).max(axis=0)) / h
     right, left = _limit(ahead / h, 2 * blur, (1, 2)), _limit(-behind / h, 2 * blur, (1, 2))

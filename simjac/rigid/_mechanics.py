@@ -54,8 +54,8 @@ def force_and_torque(
     """The force on each body and the torque about its center, both `(n, 3)` in the space frame.
 
     Args:
-        energy: `energy(body, *args, **kwargs)` is a scalar. Pass the same function object each
-            time: it is planned once for each set of shapes.
+        energy: `energy(body, *args, **kwargs)` is a scalar. Each call traces it, but it is
+            planned and compiled only once for each set of shapes and constants.
         body: simjac's or jax-md's; `energy` gets the same kind.
         backend: as in `sj.grad`.
     """

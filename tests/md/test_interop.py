@@ -106,6 +106,19 @@ def test_their_integrator_and_neighbour_list_run_on_our_forces():
     assert_allclose(found, expected, atol=1e-12)
 
 
+def test_their_space_list_and_integrator_run_on_our_energy():
+    lists, theirs = energy.soft_sphere_neighbor_list(DISPLACEMENT, BOX)
+    ours = lambda x, neighbor: sj.energies.soft_spheres(
+        x, neighbor=neighbor, displacement=DISPLACEMENT
+    )
+    start = (BODY.center + 2.5) % BOX  # across the boundary
+    found, expected = (
+        jax.jit(lambda n, f=f: run(f, start, 1.0, neighbor=n))(lists.allocate(start))
+        for f in (ours, theirs)
+    )
+    assert_allclose(found, expected, atol=1e-12)
+
+
 def test_hessian_of_their_rigid_energy_is_reverse_over_reverse(union):
     _, f = both_energies(union)
     body = sj.md.to_jax_md(BODY)

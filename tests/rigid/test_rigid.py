@@ -67,18 +67,21 @@ def test_force_and_torque_sum_the_forces_on_the_sites(norm):
     assert_allclose(torque, np.cross(arms, on_sites).sum(axis=1), atol=1e-13)
 
 
-def test_force_and_torque_plans_once_for_an_energy():
-    traces = []
+def test_force_and_torque_compiles_once_and_sees_a_changed_closure(caplog):
+    stiffness = 1.0
+    energy = lambda body: stiffness * jnp.sum(transform(body, POINTS) ** 2)
 
-    def energy(body):
-        traces.append(None)
-        return jnp.sum(transform(body, POINTS) ** 2)
+    def compiles(body):
+        caplog.clear()
+        with jax.log_compiles():
+            force, _ = force_and_torque(energy, body)
+        assert_allclose(force, -2 * stiffness * transform(body, POINTS).sum(axis=1))
+        return "Compiling" in caplog.text
 
-    force_and_torque(energy, BODY)
-    planned = len(traces)
-    force, _ = force_and_torque(energy, BODY._replace(center=BODY.center + 1))
-    assert len(traces) == planned
-    assert_allclose(force, -2 * (sites_of(POINTS) + 1).sum(axis=1))
+    assert compiles(BODY)
+    assert not compiles(BODY._replace(center=BODY.center + 1))
+    stiffness = 3.0
+    compiles(BODY)
 
 
 @pytest.mark.parametrize("dimension", [2, 3])
