@@ -218,7 +218,7 @@ class Derivative:
         mode = modes[self._request.kind](both, self._of_argnums(self._argnums), has_aux=True)
         derivative, (value, aux) = mode(*args)
         warnings.warn(
-            "The function needs the values of its arguments, as in a Python `if`, so simjac left it "
+            "The function needs the values of its arguments, as in a Python `if`, so it was left "
             "to JAX's own slower derivative. Use jnp.where or jax.lax.cond to have it compiled.",
             stacklevel=4,
         )

@@ -1,6 +1,7 @@
 """A planned derivative as one JAX primitive, which composes with every transformation."""
 
 import functools
+import threading
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -49,6 +50,7 @@ class Executable:
         self.steps = schedule.schedule(self.planned.program, self._buffers, keep_rules=False)
         self.flops = sum(map(schedule.flops, self.steps))
         self._native: list[schedule.Step] = []
+        self._lock = threading.Lock()  # scheduling adds nodes to the program
         self.backend = "xla"
         if _runs_natively(request.backend):
             self._native = [step for step in self.steps if self._is_worth_compiling(step)]
@@ -132,7 +134,8 @@ class Executable:
         real = not any(values.is_complex(result.aval) for result in planned.results)
         if small and real and planned.program.exact and not (opaque or planned.eliminator.masks):
             return jax.jit(self._by_jax)
-        steps = schedule.schedule(planned.program, self._buffers, keep_rules=True)
+        with self._lock:
+            steps = schedule.schedule(planned.program, self._buffers, keep_rules=True)
         return jax.jit(lambda *args: self._run(steps, {}, args))
 
     @functools.cached_property

@@ -12,7 +12,7 @@ class TooLargeError(MemoryError, ValueError):
 
 
 def resolve(memory_limit: float | None) -> float:
-    given = os.environ.get("SIMJAC_MEMORY_LIMIT", DEFAULT_BYTES)
+    given: str | float = os.environ.get("SIMJAC_MEMORY_LIMIT", DEFAULT_BYTES)
     given = given if memory_limit is None else memory_limit
     try:
         limit = float(given)

@@ -162,7 +162,9 @@ class Planner:
 
     def _sparse(self, matrix: assembly.Matrix, leaves: Sequence[Any]) -> None:
         dtype = jnp.result_type(*[leaf.dtype for leaf in leaves] or [float])
-        data, constant, traced = assembly.sparse(self._storage, matrix, values.lane_dtype(dtype))
+        data, constant, traced = assembly.sparse(
+            self._storage, matrix, values.lane_dtype(dtype) or dtype
+        )
         count = data.size if data else 0
         self.nnz += count
         self.patterns.append(Pattern(matrix.shape, constant, traced is not None))

@@ -43,7 +43,7 @@ def _indices(rng, length, count, zero):
 
 def _fitted(rng, b, shape):
     """Something made of `b` that broadcasts to `shape`."""
-    return jnp.resize(b, [n if rng.random() < 0.75 else 1 for n in shape])
+    return jnp.resize(b, tuple(n if rng.random() < 0.75 else 1 for n in shape))
 
 
 def _step(rng, a, b, zero):
@@ -66,7 +66,12 @@ def _step(rng, a, b, zero):
         lambda: jnp.tensordot(a, jnp.resize(b, (n, pick(LENGTHS))), (0, 0)) / n,
         lambda: a[..., None] * jnp.resize(b, pick(LENGTHS)),
         *[lambda: a.at[_indices(rng, n, count, zero)].get(mode=mode, fill_value=0.5)] * 2,
-        *[lambda: a.at[_indices(rng, n, count, zero)].add(jnp.resize(b, (count, *a.shape[1:])), mode=mode)] * 2,
+        *[
+            lambda: a.at[_indices(rng, n, count, zero)].add(
+                jnp.resize(b, (count, *a.shape[1:])), mode=mode
+            )
+        ]
+        * 2,
         lambda: a.at[_indices(rng, n, 1, zero)].set(jnp.resize(b, a.shape[1:])),
         lambda: a.at[::2].add(jnp.resize(b, a[::2].shape)),
         lambda: lax.dynamic_slice_in_dim(a, _indices(rng, n, 1, zero)[0], (n + 1) // 2),

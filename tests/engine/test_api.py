@@ -22,7 +22,10 @@ BACKENDS = ("native", "xla")
 
 def fields(tree, y, scale=1.0):
     matrix, number = tree["b"]
-    return {"u": scale * jnp.sin(tree["a"]) * number, "v": [matrix @ y**2, jnp.sum(tree["a"] * y[0])]}
+    return {
+        "u": scale * jnp.sin(tree["a"]) * number,
+        "v": [matrix @ y**2, jnp.sum(tree["a"] * y[0])],
+    }
 
 
 def energy(tree, y):
@@ -84,7 +87,9 @@ def test_aux_and_values():
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("dtype, tolerance", [("float32", 1e-5), ("bfloat16", 3e-2), ("float16", 4e-3)])
+@pytest.mark.parametrize(
+    "dtype, tolerance", [("float32", 1e-5), ("bfloat16", 3e-2), ("float16", 4e-3)]
+)
 def test_types_are_kept(dtype, tolerance, backend):
     f = lambda x: jnp.sum(jnp.exp(x[1:] * x[:-1]))
     x = jnp.linspace(0.1, 1, 9).astype(dtype)
@@ -137,7 +142,9 @@ def test_python_control_flow_falls_back_to_jax_with_a_warning():
 def test_empty_constant_and_unused(backend):
     f = lambda x, unused, empty: (jnp.ones(2), x[:0], jnp.concatenate([empty, x]), jnp.sum(empty))
     args = Y, Y, jnp.zeros(0)
-    assert_same_tree(sj.jacobian(f, (0, 1, 2), backend=backend)(*args), jax.jacrev(f, (0, 1, 2))(*args))
+    assert_same_tree(
+        sj.jacobian(f, (0, 1, 2), backend=backend)(*args), jax.jacrev(f, (0, 1, 2))(*args)
+    )
     found = sj.jacobian(f, (0, 1, 2), sparse=True, backend=backend)(*args)
     assert [(m.shape, m.nse) for m in found] == [((5, 2), 2), ((5, 2), 0), ((5, 0), 0)]
     assert_close(sj.grad(lambda x: 3.0, backend=backend)(Y), np.zeros(2))

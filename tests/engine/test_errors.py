@@ -74,7 +74,10 @@ def test_a_huge_dense_result_is_refused():
         (jnp.cumsum, "jacobian"),
         (lambda x: jnp.sum(x**2) ** 2, "hessian"),
         (lambda x: jnp.sum(jnp.sin(x[:, None] * x)), "grad"),
-        (lambda x: (x.reshape(10, -1) / jnp.sum(x.reshape(10, -1) ** 2, 1, keepdims=True)), "jacobian"),
+        (
+            lambda x: x.reshape(10, -1) / jnp.sum(x.reshape(10, -1) ** 2, 1, keepdims=True),
+            "jacobian",
+        ),
     ],
 )
 def test_fill_in_is_refused(f, derivative):

@@ -54,3 +54,14 @@ def test_an_ordinary_zero_does_not_hide_an_infinity(order, backend):
     f = lambda x: jnp.where(x[:4] > -5, pool(jnp.sqrt(jnp.where(x > -5, x, 1.0))), 0.0) ** 2
     assert np.isnan(sj.jacobian(f, order=order, backend=backend)(X)[0, 0])
     assert np.isnan(sj.grad(lambda x: -f(x)[0], order=order, backend=backend)(X)[0])
+
+
+@pytest.mark.parametrize("order", ["forward", "reverse"])
+def test_a_masked_element_of_an_opaque_batch(order):
+    x = jnp.array([[[2.0, 1], [1, 3]], [[-1, 0], [0, -1]], [[4, 1], [1, 2]]])
+    f = lambda x: jnp.where(x[:, :1, :1] > 0, jnp.linalg.cholesky(x), 0.0).sum((1, 2))
+    total = lambda x: jnp.sum(f(x) ** 2)
+    assert np.isnan(jax.grad(total)(x)).any()
+    assert_close(sj.jacobian(f, order=order)(x), jax.jacfwd(f)(x))
+    assert_close(sj.grad(total, order=order)(x), jax.jacfwd(total)(x))
+    assert_close(sj.hessian(total, order=order)(x), jax.jacfwd(jax.jacfwd(total))(x))

@@ -14,7 +14,11 @@ def check(seed):
     f, x = random_program(seed)
     energy = lambda x, zero: jnp.sum(jnp.sin(f(x, zero)))
     zero = np.zeros((), int)
-    modes = lambda *args: (jax.jacfwd(f)(*args), jax.grad(energy)(*args), jax.hessian(energy)(*args))
+    modes = lambda *args: (
+        jax.jacfwd(f)(*args),
+        jax.grad(energy)(*args),
+        jax.hessian(energy)(*args),
+    )
     jacobian, gradient, hessian = jax.jit(modes)(x, zero)
     shuffled = np.random.default_rng(seed).permutation(sj.explain(f, x, zero).vertices)
     for i, order in enumerate(["auto", "forward", "reverse", "markowitz", "least_fill", shuffled]):

@@ -54,7 +54,9 @@ def test_an_unsymmetric_rule_gives_an_unsymmetric_hessian():
 
 
 def test_elementals_broadcast_and_fuse():
-    f, plain = (lambda x, op=op: op(x[:, None], x[0]) for op in (scale, lambda v, k: v * k[:, None]))
+    f, plain = (
+        lambda x, op=op: op(x[:, None], x[0]) for op in (scale, lambda v, k: v * k[:, None])
+    )
     assert_close(summed(sj.jacobian(f, sparse=True)(X)), jax.jacfwd(plain)(X).reshape(36, 12))
     assert_close(jax.vmap(scale, (0, None))(X, 2.0), 2 * X)
     assert "kernels        1\n" in str(sj.explain(f, X))

@@ -145,7 +145,9 @@ def test_a_deep_graph():
 
 def test_edge_products_of_a_chain_that_fans_out():
     f = lambda x: jnp.stack([g(jnp.exp(jnp.sin(x[0] * x[1]))) for g in (jnp.sin, jnp.cos, jnp.tan)])
-    counts = [sj.explain(f, jnp.ones(2), order=o).edge_products for o in ("forward", "reverse", "auto")]
+    counts = [
+        sj.explain(f, jnp.ones(2), order=o).edge_products for o in ("forward", "reverse", "auto")
+    ]
     # Two inputs, two links and three outputs: 2 (2 + 3), 3 (2 + 2), and 1 + 2 + 2 * 3.
     assert counts == [10, 12, 9]
 

@@ -50,7 +50,7 @@ class Algebra:
             if node.op == "mul" and node.args[0].op == "const":
                 node, scale = node.args[1], scale * float(node.args[0].data)
             if node.op == "const":
-                node, scale = None, scale * float(node.data)
+                scale, node = scale * float(node.data), None
         return Label(scale, node, mask) if scale else None
 
     def multiply(self, a: Label, b: Label) -> Label | None:

@@ -16,7 +16,7 @@ class Store(NamedTuple):
     """
 
     buffer: Buffer
-    index: Node
+    index: Node  # type: ignore[assignment]
     offset: int
     value: Node
 

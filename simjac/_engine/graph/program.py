@@ -1,5 +1,6 @@
 """A program: buffers, and the stages that produce them."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from simjac._engine.graph.nodes import Buffer, Node
 class Term(NamedTuple):
     """Adds `value` at `index + offset` in each lane. An index is in range, or negative for none."""
 
-    index: Node
+    index: Node  # type: ignore[assignment]
     offset: int
     value: Node
     lanes: int
@@ -38,11 +39,22 @@ class Layout(NamedTuple):
     shape: tuple[int, ...]
     batch_axes: tuple[int, ...]
 
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        return tuple(self.shape[axis] for axis in self.batch_axes)
+
     def by_batch(self) -> np.ndarray:
         """Flat positions, one row for each batch element."""
-        flat = np.arange(int(np.prod(self.shape)), dtype=np.int32).reshape(self.shape)
+        flat = np.arange(math.prod(self.shape), dtype=np.int32).reshape(self.shape)
         moved = np.moveaxis(flat, self.batch_axes, range(len(self.batch_axes)))
-        return moved.reshape(int(np.prod([self.shape[a] for a in self.batch_axes])), -1)
+        return moved.reshape(math.prod(self.batch_shape), -1)
+
+    def elements(self) -> np.ndarray:
+        """The batch element of each flat position."""
+        rows = self.by_batch()
+        found = np.empty(rows.size, np.int32)
+        found[rows] = np.arange(len(rows))[:, None]
+        return found
 
 
 @dataclass(eq=False)
@@ -99,16 +111,20 @@ class Program:
     # Insertion-ordered sets, for `explain`.
     rules: dict[str, None] = field(default_factory=dict)
     fallbacks: dict[tuple[str, str], None] = field(default_factory=dict)
+    _sums: dict[Any, Buffer] = field(default_factory=dict)
 
     def add_sum(
         self, size: int, dtype: Any, terms: Iterable[Term], fill: float = 0.0, apart: bool = False
     ) -> Buffer:
-        """A constant, if the terms are, and it is not mostly fill."""
+        """Equal sums share a buffer. It is a constant if the terms are, unless mostly fill."""
         terms = list(terms)
         known = all(term.index.is_static and term.value.is_static for term in terms)
         if known and size <= 4 * sum(term.lanes for term in terms):
             return constant_buffer(_add_up(np.full(size + 1, fill).astype(dtype), terms))
-        output = Buffer(
+        key = (size, np.dtype(dtype), np.signbit(fill), apart, *(term[:4] for term in terms))
+        if key in self._sums:
+            return self._sums[key]
+        output = self._sums[key] = Buffer(
             size,
             np.dtype(dtype),
             active=any(term.value.active for term in terms),

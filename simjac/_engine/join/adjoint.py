@@ -3,6 +3,7 @@
 The result is more stages of the same program, so a Hessian is just the Jacobian of those.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -19,7 +20,7 @@ from simjac._engine.join.waves import by_lanes, waves
 class _Share(NamedTuple):
     """A term of an adjoint, whose value is still a label."""
 
-    index: Node
+    index: Node  # type: ignore[assignment]
     offset: int
     label: Label
     lanes: int
@@ -105,9 +106,21 @@ class Adjoints:
         about = Linearisation(call, call.differentiated_inputs(), kept)
         if not kept or not about.moving:
             return
-        adjoints = [self.buffer(call.outputs[i]) for i in kept]
-        for i, pulled in zip(about.moving, calls.pullback(self._program, about, adjoints)):
-            label = self._algebra.of(self._program.whole(pulled))
-            assert label is not None
-            share = _Share(self._program.nodes.iota(pulled.size), 0, label, pulled.size)
-            self._shares.setdefault(call.inputs[i], []).append(share)
+        program, outputs = self._program, [call.outputs[i] for i in kept]
+        pulled = calls.pullback(program, about, [self.buffer(buffer) for buffer in outputs])
+        for i, buffer, mask in zip(about.moving, pulled, self._reached(about, outputs)):
+            if label := self._algebra.of(program.whole(buffer), mask=mask):
+                share = _Share(program.nodes.iota(buffer.size), 0, label, buffer.size)
+                self._shares.setdefault(call.inputs[i], []).append(share)
+
+    def _reached(self, about: Linearisation, outputs: Sequence[Buffer]) -> list[Node | None]:
+        """For each moving input, a mask of the batch elements whose results were not all masked."""
+        if not all(share.label.mask for buffer in outputs for share in self._shares[buffer]):
+            return [None] * len(about.moving)
+        program, (moving, kept) = self._program, calls.layouts(about)
+        marks = [
+            calls.unmasked(program, self._stored(buffer)[0], layout.elements())
+            for buffer, layout in zip(outputs, kept)
+        ]
+        live = program.add_sum(math.prod(kept[0].batch_shape), bool, marks)
+        return [program.nodes.load(live, *program.nodes.positions(m.elements())) for m in moving]

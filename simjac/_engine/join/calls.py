@@ -5,9 +5,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from simjac._engine.graph.nodes import Buffer
-from simjac._engine.graph.program import Call, Layout, Linearisation, Program
+from simjac._engine.graph.program import Call, Layout, Linearisation, Program, Term
 from simjac._engine.trace import differentials
 
 
@@ -45,10 +46,20 @@ def directions(about: Linearisation) -> tuple[bool, bool]:
 
 
 def layouts(about: Linearisation) -> tuple[list[Layout], list[Layout]]:
-    """Those of the moving inputs, and of the kept outputs."""
+    """Those of the moving inputs, and of the kept outputs, all with one batch shape."""
     assert about.call.layouts is not None
     found, start = about.call.layouts(), len(about.call.inputs)
-    return [found[i] for i in about.moving], [found[start + i] for i in about.kept]
+    ends = [found[i] for i in about.moving] + [found[start + i] for i in about.kept]
+    if len({layout.batch_shape for layout in ends}) > 1:
+        ends = [Layout(layout.shape, ()) for layout in ends]
+    return ends[: len(about.moving)], ends[len(about.moving) :]
+
+
+def unmasked(program: Program, buffer: Buffer, owners: np.ndarray) -> Term:
+    """Marks the owner of each entry of `buffer` that is not masked."""
+    nodes = program.nodes
+    alive = nodes.apply("not", nodes.apply("is_masked", program.whole(buffer)))
+    return Term(*nodes.positions(owners), alive, buffer.size)
 
 
 def pullback(program: Program, about: Linearisation, adjoints: Sequence[Buffer]) -> list[Buffer]:

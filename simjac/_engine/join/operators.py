@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from simjac._engine.graph.nodes import INDEX, Buffer
-from simjac._engine.graph.program import Call, Layout, Linearisation
+from simjac._engine.graph.program import Call, Linearisation
 from simjac._engine.join import calls, dense
 from simjac._engine.join.matrix import Dense, Entry, Matrix, add, collect, identity
 from simjac._engine.join.products import multiply
@@ -21,10 +21,6 @@ from simjac._engine.join.storage import Storage
 from simjac._engine.trace import differentials
 
 _MAX_UNROLLED_CORE = 32
-
-
-def _batch_size(layout: Layout) -> int:
-    return math.prod(layout.shape[axis] for axis in layout.batch_axes)
 
 
 class Operator:
@@ -38,8 +34,7 @@ class Operator:
         )
         self.sources, self.targets = ends[::-1] if reverse else ends
         inputs, outputs = calls.layouts(about)
-        sizes = {_batch_size(layout) for layout in inputs + outputs}
-        self._batch = sizes.pop() if len(sizes) == 1 else 1
+        self._batch = math.prod(inputs[0].batch_shape)
         self._layouts = (outputs, inputs) if reverse else (inputs, outputs)
 
     def _core(self, buffers: Sequence[Buffer]) -> int:
@@ -48,7 +43,7 @@ class Operator:
     def _apply(
         self, seeds: Sequence[Buffer | None], slots: int, views: Sequence[Any]
     ) -> list[Buffer]:
-        """`views` make (slots, size) arrays of the seeds; the results are flat arrays like those."""
+        """`views` make (slots, size) arrays of the seeds; the results are like those, flat."""
         about, dtype = self._about, self._storage.algebra.dtype
         known = calls.coefficients(about.call)
         for buffer in (*self.sources, *self.targets):
@@ -105,18 +100,31 @@ class Operator:
         ]
 
     def _touches(self, matrices: Sequence[Matrix]) -> tuple[np.ndarray, list[np.ndarray | None]]:
-        """The sorted keys of the (batch element, column) pairs, and the key of each stored entry."""
+        """The sorted keys of the (batch element, column) pairs, and each stored entry's key."""
         keys: list[np.ndarray | None] = []
         for matrix, layout in zip(matrices, self._layouts[0]):
             stored = self._storage.static(matrix)
             if stored is None:
                 keys.append(None)
                 continue
-            element = np.empty(matrix.shape[0], np.int64)
-            element[layout.by_batch()] = np.arange(self._batch)[:, None]
+            element = layout.elements().astype(np.int64)
             row, column, _ = stored.tiles(1, 1)
             keys.append(element[row] * matrix.shape[1] + column)
         return np.unique(np.concatenate([own for own in keys if own is not None])), keys
+
+    def _unmasked_pairs(
+        self, matrices: Sequence[Matrix], pairs: np.ndarray, keys: Sequence[np.ndarray | None]
+    ) -> Buffer | None:
+        """Which pairs have an entry that is not masked; the call may give the others NaN."""
+        program, terms = self._storage.program, []
+        for matrix, own in zip(matrices, keys):
+            if (stored := self._storage.static(matrix)) is not None and own is not None:
+                if not stored.masked:
+                    return None
+                pair = np.empty(len(own), INDEX)
+                pair[stored.tiles(1, 1)[2]] = np.searchsorted(pairs, own)
+                terms.append(calls.unmasked(program, stored.buffer, pair))
+        return program.add_sum(len(pairs), bool, terms)
 
     def _on_shared_columns(self, matrices: Sequence[Matrix], most: float) -> list[Matrix] | None:
         """None if that takes more than `most` applications."""
@@ -127,7 +135,8 @@ class Operator:
         slots = int(slot.max()) + 1
         if slots > most:
             return None
-        seeds, views = [], []
+        seeds: list[Buffer | None] = []
+        views: list[Any] = []
         for matrix, own in zip(matrices, keys):
             stored = storage.static(matrix)
             seeds.append(stored and stored.buffer)
@@ -139,7 +148,7 @@ class Operator:
             source = np.full((slots, matrix.shape[0]), len(at), INDEX)
             source[slot[np.searchsorted(pairs, own)], row] = at
             views.append(functools.partial(jnp.take, indices=source, mode="fill", fill_value=0))
-        results = []
+        results, live = [], self._unmasked_pairs(matrices, pairs, keys)
         for target, layout, buffer in zip(
             self.targets, self._layouts[1], self._apply(seeds, slots, views)
         ):
@@ -151,9 +160,10 @@ class Operator:
                 own = rows[:, cut].reshape(len(pairs), -1)
                 load = nodes.load(buffer, *nodes.positions(own + slot[:, None] * target.size))
                 across = nodes.positions(np.broadcast_to(column[:, None], own.shape))
-                label = storage.algebra.of(load)
-                assert label is not None
-                entries.append(Entry(own.size, *nodes.positions(own), *across, label))
+                pair = np.broadcast_to(np.arange(len(pairs))[:, None], own.shape)
+                mask = nodes.load(live, *nodes.positions(pair)) if live else None
+                if label := storage.algebra.of(load, mask=mask):
+                    entries.append(Entry(own.size, *nodes.positions(own), *across, label))
             results.append(collect(storage.algebra, (target.size, width), entries))
         return results
 

@@ -139,7 +139,9 @@ class Interpreter:
         if moving:
             self.program.exact &= exact
             try:
-                linearized = differentials.linearized(eqn, moving, rule and rule.differential)
+                linearized = differentials.linearized(
+                    eqn, moving, rule.differential if rule else None
+                )
             except differentials.NO_RULE:
                 if rule is not None:
                     raise

@@ -43,7 +43,8 @@ def _pad(x: Array, fill: Array, padding_config: Any) -> Array:
 
 def _slice(x: Array, p: dict[str, Any]) -> Array:
     strides = p["strides"] or [1] * x.ndim
-    return x[(*map(slice, p["start_indices"], p["limit_indices"], strides), ...)]
+    cuts: Any = (*map(slice, p["start_indices"], p["limit_indices"], strides), ...)
+    return x[cuts]
 
 
 def _reshape(x: Array, p: dict[str, Any]) -> Array:

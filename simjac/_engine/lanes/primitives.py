@@ -188,7 +188,8 @@ def _overwritten(s: Scalariser, eqn: Any, args: Sequence[Any], updates_at: int) 
         given[updates_at] = jnp.arange(updates.size, dtype=INDEX).reshape(updates.shape)
         if eqn.primitive.name != "scatter":
             return jaxprs.as_function(eqn)(*given)
-        return [lax.scatter(*given, eqn.params["dimension_numbers"], mode=eqn.params["mode"])]
+        dims, mode = eqn.params["dimension_numbers"], eqn.params["mode"]
+        return [lax.scatter(given[0], given[1], given[2], dims, mode=mode)]
 
     aval = jax.ShapeDtypeStruct(operand.shape, INDEX)
     (source,) = opaque.call(s, eqn, numbered, fun=winners, results=[aval])

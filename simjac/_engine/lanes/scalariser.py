@@ -155,7 +155,8 @@ class Scalariser:
             )
 
         def cut(array: np.ndarray, key: tuple[Any, ...]) -> np.ndarray:
-            return array[(*(slice(*bounds) for bounds in key), ...)]
+            cuts: Any = (*(slice(*bounds) for bounds in key), ...)
+            return array[cuts]
 
         keys = [(part(grid.serials, p), part(grid.lanes, p)) for p in np.ndindex(*across)]
         if any(axis not in unrolled for axis in grid.unrolled_axes):
@@ -178,7 +179,11 @@ class Scalariser:
         along = np.moveaxis(grid.lanes, axis, -1).reshape(-1, grid.lanes.shape[axis])[0]
         loads = [n for n in reachable(self.distinct(grid)) if n.op == "load" and n.active]
         under = reachable(load.args[0] for load in loads)
-        return any(np.ptp(n.data.take(along, mode="clip")) for n in under if n.op == "table" and n.dtype == INDEX)
+        return any(
+            np.ptp(n.data.take(along, mode="clip"))
+            for n in under
+            if n.op == "table" and n.dtype == INDEX
+        )
 
     def _choose_axes(
         self, grids: Sequence[Grid], extent: Sequence[int], forced: Sequence[int]

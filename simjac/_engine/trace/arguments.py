@@ -29,7 +29,7 @@ def _aval(leaf: Any) -> Any:
 
 
 class Arguments:
-    """The leaves of a call. `differentiated` has, for each of argnums, the numbers of its leaves."""
+    """The leaves of a call. `differentiated` numbers those of each of argnums."""
 
     def __init__(self, args: Sequence[Any], kwargs: dict[str, Any], argnums: Sequence[int]) -> None:
         if any(not -len(args) <= i < len(args) for i in argnums):
@@ -40,6 +40,7 @@ class Arguments:
         self.argnums = [i % len(args) for i in argnums]
         if len(set(self.argnums)) < len(argnums):
             raise ValueError(f"argnums={tuple(argnums)} names an argument twice; name each once.")
+        self.tree: Any
         self.leaves, self.tree = jax.tree.flatten((tuple(args), kwargs))
         self.trees = self.tree.children()[0].children()
         self.differentiated = [self._float_leaves(i, args[i]) for i in self.argnums]
@@ -122,7 +123,7 @@ def _trace(
     function, captured = jaxprs.with_tracers_as_operands(function)
     # A NumPy array that the function closes over may be changed in place later.
     consts = [np.array(c) if isinstance(c, np.ndarray) else c for c in function.consts]
-    return Traced(function._replace(consts=consts), captured, traced, *seen)
+    return Traced(jaxprs.Closed(function.jaxpr, consts), captured, traced, *seen)
 
 
 def trace(f: Callable[..., Any], call: Arguments, has_aux: bool) -> Traced:

@@ -11,8 +11,6 @@ from simjac._engine.trace import jaxprs
 # What JAX raises where a primitive lacks a rule, or a rule cannot run in the direction asked for.
 NO_RULE = (RuntimeError, TypeError, ValueError, AssertionError)
 
-_NO_FORWARD = frozenset({"custom_lin"})
-
 Function = Callable[..., Sequence[Any]]
 
 
@@ -72,8 +70,7 @@ def linearized(eqn: Any, moving: Sequence[int], differential: Function | None) -
 
 def _is_reverse_only(function: jaxprs.Closed) -> bool:
     """A custom_vjp leaves a `custom_lin`, which can be transposed but not evaluated."""
-    nested = (inner for eqn in function.jaxpr.eqns for inner in jaxprs.nested_equations(eqn))
-    return any(inner.primitive.name in _NO_FORWARD for inner in nested)
+    return jaxprs.contains(function.jaxpr, {"custom_lin"})
 
 
 def complaint(

@@ -19,7 +19,7 @@ def _array(value: Any) -> Hashable:
     return array.shape, array.dtype, hashlib.sha256(array.tobytes()).digest()
 
 
-def _parameter(value: Any) -> Hashable:
+def _parameter(value: Any) -> Any:
     if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
         return fingerprint(jaxprs.closed(value))
     if isinstance(value, tuple | list):

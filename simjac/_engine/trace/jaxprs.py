@@ -1,7 +1,8 @@
 """Reads jaxprs. Everything that differs between JAX versions is here."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +20,8 @@ _CALL_BODIES = {
 CUSTOM_CALLS = frozenset({"custom_jvp_call", "custom_vjp_call"})
 
 
-class Closed(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Closed:
     """A jaxpr and the values of its constants."""
 
     jaxpr: Any

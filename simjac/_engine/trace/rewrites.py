@@ -48,7 +48,10 @@ def _cond(eqn: Any) -> Rewrite:
 
 def _mapped(eqn: Any, body: jaxprs.Closed, consts: int) -> Rewrite:
     """A scan with no carry is a vmap, unless it was written to save memory or vmap loops too."""
-    largest = max((v.aval.size for e in jaxprs.nested_equations(eqn) for v in e.outvars if e is not eqn), default=1)
+    largest = max(
+        (v.aval.size for e in jaxprs.nested_equations(eqn) for v in e.outvars if e is not eqn),
+        default=1,
+    )
     if largest * eqn.params["length"] > _MAX_MAPPED_SIZE:
         return None
     mapped = jax.vmap(body, [None] * consts + [0] * (len(eqn.invars) - consts))
@@ -56,7 +59,9 @@ def _mapped(eqn: Any, body: jaxprs.Closed, consts: int) -> Rewrite:
         jaxpr = jaxprs.trace(mapped, [var.aval for var in eqn.invars]).jaxpr
     except differentials.NO_RULE:
         return None
-    scans = lambda jaxpr: sum(e.primitive.name == "scan" for top in jaxpr.eqns for e in jaxprs.nested_equations(top))
+    scans = lambda jaxpr: sum(
+        e.primitive.name == "scan" for top in jaxpr.eqns for e in jaxprs.nested_equations(top)
+    )
     return mapped if scans(jaxpr) <= scans(body.jaxpr) else None
 
 
