@@ -1,4 +1,6 @@
 import gc
+import os
+import subprocess
 import sys
 import weakref
 
@@ -86,3 +88,39 @@ def test_unavailable_without_llvmlite(monkeypatch):
 def test_an_unknown_processor_is_named(monkeypatch):
     monkeypatch.setenv("SIMJAC_CPU", "avx3")
     assert "'avx3'; set it to" in unavailable_reason.__wrapped__()
+
+
+def in_a_new_process(script, **environment):
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **environment}
+    preamble = "import jax, numpy as np, simjac as sj\nfrom jax import numpy as jnp\n"
+    subprocess.run([sys.executable, "-c", preamble + script], env=environment, check=True)
+
+
+def test_on_several_devices():
+    in_a_new_process(
+        """
+from jax.sharding import Mesh, PartitionSpec as P
+slope = sj.grad(lambda x: jnp.sum(jnp.sin(x)), backend="native")
+sharded = jax.shard_map(slope, mesh=Mesh(jax.devices(), "i"), in_specs=P("i"), out_specs=P("i"))
+x = np.linspace(0, 9, 1_200_000, dtype=np.float32)
+np.testing.assert_allclose(jax.jit(sharded)(x), np.cos(x), atol=1e-6)
+""",
+        JAX_NUM_CPU_DEVICES="3",
+    )
+
+
+def test_with_the_compilation_cache(tmp_path):
+    script = """
+x = np.linspace(0, 9, 100, dtype=np.float32)
+slope = jax.jit(sj.grad(lambda x: jnp.sum(jnp.sin(x)), backend="native"))
+np.testing.assert_allclose(slope(x), np.cos(x), atol=1e-6)
+"""
+    entries = []
+    for _ in range(2):
+        in_a_new_process(
+            script,
+            JAX_COMPILATION_CACHE_DIR=str(tmp_path),
+            JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0",
+        )
+        entries.append(sorted(tmp_path.iterdir()))
+    assert entries[0] == entries[1] != []

@@ -77,7 +77,9 @@ def load(
             module.triple, module.data_layout = machine.triple, str(machine.target_data)
             module.verify()
             if optimise:
-                passes = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(2))
+                tuning = llvm.create_pipeline_tuning_options(2)
+                tuning.loop_unrolling = tuning.loop_interleaving = False
+                passes = llvm.create_pass_builder(machine, tuning)
                 passes.getModulePassManager().run(module, passes)
             library = llvm.JITLibraryBuilder().add_object_img(machine.emit_object(module))
         library.add_current_process()

@@ -30,6 +30,7 @@ _FUNCTION_COST = 12
 _COPY_COST = 2
 _MOST_TASKS = 32
 _MOST_COPIES = 8
+_MOST_COPIED_ENTRIES = 2**25
 # A result this large is often fresh memory, whose small pages cost more to fault in than to write.
 _HUGE_MEBIBYTES = 4
 
@@ -150,6 +151,8 @@ class _Planner:
 
     def by_lanes(self, parts: int) -> Schedule:
         """The first part adds into the outputs themselves, and the others into copies."""
+        entries = sum(buffer.size for buffer in self.shared)
+        parts = min(parts, _power_of_two(1 + _MOST_COPIED_ENTRIES / max(entries, 1)))
         copied = self.shared if parts > 1 else []
         scratch = {buffer: len(self.outputs) + k for k, buffer in enumerate(copied)}
         before: list[list[Step]] = []
@@ -172,7 +175,7 @@ class _Planner:
                 begin, end = _cuts(layout.blocks, parts)[part : part + 2]
                 during[-1] += self._run(number, [(begin, end)], arguments)
 
-        adders = min(parts, 1 + parts * sum(buffer.size for buffer in copied) // _TASK_COST)
+        adders = min(parts, 1 + parts * entries // _TASK_COST)
         after = [
             [
                 Step(
