@@ -49,7 +49,8 @@ def to_scipy(a: Sparse) -> scipy.sparse.csr_array:
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(a)):
         raise TypeError("to_scipy needs concrete values. Call it outside jit, vmap and grad.")
     with jax.ensure_compile_time_eval():
-        return assemble(a.data, *coordinates(a), a.shape)
+        rows, cols = coordinates(a)
+    return assemble(a.data, rows, cols, a.shape)
 
 
 def assemble(data: Any, rows: Any, cols: Any, shape: tuple[int, ...]) -> scipy.sparse.csr_array:
@@ -76,7 +77,7 @@ def as_sparse(a: Any) -> Sparse:
         )
     if a.n_sparse == 2 and a.n_dense == 0:
         return a
-    general = a.to_bcoo() if isinstance(a, BCSR) else a
+    general: Any = a.to_bcoo() if isinstance(a, BCSR) else a
     return general.update_layout(n_batch=a.ndim - 2, n_dense=0, on_inefficient=None)
 
 

@@ -197,7 +197,7 @@ jax.tree_util.register_pytree_node(Operator, Operator._flatten, Operator._unflat
 def _as_operator(a: Any) -> Operator:
     if isinstance(a, Operator):
         return a
-    matrix = as_sparse(a) if scipy.sparse.issparse(a) else a
+    matrix: Any = as_sparse(a) if scipy.sparse.issparse(a) else a
     if not (is_array(matrix) or isinstance(matrix, Sparse)) or matrix.ndim != 2:
         raise TypeError(f"An operator combines with operators and matrices, but found {a!r}.")
     return Operator(operator.matmul, matrix, matrix.shape)
@@ -255,7 +255,9 @@ def _swapped_pullback(a: Operator, y: jax.Array, x_bar: jax.Array) -> tuple[Any,
     """Since x_bar · Aᵀy = y · A x_bar, the pullback of Aᵀ is that of A with its vectors swapped."""
     leaves, layout = jax.tree.flatten(a)
     moving = {i: x for i, x in enumerate(leaves) if is_array(x) and x.dtype.kind in "fc"}
-    rebuilt = lambda moving: layout.unflatten([moving.get(i, x) for i, x in enumerate(leaves)])
+    rebuilt = lambda moving: jax.tree.unflatten(
+        layout, [moving.get(i, x) for i, x in enumerate(leaves)]
+    )
     y_bar, pull = jax.vjp(lambda moving: rebuilt(moving) @ x_bar, moving)
     (bars,) = pull(y.astype(y_bar.dtype))
-    return layout.unflatten([bars.get(i) for i in range(len(leaves))]), y_bar
+    return jax.tree.unflatten(layout, [bars.get(i) for i in range(len(leaves))]), y_bar

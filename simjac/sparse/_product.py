@@ -66,7 +66,7 @@ def _forward_from(pullback: Callable[..., Arrays], out: Any, operands: Arrays) -
     except Exception:  # A callback or a loop, say: it can still give the Jacobian row by row.
         size = int(np.prod(out.shape))
 
-        def entry(i: jax.Array) -> jax.Array:
+        def entry(i: jax.Array) -> Any:
             unit = jax.nn.one_hot(i, size, dtype=out.dtype).reshape(out.shape)
             paired = lambda y: sum(jnp.sum(c * t).real for c, t in zip(linear(y), tangents))
             return paired(unit) - 1j * paired(1j * unit) if out.dtype.kind == "c" else paired(unit)
@@ -171,7 +171,9 @@ def without_closure(fun: Callable[..., Any], *args: Any) -> tuple[Any, list[Any]
     jaxpr, layout = closed.jaxpr, jax.tree.structure(out)
 
     def opened(closure: Arrays, *args: Any) -> Any:
-        return layout.unflatten(jax.core.eval_jaxpr(jaxpr, closure, *jax.tree.leaves(args)))
+        return jax.tree.unflatten(
+            layout, jax.core.eval_jaxpr(jaxpr, closure, *jax.tree.leaves(args))
+        )
 
     return opened, list(closed.consts), out
 
@@ -180,6 +182,7 @@ def _cotangent_leaves(label: str, primals: tuple[Any, jax.Array], returned: Any)
     """What a pullback returned, as one cotangent, or None for zero, for each leaf of `primals`."""
     spread = lambda bar, part: [bar] * (len(jax.tree.leaves(part)) if bar is None else 1)
     try:
+        layout: Any
         bars, layout = jax.tree.flatten(tuple(returned), is_leaf=lambda node: node is None)
         leaves = [
             bar for group in map(spread, bars, layout.flatten_up_to(primals)) for bar in group
@@ -232,7 +235,7 @@ def product(
 
     def arguments(arrays: Arrays) -> Any:
         given = dict(zip(places, arrays))
-        return layout.unflatten([given.get(i, leaf) for i, leaf in enumerate(leaves)])
+        return jax.tree.unflatten(layout, [given.get(i, leaf) for i, leaf in enumerate(leaves)])
 
     forward, closure, out = without_closure(lambda a: jnp.asarray(matvec(*arguments(a))), arrays)
     if out.shape != (rows,):
@@ -255,6 +258,7 @@ def product(
         bars = _cotangent_leaves(label, primals, pullback(*primals, y_bar))
         return [_like(label, bars[places[i]], arrays[i]) for i in covered]
 
+    more: list[Any]
     depth = getattr(_tracing, "depth", 0)
     if depth == _NESTED_PULLBACKS:
         backward, more = (lambda _, *args: cotangents(*args)), []

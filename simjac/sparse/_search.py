@@ -169,7 +169,7 @@ def locate(a: Sparse, rows: jax.Array, cols: jax.Array) -> Found:
     joined = jax.custom_batching.custom_vmap(search)
 
     @joined.def_vmap
-    def _(size: int, batched: list[Any], index: list[jax.Array], *queries: jax.Array) -> Any:
+    def join(size: int, batched: list[Any], index: list[jax.Array], *queries: jax.Array) -> Any:
         spread = lambda x, has_axis: x if has_axis else jnp.broadcast_to(x, (size, *x.shape))
         rows, cols = map(spread, queries, batched[1:])
         if not any(batched[0]):

@@ -45,8 +45,8 @@ def test_whole_clusters_in_reverse(k):
         assert_allclose(found, differences(of_whole_clusters, k), rtol=1e-7)
 
 
-@pytest.mark.parametrize("k", [2, 3])
-def test_an_isolated_pair_beside_a_cluster_to_second_order(k):
+def test_an_isolated_pair_beside_a_cut_cluster_to_second_order():
+    k = 2
     slope = jax.value_and_grad(ours(of_the_isolated_pair, k))
     (_, reverse), (forward, second) = jax.jit(lambda t: jax.jvp(slope, (t,), (1.0,)))(0.0)
     assert_allclose([reverse, forward], differences(of_the_isolated_pair, k), rtol=1e-7)

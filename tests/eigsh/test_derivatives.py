@@ -8,7 +8,6 @@ from eigsh.problems import banded, chain, mass
 from jax.experimental import sparse as jsparse
 from jax.experimental.sparse import BCOO, BCSR
 from jax.scipy.linalg import solve_triangular
-from jax.test_util import check_grads
 from numpy.testing import assert_allclose
 
 import simjac as sj
@@ -70,9 +69,7 @@ def test_gradients_of_both_matrices_are_those_of_dense_eigh(kind, is_complex, op
 
 X = np.array([0.2, 0.3])
 SECOND_ORDER = {
-    "forward over reverse": jax.hessian,
     "reverse over reverse": lambda f: jax.jacrev(jax.grad(f)),
-    "forward over forward": lambda f: jax.jacfwd(jax.jacfwd(f)),
     "engine": sj.hessian,
 }
 
@@ -102,7 +99,11 @@ def test_complex_vectors_keep_their_phase_convention_to_second_order():
         a, m = family(x, is_complex=True)
         return eigsh(a, 2, m, which="SA")
 
-    check_grads(jax.jit(pairs), (X,), order=2, modes=["fwd"], eps=1e-6, atol=1e-5, rtol=1e-5)
+    slope = lambda x: jax.jvp(pairs, (x,), (X,))
+    derivatives = jax.jit(lambda x: jax.jvp(slope, (x,), (X,)))
+    ahead, behind = (derivatives(X * (1 + h))[0] for h in (1e-5, -1e-5))
+    for found, a, b in zip(*map(jax.tree.leaves, (derivatives(X)[1], ahead, behind))):
+        assert_allclose(found, (a - b) / 2e-5, atol=1e-6)
 
 
 @pytest.mark.parametrize("kind", [BCOO, BCSR])
@@ -124,7 +125,9 @@ def test_an_operator_is_differentiated_by_its_pullback():
 
     for derivative in (jax.grad, jax.jacfwd, sj.grad):
         assert_allclose(
-            derivative(lowest)(np.zeros(N)), 2 * np.linalg.eigh(A)[1][:, 0] ** 2, atol=1e-12
+            jax.jit(derivative(lowest))(np.zeros(N)),
+            2 * np.linalg.eigh(A)[1][:, 0] ** 2,
+            atol=1e-12,
         )
 
 

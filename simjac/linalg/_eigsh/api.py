@@ -93,7 +93,7 @@ def _request(n: int, k: Any, sigma: Any, which: Any, tol: Any, maxiter: Any, v0:
 @jax.jit
 def _in_convention(w: Array, v: Array, dual: Array, scale: Array, cut: Array) -> tuple[Array, ...]:
     """Gives the vectors the signs, and the bases of clusters, that `eigh` would."""
-    target = matmul(adjoint(dual), generic_matrix(*v.shape, v.dtype))
+    target = matmul(adjoint(dual), generic_matrix(len(v), len(w), v.dtype))
     w, rotation, _ = settle_basis(Spectrum(w, jnp.eye(len(w), dtype=v.dtype), scale), None, target)
     cluster = same_cluster(w, scale, tolerances(len(w), w.dtype).cluster)
     return w, fix_signs(matmul(v, rotation)), jnp.any(cluster & cut, axis=1)
@@ -103,7 +103,7 @@ def _one_problem(
     request: Request, mode: str, dtype: Any, others: list[Array], *matrices: Any
 ) -> tuple[Array, Array]:
     forms, groups = zip(*(take_apart(matrix, dtype) for matrix in matrices))
-    arrays = sum(groups, [])
+    arrays = [x for group in groups for x in group]
     frozen = jax.lax.stop_gradient([*arrays, *others])
     w, v, dual, scale, cut, shifts = pairs_p.bind(*frozen, forms=forms, request=request, axes=())
     w, v, cut = _in_convention(w, v, dual, scale, cut)

@@ -103,7 +103,8 @@ class Pencil:
         self.stored = all(x is None or scipy.sparse.issparse(x) for x in (a, m))
         self.accuracy = EPS if self.stored else eps
         self._rng = np.random.default_rng(0)
-        self.a, self.m = self._hermitian("A", a), None if m is None else self._hermitian("M", m)
+        self.a = self._hermitian("A", a)
+        self.m: Any = None if m is None else self._hermitian("M", m)
 
     def random(self, *columns: int) -> np.ndarray:
         """Fresh vectors from a fixed sequence, so that results repeat."""
@@ -235,4 +236,4 @@ class Pencil:
         root = np.sqrt(self.weights)[:, None]
         complement = scipy.linalg.qr(self.mass(known) / root)[0][:, known.shape[1] :]
         w, v = self.diagonalise(complement / root)
-        return self.measure(w, v, np.abs(w).max(initial=0) or self.typical)
+        return self.measure(w, v, np.abs(w).max(initial=self.typical))

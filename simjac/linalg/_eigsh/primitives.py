@@ -42,8 +42,8 @@ class Request(NamedTuple):
 
 
 def _pencil(forms: Forms, matrices: Any) -> Pencil:
-    a, m, *_ = *matrices(), None
-    return Pencil(a, m, float(np.finfo(forms[0].dtype).eps))
+    a, *m = matrices()
+    return Pencil(a, m[0] if m else None, float(np.finfo(forms[0].dtype).eps))
 
 
 def _add_axis(primitive: Primitive, args: Any, dims: Any, *, axes: Axes, **params: Any) -> Any:

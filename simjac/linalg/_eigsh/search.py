@@ -23,9 +23,9 @@ _LOOSEST_TOL = 1e-10
 
 
 class Goal(NamedTuple):
-    """`count` pairs, by `priority`, apart from those already `taken`."""
+    """k pairs, by `priority`, apart from those already `taken`."""
 
-    count: int
+    k: int
     priority: Priority
     taken: Pairs
     tol: float
@@ -82,7 +82,7 @@ class Sieve:
 
 def _count_missing(transform: Transform, goal: Goal, found: Pairs) -> int | None:
     """How many eigenvalues before the gap after the best `found` are not known, if pivots tell."""
-    pencil, k = transform.pencil, goal.count
+    pencil, k = transform.pencil, goal.k
     if not (isinstance(transform, Inverse) and transform.side) or len(found.w) <= k:
         return None
     found = found.take(np.argsort(transform.side * found.w))
@@ -108,13 +108,13 @@ def _select(
 ) -> Selection:
     """The best of `found`. `others` are further eigenvalues, which may tie with them."""
     priority = goal.priority(np.concatenate([found.w, others]))
-    chosen = np.argsort(-priority[: len(found.w)], kind="stable")[: goal.count]
+    chosen = np.argsort(-priority[: len(found.w)], kind="stable")[: goal.k]
     chosen = chosen[np.argsort(found.w[chosen], kind="stable")]
     pairs = found.take(chosen)
     cut = ties(pencil, pairs, priority[chosen] - np.delete(priority, chosen).max(initial=-np.inf))
     if not np.isinf(shift):  # Untangle close pairs from different rounds.
         pairs = Pairs(*pencil.diagonalise(pairs.v), pairs.scale)
-    return Selection(pairs, cut, np.full(goal.count, shift))
+    return Selection(pairs, cut, np.full(goal.k, shift))
 
 
 def search_dense(pencil: Pencil, goal: Goal) -> Selection:
@@ -127,7 +127,7 @@ def search(transform: Transform, goal: Goal, maxiter: int | None, slack: float =
     Args:
         slack: by how much the order of the transform may differ from that of the priority.
     """
-    pencil, k, tol = transform.pencil, goal.count, min(goal.tol, _LOOSEST_TOL)
+    pencil, k, tol = transform.pencil, goal.k, min(goal.tol, _LOOSEST_TOL)
     found, v0, missing = goal.taken.take(slice(0)), goal.v0, None
     accurate = Sieve(pencil, tol)
     count = k + 2  # Looking past k shows whether k cuts a cluster, and where to count.

@@ -136,7 +136,7 @@ def _around(pencil: Pencil, goal: Goal, sigma: float, which: str, maxiter: int |
             f"The shift is singular: sigma = {sigma:g} is an eigenvalue, to rounding. Move sigma a "
             "little, or for the lowest modes leave it out and pass which='SA'."
         )
-    if needs_dense(pencil, len(goal.taken.w), goal.count + 2):
+    if needs_dense(pencil, len(goal.taken.w), goal.k + 2):
         return search_dense(pencil, goal)
     if (which, inverse.side) in (("SA", 1), ("LA", -1)):  # Nothing lies on the wanted side.
         return _end(pencil, goal, -inverse.side, maxiter)
@@ -158,7 +158,7 @@ def _one_end(
 ) -> Selection:
     if sigma is not None and which != "SM":
         return _around(pencil, goal, sigma, which, maxiter)
-    if needs_dense(pencil, len(goal.taken.w), goal.count + 2):
+    if needs_dense(pencil, len(goal.taken.w), goal.k + 2):
         return search_dense(pencil, goal)
     if sigma is not None:
         return search(Direct(pencil, "LM", sigma), goal, maxiter)
