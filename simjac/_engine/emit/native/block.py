@@ -10,6 +10,10 @@ from simjac._engine.emit.native.runtime import plus
 from simjac._engine.emit.native.tables import Words, stride_of
 from simjac._engine.graph.nodes import Node
 
+# More tables than this, with more bytes in all than this, are prefetched.
+_STREAMS, _TABLE_BYTES = 8, 2**20
+_BYTES_AHEAD = 256
+
 
 class View(NamedTuple):
     """An output or a private copy of it, of which a task writes positions `low` to `high`."""
@@ -42,6 +46,7 @@ class Block:
         self._tables = tables
         self._base = base
         self._strides: dict[int, int | None] = {}
+        self._streams: dict[int, np.ndarray] = {}
         self._spills: dict[str, Value] = {}
 
     @property
@@ -58,7 +63,16 @@ class Block:
         return self._strides[id(table)]
 
     def _entries(self, table: np.ndarray) -> Value:
+        self._streams[id(table)] = table
         return self.constants(table, id(table)).at(self.first, stored(table.dtype))
+
+    def prefetch_tables(self) -> None:
+        """Asks for later entries of the tables read so far: the processor follows only a few."""
+        tables = list(self._streams.values())
+        if len(tables) > _STREAMS and sum(table.nbytes for table in tables) > _TABLE_BYTES:
+            for table in tables:
+                self._entries(table).at(_BYTES_AHEAD).prefetch()
+                self.code.split_if_long(self.never)
 
     def vector(self, table: np.ndarray) -> Value:
         """The entries of `table` in these lanes, as they are stored."""

@@ -178,6 +178,11 @@ class Value:
         text = f"load {type_of(scalar, width)}, {self}, align {BYTES[scalar]}"
         return self.code.effect(text, scalar, width)
 
+    def prefetch(self) -> None:
+        """Data to read, into the nearest cache. It never faults, wherever this points."""
+        flags = [self.code.constant(flag, "i32") for flag in (0, 3, 1)]
+        self.code.call("llvm.prefetch.p0", self, *flags)
+
     def store(self, value: "Value") -> None:
         self.code.lines.append(f"store {value}, {self}, align {BYTES[value.scalar]}")
 

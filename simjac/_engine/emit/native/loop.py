@@ -62,5 +62,6 @@ def write_loop(
         for item in order:
             write(item)
         stores.finish_block()
+        block.prefetch_tables()
     stores.finish()
     code.finish()

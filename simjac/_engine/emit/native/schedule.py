@@ -192,19 +192,33 @@ class _Planner:
         return Schedule(self._program([before, during, after]), copies)
 
     def by_owner(self, touched: list[np.ndarray], owners: int) -> Schedule:
-        tasks = []
-        for owner in range(owners):
-            steps: list[Step] = []
-            views = []
-            for buffer, slot in self.slots.items():
-                steps += self._fill_range(buffer, owner, owners)
-                views.append((slot, 0, *_cuts(buffer.size, owners)[owner : owner + 2]))
-            arguments = self._add(views)
-            for number, bits in enumerate(touched):
-                edges = np.diff(_blocks_of(bits, owner, owners), prepend=False, append=False)
-                steps += self._run(number, np.flatnonzero(edges).reshape(-1, 2).tolist(), arguments)
-            tasks.append(steps)
+        tasks = [list(self._owned(touched, owner, owners)) for owner in range(owners)]
         return Schedule(self._program([tasks]), windowed=True)
+
+    def _owned(self, touched: list[np.ndarray], owner: int, owners: int) -> Iterator[Step]:
+        """Each range is filled just before its first use, while it will stay in the cache."""
+        views = self._add([
+            (slot, 0, *_cuts(buffer.size, owners)[owner : owner + 2])
+            for buffer, slot in self.slots.items()
+        ])  # fmt: skip
+        unfilled = list(range(*_cuts(_MOST_TASKS, owners)[owner : owner + 2]))
+
+        def fill(part: int) -> Iterator[Step]:
+            unfilled.remove(part)
+            for buffer in self.outputs:
+                yield from self._fill_range(buffer, part, _MOST_TASKS)
+
+        for number, bits in enumerate(touched):
+            edges = np.diff(_blocks_of(bits, owner, owners), prepend=False, append=False)
+            spans, done = np.flatnonzero(edges).reshape(-1, 2), 0
+            uses = [(bits & 1 << part != 0, part) for part in unfilled]
+            for first, part in sorted((int(use.argmax()), part) for use, part in uses if use.any()):
+                yield from self._run(number, spans.clip(done, first).tolist(), views)
+                yield from fill(part)
+                done = first
+            yield from self._run(number, spans.clip(done).tolist(), views)
+        while unfilled:
+            yield from fill(unfilled[0])
 
     def _add(self, numbers: object) -> int:
         return self.words.add(np.asarray(numbers, np.int32))
