@@ -17,7 +17,7 @@ from simjac._engine.emit import native, runtime, schedule, xla
 from simjac._engine.graph.kernel import Kernel
 from simjac._engine.graph.program import Call
 from simjac._engine.lanes import values
-from simjac._engine.planner import Planner, Request
+from simjac._engine.planner import Request, plan
 from simjac._engine.trace import differentials, jaxprs
 
 _MAX_DENSE_SIDE = 256  # of a derivative that JAX's own modes can afford
@@ -45,7 +45,7 @@ class Executable:
 
     def __init__(self, function: jaxprs.Closed, request: Request) -> None:
         self.function, self.request = function, request
-        self.planned = Planner(function, request)
+        self.planned = plan(function, request)
         self._buffers = [buffer for result in self.planned.results for buffer in result.buffers]
         self.steps = schedule.schedule(self.planned.program, self._buffers, keep_rules=False)
         self.flops = sum(map(schedule.flops, self.steps))

@@ -1,6 +1,7 @@
 """Takes a traced function through the stages, up to a program that computes its derivative."""
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from simjac._engine import limits
-from simjac._engine.eliminate.eliminator import Eliminator, Order
+from simjac._engine.eliminate.eliminator import Eliminator, Order, TooBroad
 from simjac._engine.eliminate.labels import Algebra
 from simjac._engine.graph.nodes import Buffer
 from simjac._engine.graph.program import Program, Term
@@ -19,14 +20,17 @@ from simjac._engine.join.coarse import CoarseGraph
 from simjac._engine.join.storage import Storage
 from simjac._engine.lanes import values
 from simjac._engine.lanes.interpreter import VALUES_ONLY, Interpreter
-from simjac._engine.lanes.scalariser import Scalariser
+from simjac._engine.lanes.scalariser import Budget, Scalariser
 from simjac._engine.trace import jaxprs
 
 Kind = Literal["value", "grad", "jacobian", "hessian"]
 
 # The largest differentiable expression that its users recompute. A stored one costs a gradient
 # only a vector of adjoints, but a matrix a sparse product.
-_INLINE_BUDGET = {"value": 12, "grad": 12, "jacobian": 1500, "hessian": 500}
+_INLINED = {"value": 12, "grad": 12, "jacobian": 1500, "hessian": 500}
+# Fused graphs broader than this would compile for too long, so the function is cut up finely.
+_MAX_BREADTH = 30_000
+_FINE = Budget(inlined=40, positions=4, summed=100)
 
 
 class Request(NamedTuple):
@@ -73,7 +77,9 @@ class Planner:
     A sparse derivative has its data for each argument, each followed by any traced indices.
     """
 
-    def __init__(self, function: jaxprs.Closed, request: Request) -> None:
+    def __init__(
+        self, function: jaxprs.Closed, request: Request, budget: Budget, breadth: float
+    ) -> None:
         self.request, self.program = request, Program(request.memory_limit)
         self._operands = [var.aval for var in function.jaxpr.invars]
         self._outputs = [var.aval for var in function.jaxpr.outvars]
@@ -81,7 +87,7 @@ class Planner:
         self.patterns: list[Pattern] = []
         self.nnz = 0
         self._refuse_a_large_dense_result()
-        self._s = Scalariser(self.program, _INLINE_BUDGET[request.kind])
+        self._s = Scalariser(self.program, budget)
         self.inputs = [
             values.new_buffers(a, i in self._leaves) for i, a in enumerate(self._operands)
         ]
@@ -89,7 +95,7 @@ class Planner:
         interpreter = Interpreter(self._s, 2 if request.kind == "hessian" else 1)
         outputs = interpreter.run(function, args, VALUES_ONLY if request.kind == "value" else 1)
         algebra = Algebra(self.program.nodes, self.program.nodes.widest_active_dtype)
-        self.eliminator = Eliminator(algebra, request.order)
+        self.eliminator = Eliminator(algebra, request.order, breadth)
         self._storage = Storage(self.program, algebra)
         self.results = [self._passed(outputs[i], self._outputs[i]) for i in request.passed]
         if request.kind != "value":
@@ -191,3 +197,10 @@ class Planner:
                 )
                 buffers = [next(strip) for strip in strips for _ in widths]
                 self.results.append(_result(aval, buffers, (1, 1 if like_row else -1)))
+
+
+def plan(function: jaxprs.Closed, request: Request) -> Planner:
+    try:
+        return Planner(function, request, Budget(_INLINED[request.kind]), _MAX_BREADTH)
+    except TooBroad:
+        return Planner(function, request, _FINE, math.inf)

@@ -41,8 +41,8 @@ def assert_same_tree(found, expected, tolerance=1e-10):
 
 @pytest.fixture
 def plans(monkeypatch):
-    made, planner = [], executable.Planner
-    monkeypatch.setattr(executable, "Planner", lambda *args: made.append(1) or planner(*args))
+    made, planner = [], executable.plan
+    monkeypatch.setattr(executable, "plan", lambda *args: made.append(1) or planner(*args))
     return made
 
 

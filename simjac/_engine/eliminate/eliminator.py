@@ -1,5 +1,6 @@
 """Eliminates the graph of each loop of a plan in the order asked for, and keeps the record."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,6 +11,9 @@ from simjac._engine.graph.nodes import Node
 from simjac._engine.graph.program import Term
 
 Order = str | tuple[int, ...]
+
+# A loop this short never repays the compilation of a broad graph.
+_FEW_LANES, _FEW_LANES_WEIGHT = 32, 6
 
 
 @dataclass(frozen=True)
@@ -23,10 +27,15 @@ class Graph:
     lanes: int
 
 
+class TooBroad(Exception):
+    """The graphs would take more products than the eliminator was allowed."""
+
+
 class Eliminator:
     """Numbers the vertices of successive graphs consecutively, from 0."""
 
-    def __init__(self, algebra: Algebra, order: Order) -> None:
+    def __init__(self, algebra: Algebra, order: Order, breadth: float = math.inf) -> None:
+        self._breadth_left = breadth
         self.algebra = algebra
         self._order = order
         self._ranks = {} if isinstance(order, str) else {v: i for i, v in enumerate(order)}
@@ -54,6 +63,9 @@ class Eliminator:
     def _eliminate(
         self, graph: LinearisedGraph, lanes: int, wanted: orders.Wanted
     ) -> list[dict[int, Label]]:
+        self._breadth_left -= graph.breadth() * (_FEW_LANES_WEIGHT if lanes < _FEW_LANES else 1)
+        if self._breadth_left < 0:
+            raise TooBroad
         shift = len(self.order) - graph.inputs
         self._record(graph, lanes)
         self.masks |= any(label.mask for edges in graph.into for label in edges.values())

@@ -22,6 +22,8 @@ class Label(NamedTuple):
     scale: float
     node: Node | None = None
     mask: Node | None = None
+    # The node is already zero outside the mask, so needs no select.
+    zeroed: bool = False
 
     @property
     def is_unit(self) -> bool:
@@ -60,7 +62,8 @@ class Algebra:
             if equals(mask, False):
                 return None
         node = self.nodes.apply("mul", a.node, b.node) if a.node and b.node else a.node or b.node
-        return Label(a.scale * b.scale, node, mask)
+        zeroed = any(x.zeroed and x.node is node and x.mask is mask for x in (a, b))
+        return Label(a.scale * b.scale, node, mask, zeroed)
 
     def add(self, a: Label, b: Label) -> Label | None:
         if a.mask is not b.mask:
@@ -68,23 +71,24 @@ class Algebra:
             if either and equals(either, True) and a.mask:
                 chosen = self.nodes.apply("select", a.mask, self.unmasked(a), self.unmasked(b))
                 return self.of(chosen)
-            return self.of(self.nodes.apply("add", self.value(a), self.value(b)), mask=either)
+            both = self.of(self.nodes.apply("add", self.value(a), self.value(b)), mask=either)
+            return both and both._replace(zeroed=True)
         if a.node is b.node:
             total = a.scale + b.scale
-            return Label(total, a.node, a.mask) if total else None
+            return a._replace(scale=total) if total else None
         # Factor out one scale, so that the other costs at most a fused multiply-add.
         if abs(b.scale) == 1 or a.node is None:
             a, b = b, a
         scale = a.scale if abs(a.scale) == abs(b.scale) or abs(a.scale) == 1 else 1.0
         left, right = (self.unmasked(Label(x.scale / scale, x.node)) for x in (a, b))
-        return Label(scale, self.nodes.apply("add", left, right), a.mask)
+        return Label(scale, self.nodes.apply("add", left, right), a.mask, a.zeroed and b.zeroed)
 
     def unmasked(self, label: Label) -> Node:
         scale = self.nodes.const(label.scale, self.dtype)
         return scale if label.node is None else self.nodes.apply("mul", scale, label.node)
 
     def value(self, label: Label) -> Node:
-        if label.mask is None:
+        if label.mask is None or label.zeroed:
             return self.unmasked(label)
         zero = self.nodes.const(0, self.dtype)
         return self.nodes.apply("select", label.mask, self.unmasked(label), zero)

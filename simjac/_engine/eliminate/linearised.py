@@ -30,6 +30,19 @@ class LinearisedGraph:
     def outputs(self) -> range:
         return range(len(self.nodes), len(self.into))
 
+    def breadth(self) -> int:
+        """About the products that a good order takes, found without eliminating anything."""
+        below = [1 << v if v < self.inputs else 0 for v in range(len(self.into))]
+        above = [0] * len(self.nodes) + [1 << i for i in range(len(self.outputs))]
+        for vertex, sources in enumerate(self.into):
+            for source in sources:
+                below[vertex] |= below[source]
+        for vertex in reversed(range(len(self.into))):
+            for source in self.into[vertex]:
+                above[source] |= above[vertex]
+        through = sum(min(below[v].bit_count(), above[v].bit_count()) for v in self.vertices)
+        return through + sum(below[output].bit_count() for output in self.outputs)
+
 
 def _accumulate(algebra: Algebra, edges: dict[int, Label], source: int, label: Label) -> None:
     total = algebra.add(edges[source], label) if source in edges else label

@@ -14,6 +14,8 @@ from simjac._engine.join import pattern as patterns
 from simjac._engine.join.matrix import Dense, Entry, Group, Matrix, collect
 from simjac._engine.join.storage import Storage, count
 
+_MAX_REPEATS = 4  # traced entries for each place in the matrix, past which it is summed densely
+
 
 class Coordinates(NamedTuple):
     """Entries with constant indices come first, sorted and unique, and traced ones after."""
@@ -41,6 +43,9 @@ def sparse(storage: Storage, matrix: Matrix, dtype: np.dtype) -> Coordinates:
     def value(label: Label) -> Node:
         return storage.nodes.convert(storage.algebra.value(label), dtype)
 
+    listed = count([group for group in matrix.groups if not group.is_static])
+    if listed > _MAX_REPEATS * matrix.shape[0] * matrix.shape[1]:
+        matrix = Matrix(matrix.shape, dense=matrix.dense + dense.of_groups(storage, matrix))
     groups = matrix.groups + _as_groups(storage, matrix.shape, dense.merged(storage, matrix.dense))
     static = [group for group in groups if group.is_static]
     traced = [group for group in groups if not group.is_static]

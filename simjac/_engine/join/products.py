@@ -170,6 +170,11 @@ def _sparse_entries(storage: Storage, a: Matrix, b: Matrix) -> Iterator[Entry]:
             yield from _flipped(_look_up_join(storage, right, left.transposed(), inner))
 
 
+def _padded_size(a: Matrix, b: Matrix) -> float:
+    """The entries that the traced part of `b` makes, each meeting the longest column of `a`."""
+    return count([group for group in b.groups if not group.is_static]) * a.T.row_counts.max()
+
+
 def _fills_in(storage: Storage, a: Matrix, b: Matrix) -> bool:
     """Whether the product is as good as full, or has no bound short of that."""
     if _relabels(a) or _relabels(b.T):
@@ -178,7 +183,8 @@ def _fills_in(storage: Storage, a: Matrix, b: Matrix) -> bool:
     if traced(a) and traced(b.T):
         return True
     if not (a.is_static and b.is_static):
-        return False
+        listed = _padded_size(a, b) + _padded_size(b.T, a.T)
+        return listed > a.shape[0] * b.shape[1] + a.shape[1] * (a.shape[0] + b.shape[1])
     left, right = storage.static(a), storage.static(b)
     assert left and right
     down = np.bincount(left.tiles(1, 1)[1], minlength=a.shape[1]).astype(float)

@@ -7,7 +7,7 @@ unrolled only once its elements differ in expression, share a producer, or are s
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,21 +16,26 @@ from simjac._engine.graph.program import Program, Term
 from simjac._engine.lanes.grid import Grid, broadcast, compress
 
 SHORT = 16  # the longest axis that is unrolled by choice
-_MAX_POSITIONS = 100  # nodes that one operation may make
-_CROWDED = 12_000  # past this many nodes in a plan, little more is unrolled
+_MAX_POSITIONS = 100
+_FEW_LANES, _FEW_LANES_POSITIONS = 8, 16  # so small an array gains little from unrolling
 _MAX_SELECTED = 4  # expressions along a long axis that are joined by selects, and not stored
-_MAX_UNROLLED_SUM = 3000  # nodes
-_MAX_UNROLLED_TOTAL = 200  # the same for a sum to a scalar, where a loop loses no fusion
+_MAX_UNROLLED_TOTAL = 200  # nodes in a sum to a scalar, where a loop loses no fusion
 _WORTH_STORING = 10  # operations, below which recomputing beats a load
 
 
-class Scalariser:
-    """`inline_budget` is the largest differentiable expression that is recomputed by its users."""
+class Budget(NamedTuple):
+    """How large the graph of one loop may grow, for the sake of fewer loops."""
 
-    def __init__(self, program: Program, inline_budget: int) -> None:
+    inlined: int  # operations in a differentiable expression that its users recompute
+    positions: int = _MAX_POSITIONS  # nodes that one operation may make
+    summed: int = 3000  # nodes in a sum that is written out
+
+
+class Scalariser:
+    def __init__(self, program: Program, budget: Budget) -> None:
         self.program = program
         self.nodes = program.nodes
-        self._inline_budget = inline_budget
+        self._budget = budget
         self._by_serial: dict[int, Node] = {}
         self._stored: dict[tuple[Node, ...], Node] = {}
         self._lanes_read: dict[Node, int] = {}
@@ -99,9 +104,13 @@ class Scalariser:
             read = self._lanes_read[node] = self._lanes_read.get(node, 0) + lane.lanes
             if read > 1.5 * node.lanes:
                 # Storing hides sparsity from the kernel, so only a value with no edges is eager.
-                budget = self._inline_budget if node.active else _WORTH_STORING
+                budget = self._budget.inlined if node.active else _WORTH_STORING
             else:
-                budget = max(self._inline_budget, 400) if 2 * lane.lanes > node.lanes else 0
+                budget = (
+                    max(self._budget.inlined, self._budget.summed // 8)
+                    if 2 * lane.lanes > node.lanes
+                    else 0
+                )
             if budget and self.weight([node], budget) > budget:
                 node = self._store((node,))
         return self.nodes.remap(node, lane)
@@ -196,7 +205,6 @@ class Scalariser:
                 shared.update(spread)
         chosen = list(forced)
         positions = math.prod(extent[axis] for axis in chosen)
-        most = _MAX_POSITIONS if len(self.nodes) < _CROWDED else 12
         candidates = (differing | shared) - set(forced)
         for axis in sorted(candidates, key=lambda a: (a not in differing, extent[a], -a)):
             length = extent[axis]
@@ -208,6 +216,8 @@ class Scalariser:
             else:
                 roomy = length <= SHORT and left >= 64
                 pays = length <= 4 or (roomy and not any(self._reads_along(g, axis) for g in grids))
+            most = self._budget.positions
+            most = min(most, _FEW_LANES_POSITIONS) if left < _FEW_LANES else most
             if pays and positions * length <= most:
                 chosen.append(axis)
                 positions *= length
@@ -258,7 +268,8 @@ class Scalariser:
         nodes = [node for grid in grids for node in self.distinct(grid)]
         if count > max(SHORT, min(len(nodes), _MAX_POSITIONS)):
             return False
-        budget = _MAX_UNROLLED_TOTAL if count == math.prod(shape) else _MAX_UNROLLED_SUM
+        budget = self._budget.summed
+        budget = min(budget, _MAX_UNROLLED_TOTAL) if count == math.prod(shape) else budget
         copies = max(copies, count // len(nodes))
         return copies == 1 or copies * self.weight(nodes, budget // copies) <= budget
 
