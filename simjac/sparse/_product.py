@@ -1,6 +1,6 @@
 """The product of an `Operator` and a vector, as primitives that no transformation sees through.
 
-`product_p` is the product. With a pullback its JVP binds `differential_p`, which is linear in the
+`product_p` is a product with a pullback. Its JVP binds `differential_p`, which is linear in the
 tangents: its transpose is the pullback, and its value is the pullback's transpose. So every mode
 of JAX and of the engine uses the pullback, and none differentiates the matvec.
 """
@@ -35,7 +35,7 @@ class _Map:
     name: str
     out: jax.ShapeDtypeStruct
     value: Callable[..., jax.Array]
-    pullback: Callable[..., Arrays] | None
+    pullback: Callable[..., Arrays]
     covered: tuple[int, ...]
 
     def __repr__(self) -> str:
@@ -78,7 +78,7 @@ def _forward_from(pullback: Callable[..., Arrays], out: Any, operands: Arrays) -
 def _product_jvp(primals: Arrays, tangents: Sequence[Any], *, spec: _Map) -> tuple[Any, Any]:
     moving = _nonzero(tangents)
     places = [place for place, i in enumerate(spec.covered) if i in moving]
-    if spec.pullback is None or not places:
+    if not places:
         return _jvp_of(spec.value, primals, moving)
     count, whole = len(primals), spec.pullback
 
@@ -118,7 +118,7 @@ def _transpose(y_bar: Any, *operands: Any, spec: _Map) -> list[Any]:
         jnp.zeros(operand.aval.shape, operand.aval.dtype) if i in unknown else operand
         for i, operand in enumerate(operands)
     ]
-    if spec.pullback is not None and unknown <= set(spec.covered):
+    if unknown <= set(spec.covered):
         found = dict(zip(spec.covered, spec.pullback(known, y_bar)))
     else:
         merged = lambda moving: spec.value([moving.get(i, x) for i, x in enumerate(known)])
@@ -133,7 +133,6 @@ def _batch(primitive: Primitive, operands: Arrays, axes: Axes, *, spec: _Map) ->
         return jax.vmap(spec.value, (list(axes),))(list(operands))
 
     def pullback(operands: Arrays, y_bar: jax.Array) -> Arrays:
-        assert spec.pullback is not None
         cotangents = jax.vmap(spec.pullback, (list(axes), 0))(list(operands), y_bar)
         return [
             cotangent.sum(0) if axis is None else jnp.moveaxis(cotangent, 0, axis)
@@ -141,16 +140,12 @@ def _batch(primitive: Primitive, operands: Arrays, axes: Axes, *, spec: _Map) ->
         ]
 
     out = jax.ShapeDtypeStruct((size, *spec.out.shape), spec.out.dtype)
-    batched = replace(spec, out=out, value=value, pullback=spec.pullback and pullback)
+    batched = replace(spec, out=out, value=value, pullback=pullback)
     return primitive.bind(*operands, spec=batched), 0
 
 
 def _evaluate(*operands: jax.Array, spec: _Map) -> jax.Array:
     return jnp.asarray(spec.value(list(operands)), spec.out.dtype)
-
-
-def _expand(*avals: Any, spec: _Map) -> Callable[..., jax.Array] | None:
-    return partial(_evaluate, spec=spec) if spec.pullback is None else None
 
 
 for _primitive, _jvp in ((product_p, _product_jvp), (differential_p, _differential_jvp)):
@@ -162,7 +157,22 @@ for _primitive, _jvp in ((product_p, _product_jvp), (differential_p, _differenti
     ad.primitive_jvps[_primitive] = _jvp
     ad.primitive_transposes[_primitive] = _transpose
     batching.primitive_batchers[_primitive] = partial(_batch, _primitive)
-    defoperator(_primitive, lambda spec: spec.name, needs_cotangents=True, expand=_expand)
+    defoperator(_primitive, lambda spec: spec.name, needs_cotangents=True)
+
+# The identity. It names an operator without a pullback in `Plan.rules`, and hides nothing of its
+# matvec from the engine, which keeps the sparsity.
+label_p = Primitive("operator_label")
+label_p.def_impl(lambda y, name: y)
+label_p.def_abstract_eval(lambda y, name: y)
+mlir.register_lowering(label_p, lambda context, y, name: [y])
+ad.deflinear2(label_p, lambda y_bar, y, name: [y_bar])
+batching.defvectorized(label_p)
+defoperator(
+    label_p,
+    lambda name: name,
+    batch_ndim=lambda y, name: y.ndim,
+    expand=lambda y, name: lambda y: y,
+)
 
 
 def without_closure(fun: Callable[..., Any], *args: Any) -> tuple[Any, list[Any], Any]:
@@ -228,6 +238,19 @@ def product(
     rows: int,
 ) -> jax.Array:
     """`matvec(params, x)`, differentiated by `pullback` if there is one."""
+
+    def applied(params: Any, x: jax.Array) -> jax.Array:
+        y = jnp.asarray(matvec(params, x))
+        if y.shape != (rows,):
+            raise ValueError(
+                f"The matvec of {label} returned the shape {y.shape}, but the operator has {rows} "
+                "rows. Correct the matvec or the operator's shape."
+            )
+        return y
+
+    if pullback is None:
+        return label_p.bind(applied(params, x), name=f"{label}.matvec")
+
     leaves, layout = jax.tree.flatten((params, x))
     places = [i for i, leaf in enumerate(leaves) if is_array(leaf)]
     arrays = [jnp.asarray(leaves[i]) for i in places]
@@ -237,17 +260,9 @@ def product(
         given = dict(zip(places, arrays))
         return jax.tree.unflatten(layout, [given.get(i, leaf) for i, leaf in enumerate(leaves)])
 
-    forward, closure, out = without_closure(lambda a: jnp.asarray(matvec(*arguments(a))), arrays)
-    if out.shape != (rows,):
-        raise ValueError(
-            f"The matvec of {label} returned the shape {out.shape}, but the operator has {rows} "
-            "rows. Correct the matvec or the operator's shape."
-        )
+    forward, closure, out = without_closure(lambda a: applied(*arguments(a)), arrays)
     out, split = jax.ShapeDtypeStruct(out.shape, out.dtype), count + len(closure)
     value = lambda operands: forward(operands[count:split], operands[:count])
-    if pullback is None:
-        spec = _Map(f"{label}.matvec", out, value, None, ())
-        return product_p.bind(*arrays, *closure, spec=spec)
 
     # The pullback answers for a param, even if the matvec reaches it through its closure.
     closure = [jax.lax.stop_gradient(c) if any(c is x for x in leaves) else c for c in closure]

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 from jax.experimental.sparse import BCOO
+from jax.scipy.sparse.linalg import gmres
 from jax.test_util import check_grads
 from numpy.testing import assert_allclose
 
@@ -154,6 +155,20 @@ def test_explain_names_the_rule():
         "Operator[Shifted].pullback",
         "Operator.matvec",
     }
+
+
+def test_the_engine_keeps_the_sparsity_of_a_matvec():
+    a = Operator(lambda d, x: d * x + jnp.roll(x, 1), jnp.full(300, 2.0), (300, 300))
+    jacobian = sj.jacobian(lambda x: a @ x**2, sparse=True)(jnp.ones(300))
+    assert jacobian.nse == 600
+    assert_allclose(jacobian.todense(), 4 * np.eye(300) + 2 * np.roll(np.eye(300), 1, axis=0))
+
+
+@pytest.mark.parametrize("pullback", [None, honest])
+def test_jax_s_iterative_solvers_can_transpose_a_product(pullback):
+    a = dense(P[:, :3], pullback)
+    total = lambda b: jnp.sum(gmres(lambda x: a @ x, b, tol=1e-13)[0])
+    assert_allclose(jax.jit(jax.grad(total))(Y), np.linalg.solve(P[:, :3].T, np.ones(3)))
 
 
 def test_dimensions_are_checked_before_the_matvec_runs():
