@@ -47,7 +47,10 @@ class Potential:
         return self.program.value_and_grad(zero_step(x) if step is None else step, x, self.values)
 
     def hessian(self, x: Configuration) -> BCOO:
-        return self.program.hessian(zero_step(x), x, self.values)
+        matrix = self.program.hessian(zero_step(x), x, self.values)
+        # XLA would otherwise fold all arithmetic on constant indices, slowly, while it compiles.
+        indices = jax.lax.optimization_barrier(matrix.indices)
+        return BCOO((matrix.data, indices), shape=matrix.shape)
 
 
 def _digest(value: Any) -> Hashable:
@@ -138,7 +141,8 @@ def trace(
 
     def scalar(x: Configuration, given: list[Any]) -> jax.Array:
         value = energy(restore(x), *jax.tree.unflatten(tree, with_given(given)))
-        if not _is_float(value) or jnp.shape(value) != () or jnp.iscomplexobj(value):
+        is_number = _is_float(value) or isinstance(value, int)
+        if not is_number or jnp.shape(value) != () or jnp.iscomplexobj(value):
             found = jax.typeof(value).str_short() if hasattr(value, "dtype") else repr(type(value))
             raise TypeError(
                 f"{caller} needs an energy that returns one real number, but it returned {found}. "

@@ -112,9 +112,9 @@ def test_a_periodic_solid_dense_and_sparse():
 
 
 def test_derivatives_of_the_lowest_modes():
-    total = lambda k, m: normal_modes(lambda x: net(x, k), GRID, m, k=4).eigenvalues.sum()
+    total = lambda k, m: normal_modes(lambda x: net(x, k), GRID, m, k=8).eigenvalues.sum()
     found = jax.jit(jax.grad(total, (0, 1)))(1.0, 2.0)
-    assert_allclose(found, phonons()[:4].sum() * np.array([1 / 2, -1 / 4]))
+    assert_allclose(found, phonons()[:8].sum() * np.array([1 / 2, -1 / 4]))
 
 
 def test_a_rattler_keeps_its_zero_modes_and_has_no_free_energy():

@@ -61,7 +61,12 @@ def reference(points, time):
 
 @pytest.mark.parametrize("points", [BENT, STRAIGHT])
 def test_it_follows_the_equations_of_motion(points):
-    assert_allclose(sites(simulate(points, 0.005), points), reference(points, 1.015), atol=3e-5)
+    """At time 0.5, extrapolation for a second-order error leaves next to none."""
+    coarse, fine = (
+        sj.rigid.transform(simulate(points, dt).trajectory.body, points)[frame]
+        for dt, frame in ((0.005, 10), (0.0025, 20))
+    )
+    assert_allclose((4 * fine - coarse) / 3, reference(points, 0.5), rtol=0, atol=1e-8)
 
 
 @pytest.mark.parametrize("points", [BENT, STRAIGHT, POINT])
@@ -89,10 +94,12 @@ def test_the_body_frame_does_not_matter():
 
 
 def test_the_trajectory_holds_the_start_and_each_tenth_step():
-    path = simulate(BENT, 0.005).trajectory
-    assert_allclose(path.time, 0.05 * np.arange(21))
+    run = simulate(BENT, 0.001)
+    path = run.trajectory
+    assert_allclose(path.time, 0.01 * np.arange(21))
     assert_allclose(path.body.center[0], PAIR.center, atol=1e-15)
-    assert_allclose(sj.rigid.transform(path.body, BENT)[-1], reference(BENT, 1.0), atol=3e-5)
+    assert_allclose(sj.rigid.transform(path.body, BENT)[-1], reference(BENT, 0.2), atol=1e-5)
+    assert_allclose(sites(run, BENT), reference(BENT, 0.203), atol=1e-5)
 
 
 def test_second_derivative_by_the_shape_of_a_spherical_top():
@@ -100,7 +107,7 @@ def test_second_derivative_by_the_shape_of_a_spherical_top():
 
     def f(h):
         points = TETRAHEDRON + h * direction
-        energy = lambda body: sj.rigid.transform(body, points)[0, 0, 2]
+        energy = lambda body: sj.rigid.transform(body, points)[0, 2]
         run = nve(energy, RigidBody(np.zeros(3), IDENTITY), points, 1.0, 0.0, SPIN[0], 0.05, 20)
         return run.body.orientation[1]
 
@@ -108,6 +115,14 @@ def test_second_derivative_by_the_shape_of_a_spherical_top():
     (_, first), (_, second) = slopes(0.0)
     assert_allclose(first, difference(lambda h: slopes(h)[0][0], 0.0, 1.0), rtol=1e-7)
     assert_allclose(second, difference(lambda h: slopes(h)[0][1], 0.0, 1.0), rtol=1e-7)
+
+
+def test_a_free_spherical_top_turns_exactly():
+    start = RigidBody(np.zeros((1, 3)), IDENTITY[None])
+    run = nve(lambda body: 0, start, TETRAHEDRON, 1.0, 0.0, SPIN[:1], 0.5, 9)
+    turn = 4.5 * SPIN[:1] / (2 / 3 * np.sum(TETRAHEDRON**2))
+    expected = Rotation.from_rotvec(turn).as_quat(scalar_first=True)
+    assert_allclose(run.body.orientation, expected, atol=1e-13)
 
 
 def oscillators(stiffness, x, steps, **options):
