@@ -147,7 +147,8 @@ def _vet_cotangents(
     if use.order == 1:
         error = jnp.where(near & ~dropped, pull * inverse_gap, 0)
     else:
-        error = (pull * inverse_gap + weight) * closeness ** (use.order - 1)
+        # Each further order multiplies the terms that must cancel by about four.
+        error = (pull * inverse_gap + weight) * (4 * closeness) ** (use.order - 1)
         gradient = jnp.maximum(gradient, largest(pull / pair_scale(scale)))
     refused |= tolerance.noise * error > tolerance.error * gradient
     # A NaN that came from elsewhere passes through, and is not blamed on the spectrum.

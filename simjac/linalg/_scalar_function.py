@@ -63,7 +63,7 @@ def capture(
             "For several functions, or a parameter for each matrix, use jax.vmap."
         )
     dtype = jnp.result_type(out.dtype, real)
-    traced = [x for x in closed.consts if isinstance(x, Tracer)]
+    traced: list[Any] = [x for x in closed.consts if isinstance(x, Tracer)]
     constants = [None if isinstance(x, Tracer) else x for x in closed.consts]
     # A jaxpr may hold on to its constants, so keep one that takes them as arguments.
     jaxpr = jax.make_jaxpr(lambda consts, x: eval_jaxpr(closed.jaxpr, consts, x))(
