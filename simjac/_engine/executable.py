@@ -45,14 +45,15 @@ class Executable:
 
     def __init__(self, function: jaxprs.Closed, request: Request) -> None:
         self.function, self.request = function, request
-        self.planned = plan(function, request)
+        is_native = _runs_natively(request.backend)
+        self.planned = plan(function, request, is_native)
         self._buffers = [buffer for result in self.planned.results for buffer in result.buffers]
         self.steps = schedule.schedule(self.planned.program, self._buffers, keep_rules=False)
         self.flops = sum(map(schedule.flops, self.steps))
         self._native: list[schedule.Step] = []
         self._lock = threading.Lock()  # scheduling adds nodes to the program
         self.backend = "xla"
-        if _runs_natively(request.backend):
+        if is_native:
             self._native = [step for step in self.steps if self._is_worth_compiling(step)]
             self.backend = "native" if self._native or request.backend == "native" else "xla"
 

@@ -29,7 +29,8 @@ Kind = Literal["value", "grad", "jacobian", "hessian"]
 # only a vector of adjoints, but a matrix a sparse product.
 _INLINED = {"value": 12, "grad": 12, "jacobian": 1500, "hessian": 500}
 # Fused graphs broader than this would compile for too long, so the function is cut up finely.
-_MAX_BREADTH = 30_000
+# XLA copies an expression into each of its users, and so reaches that point far sooner.
+_MAX_BREADTH, _MAX_BREADTH_ON_XLA = 30_000, 3_500
 _FINE = Budget(inlined=40, positions=4, summed=100)
 
 
@@ -199,8 +200,15 @@ class Planner:
                 self.results.append(_result(aval, buffers, (1, 1 if like_row else -1)))
 
 
-def plan(function: jaxprs.Closed, request: Request) -> Planner:
+def plan(function: jaxprs.Closed, request: Request, is_native: bool) -> Planner:
+    """A permutation may come from the plan of either back end, and goes with the one it fits."""
+    named = isinstance(request.order, str)
+    breadth = _MAX_BREADTH_ON_XLA if named and not is_native else _MAX_BREADTH
     try:
-        return Planner(function, request, Budget(_INLINED[request.kind]), _MAX_BREADTH)
+        fused = Planner(function, request, Budget(_INLINED[request.kind]), breadth)
     except TooBroad:
         return Planner(function, request, _FINE, math.inf)
+    if named or len(fused.eliminator.order) == len(request.order):
+        return fused
+    fine = Planner(function, request, _FINE, math.inf)
+    return fine if len(fine.eliminator.order) == len(request.order) else fused

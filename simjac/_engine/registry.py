@@ -45,6 +45,9 @@ class Rule:
     exact: Callable[..., bool] = lambda **params: False
     transparent: bool = False
 
+    def shown(self, params: dict[str, Any]) -> str | None:
+        return self.name(**params) if callable(self.name) else self.name
+
 
 _rules: dict[Primitive, Rule] = {}
 _lock = threading.Lock()

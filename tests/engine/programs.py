@@ -152,6 +152,7 @@ INDEXING = {
     "traced_gather_columns": lambda x: (x * x[:, :1])[:, traced(ROWS % 4, x)],
     "traced_gather_fill": lambda x: x.at[traced(ROWS + 2, x)].get(mode="fill", fill_value=1.0) ** 2,
     "traced_gather_clip": lambda x: jnp.take(x, traced(3 * ROWS - 4, x), 0, mode="clip") ** 2,
+    "traced_gather_reversed": lambda x: x[::-1][traced(ROWS, x)] ** 2,
     "traced_gather_twice": lambda x: (x[traced(ROWS, x)] ** 2)[traced(OTHERS, x)] ** 2,
     "traced_unsigned": lambda x: x[traced(ROWS, x).astype(jnp.uint8)] ** 2,
     "traced_scatter_add": lambda x: jnp.sin(x.at[traced(ROWS + 1, x)].add(x[OTHERS] ** 2)),
@@ -224,6 +225,9 @@ OTHER = {
     "spectral_filter": lambda x: jnp.fft.irfft2(jnp.fft.rfft2(x**2) * (1j + W[0]), x.shape),
     "complex": lambda x: jnp.imag(jnp.exp(1j * x) * jnp.conj(x + 2j)[::-1] / (1 + 1j * x)),
     "complex_sum": lambda x: jnp.angle(jnp.exp(1j * x)[ROWS].sum(1)),
+    "complex_fill": lambda x: jnp.abs(
+        (x + 1j).at[ROWS + 2].get(mode="fill", fill_value=2 + 3j) + x[0]
+    ),
     "complex_matmul": lambda x: jnp.real((x + 1j * x**2) @ (x.T - 1j)),
     "cholesky": lambda x: jnp.linalg.cholesky(spd(x)),
     "solve": lambda x: jnp.linalg.solve(spd(x), x[:, :2, None]),

@@ -65,6 +65,11 @@ def test_a_custom_vjp_is_kept_by_an_outer_gradient():
     assert_close(jax.grad(loss(sj.grad))(X), jax.grad(loss(jax.grad))(X))
 
 
+def test_vmap_gives_a_batch_of_sparse_matrices():
+    found = jax.vmap(sj.jacobian(jnp.sin, sparse=True))(jnp.stack([X, 2 * X]))
+    assert_close(found.todense(), np.stack([np.diag(np.cos(X)), np.diag(np.cos(2 * X))]))
+
+
 def test_a_jacobian_of_a_gradient_stays_sparse():
     f = lambda x: ENERGIES["plain"](x, 0.7)
     assert sj.jacobian(sj.grad(f), sparse=True)(jnp.ones(500)).nse == 3 * 500 - 2

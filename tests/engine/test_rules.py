@@ -103,6 +103,13 @@ def test_defelemental():
     assert_close(sj.grad(f)(X), np.full(X.shape, 5.0))
 
 
+def test_a_registered_rule_holds_inside_a_loop_that_jax_differentiates():
+    sj.defelemental(lax.cbrt_p, lambda x: (2 * x,))
+    f = lambda x: lax.scan(lambda c, _: (c + jax.jit(lax.cbrt)(c * 0 + x), None), x, length=30)[0]
+    assert_close(sj.grad(lambda x: f(x).sum())(X), 1 + 60 * X)
+    assert sj.explain(f, X).rules == ("cbrt",)
+
+
 def test_a_built_in_rule_can_be_overridden():
     gradient = sj.grad(lambda x: jnp.sum(jnp.sin(x)))
     assert_close(gradient(X), np.cos(X))

@@ -144,7 +144,8 @@ class Builder:
             return self.table(table.data.take(lane.data, mode="clip"))
         if table.dtype == INDEX:
             first, step = int(table.data[0]), int(table.data[1]) - int(table.data[0])
-            if abs(step) < 2**31 and (np.diff(table.data.astype(np.int64)) == step).all():
+            # Only rising: the base that `split_offset` leaves must not be negative.
+            if first >= 0 and step > 0 and (np.diff(table.data.astype(np.int64)) == step).all():
                 scaled = self.apply("mul", lane, self.const(step, INDEX))
                 return self.apply("add", scaled, self.const(first, INDEX))
         if table not in self._table_buffers:

@@ -102,7 +102,9 @@ class Interpreter:
                 return results
         if moving and name not in _EXTREMA and (wanted or linear and name in _OPERATORS):
             self.program.fallbacks[name, jaxprs.source_line(eqn)] = None
-        if wanted and name not in _OPERATORS:
+        if wanted and name in _OPERATORS:
+            eqn = differentials.with_registered_rules(eqn, self.program.rules)
+        elif wanted:
             try:
                 linearized = differentials.linearized(eqn, moving, None)
             except differentials.NO_RULE:
@@ -128,8 +130,7 @@ class Interpreter:
             avals = [var.aval for var in eqn.invars]
             body = rule.expand(*avals, **eqn.params) if rule.expand else None
             exact = rule.exact(**eqn.params)
-            name = rule.name(**eqn.params) if callable(rule.name) else rule.name
-            if name and (moving or linear):
+            if (moving or linear) and (name := rule.shown(eqn.params)):
                 self.program.rules[name] = None
             if rule.batch_ndim is not None and (body is None or level != VALUES_ONLY):
                 flags = dict(needs_cotangents=rule.needs_cotangents, fusable=body is not None)
@@ -226,7 +227,16 @@ class Interpreter:
                 values.parts(self.s, arg) if values.is_complex(var.aval) else [arg, arg]
                 for arg, var in zip(args, eqn.invars)
             ]
-            real, imag = (primitives.HANDLERS[name](self.s, eqn, part) for part in zip(*split))
+            # A handler takes the real part of a gather's fill value.
+            fill = eqn.params.get("fill_value")
+            turned = (
+                eqn
+                if fill is None
+                else eqn.replace(params={**eqn.params, "fill_value": np.imag(fill)})
+            )
+            real, imag = (
+                primitives.HANDLERS[name](self.s, *pair) for pair in zip((eqn, turned), zip(*split))
+            )
             if real is None or imag is None:
                 return None
             return [Complex(*pair) for pair in zip(real, imag)]

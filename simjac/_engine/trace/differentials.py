@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from simjac._engine import registry
 from simjac._engine.trace import jaxprs
 
 # What JAX raises where a primitive lacks a rule, or a rule cannot run in the direction asked for.
@@ -71,6 +72,34 @@ def linearized(eqn: Any, moving: Sequence[int], differential: Function | None) -
 def _is_reverse_only(function: jaxprs.Closed) -> bool:
     """A custom_vjp leaves a `custom_lin`, which can be transposed but not evaluated."""
     return jaxprs.contains(function.jaxpr, {"custom_lin"})
+
+
+def _as_custom_jvp(eqn: Any, differential: Function) -> Any:
+    fun = jaxprs.as_function(eqn)
+    ruled = jax.custom_jvp(fun)
+
+    @ruled.defjvp
+    def rule(primals: Any, tangents: Any) -> Any:
+        given = [t if jaxprs.is_inexact(p) else None for p, t in zip(primals, tangents)]
+        return ruled(*primals), differential(primals, given, **eqn.params)
+
+    (call,) = jaxprs.trace(ruled, [var.aval for var in eqn.invars]).jaxpr.eqns
+    return eqn.replace(primitive=call.primitive, params=call.params)
+
+
+def with_registered_rules(eqn: Any, used: dict[str, None]) -> Any:
+    """A loop that JAX differentiates, changed so that JAX follows the engine's rules inside it.
+
+    Their names are added to `used`.
+    """
+    rule = registry.rule_for(eqn.primitive)
+    if rule is not None:
+        if name := rule.shown(eqn.params):
+            used[name] = None
+        return eqn if rule.differential is None else _as_custom_jvp(eqn, rule.differential)
+    if not any(registry.rule_for(inner.primitive) for inner in jaxprs.nested_equations(eqn)):
+        return eqn
+    return jaxprs.map_inner(eqn, lambda inner: with_registered_rules(inner, used))
 
 
 def complaint(

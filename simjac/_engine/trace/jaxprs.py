@@ -87,6 +87,19 @@ def nested_equations(eqn: Any) -> Iterator[Any]:
             stack.extend(inner.eqns)
 
 
+def map_inner(eqn: Any, change: Callable[[Any], Any]) -> Any:
+    """The equation, with `change` applied to each equation of the jaxprs that it calls."""
+
+    def mapped(value: Any) -> Any:
+        if isinstance(value, core.Jaxpr):
+            return value.replace(eqns=[change(inner) for inner in value.eqns])
+        if isinstance(value, core.ClosedJaxpr):
+            return value.replace(jaxpr=mapped(value.jaxpr))
+        return tuple(map(mapped, value)) if type(value) is tuple else value
+
+    return eqn.replace(params={key: mapped(value) for key, value in eqn.params.items()})
+
+
 def scan_groups(eqn: Any) -> tuple[int, int]:
     """How many operands of a scan are constants, and how many are carried.
 
