@@ -43,7 +43,7 @@ def read_matrix(path):
                     return scipy.sparse.coo_array(*archive.values())
             return scipy.sparse.load_npz(path)
         if path.suffix.lower() in (".gz", ".bz2"):
-            return scipy.sparse.coo_array(scipy.io.mmread(path))
+            return scipy.sparse.coo_array(scipy.io.mmread(path, spmatrix=False))
         raw = path.read_bytes()
         encoding = "utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
         lines = [" ".join(line.split()) for line in raw.decode(encoding, "replace").splitlines()]
@@ -52,7 +52,7 @@ def read_matrix(path):
             if not line.startswith("%") and line.strip("0123456789.eE+- "):
                 raise ValueError(f"line {number} has more than plain numbers: {line[:60]!r}")
         text = "".join(f"{line}\n" for line in lines if line)
-        return scipy.sparse.coo_array(scipy.io.mmread(io.BytesIO(text.encode())))
+        return scipy.sparse.coo_array(scipy.io.mmread(io.BytesIO(text.encode()), spmatrix=False))
     except Exception as error:
         raise ValueError(f"Cannot read {path} as Matrix Market or npz: {error}") from None
 
