@@ -2,7 +2,7 @@
 
 The default, 10 cells a side, has 3,999 atoms. No dense matrix is formed.
 
-    python solid_modes.py [--cells N] [--modes K] [--output FOLDER]
+    python solid_modes.py [--cells N] [--modes K] [--perfect] [--output FOLDER]
 """
 
 import argparse
@@ -20,6 +20,7 @@ jax.config.update("jax_enable_x64", True)
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
 parser.add_argument("--cells", type=int, default=10, help="along each side; at least 4")
 parser.add_argument("--modes", type=int, default=18)
+parser.add_argument("--perfect", action="store_true", help="leave no vacancy")
 parser.add_argument("--output", type=Path, default=Path("output"))
 arguments = parser.parse_args()
 if arguments.cells < 4:
@@ -28,7 +29,7 @@ began = time.perf_counter()
 
 basis = np.array([[0, 0, 0], [0, 1, 1], [1, 0, 1], [1, 1, 0]]) / 2
 cells = np.indices((arguments.cells,) * 3).reshape(3, -1).T
-lattice = 1.56 * (cells[:, None] + basis + 0.25).reshape(-1, 3)[1:]
+lattice = 1.56 * (cells[:, None] + basis + 0.25).reshape(-1, 3)[0 if arguments.perfect else 1 :]
 box = 1.56 * arguments.cells
 
 find_neighbors, lennard_jones = energy.lennard_jones_neighbor_list(

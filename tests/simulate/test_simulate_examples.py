@@ -50,7 +50,7 @@ def test_shape_optimization(tmp_path):
 
 
 def test_solid_modes(tmp_path):
-    """A vacancy barely moves the twelve longest shear waves of the perfect crystal."""
+    """The twelve softest shear waves, along the face diagonals, of the perfect crystal."""
     side, cells = 1.56, 4
     sites = np.indices((9, 9, 9)).reshape(3, -1).T - 4
     bonds = side / 2 * sites[(sites.sum(axis=1) % 2 == 0) & sites.any(axis=1)]
@@ -60,9 +60,9 @@ def test_solid_modes(tmp_path):
         t = np.clip((2.5**2 - square) / (2.5**2 - 2.0**2), 0, 1)
         return 4 * (square**-6 - square**-3) * t * t * (3 - 2 * t)
 
-    h = np.array([0, 1e-4, 0])
+    h = 1e-4 * np.array([1, -1, 0]) / np.sqrt(2)
     curvature = (pair(bonds + h) - 2 * pair(bonds) + pair(bonds - h)) / 1e-8
-    shear = curvature @ (1 - np.cos(2 * np.pi * bonds[:, 0] / (side * cells)))
-    done = run("solid_modes.py", tmp_path, "--cells", str(cells), "--modes", "12")
-    assert_allclose(numbers(done), np.full(12, shear), rtol=0.04)
-    assert "255 atoms, 3 free motions" in done.stdout
+    shear = curvature @ (1 - np.cos(2 * np.pi * (bonds[:, 0] + bonds[:, 1]) / (side * cells)))
+    done = run("solid_modes.py", tmp_path, "--cells", str(cells), "--modes", "12", "--perfect")
+    assert_allclose(numbers(done), np.full(12, shear), rtol=1e-5)
+    assert "256 atoms, 3 free motions" in done.stdout
