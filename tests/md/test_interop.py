@@ -33,6 +33,12 @@ def union():
     return sj.md.point_union(POINTS, MASSES)[0]
 
 
+@pytest.fixture(scope="module")
+def soft_spheres():
+    # Made once: a list holds an array as metadata, so under a trace JAX cannot compare two makes.
+    return energy.soft_sphere_neighbor_list(DISPLACEMENT, BOX)
+
+
 def both_energies(union):
     """One energy through our transform and through jax-md's."""
     of_sites = energy.soft_sphere_pair(DISPLACEMENT, alpha=3)
@@ -97,8 +103,8 @@ def test_their_integrator_runs_on_our_torques(union):
     assert_trees_close(jax.jit(lambda: run(ours, start, mass))(), expected)
 
 
-def test_their_integrator_and_neighbour_list_run_on_our_forces():
-    lists, soft = energy.soft_sphere_neighbor_list(DISPLACEMENT, BOX)
+def test_their_integrator_and_neighbour_list_run_on_our_forces(soft_spheres):
+    lists, soft = soft_spheres
     neighbor = lists.allocate(BODY.center)
     force = lambda x, neighbor: -sj.grad(soft)(x, neighbor=neighbor.update(x))
     found = jax.jit(lambda n: run(force, BODY.center, 1.0, neighbor=n))(neighbor)
@@ -106,8 +112,8 @@ def test_their_integrator_and_neighbour_list_run_on_our_forces():
     assert_allclose(found, expected, atol=1e-12)
 
 
-def test_their_space_list_and_integrator_run_on_our_energy():
-    lists, theirs = energy.soft_sphere_neighbor_list(DISPLACEMENT, BOX)
+def test_their_space_list_and_integrator_run_on_our_energy(soft_spheres):
+    lists, theirs = soft_spheres
     ours = lambda x, neighbor: sj.energies.soft_spheres(
         x, neighbor=neighbor, displacement=DISPLACEMENT
     )
