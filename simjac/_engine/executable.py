@@ -50,6 +50,7 @@ class Executable:
         self._buffers = [buffer for result in self.planned.results for buffer in result.buffers]
         self.steps = schedule.schedule(self.planned.program, self._buffers, keep_rules=False)
         self.flops = sum(map(schedule.flops, self.steps))
+        self.mostly_calls = 2 * sum(s.flops for s in self.steps if isinstance(s, Call)) > self.flops
         self._native: list[schedule.Step] = []
         self._lock = threading.Lock()  # scheduling adds nodes to the program
         self.backend = "xla"
@@ -63,8 +64,7 @@ class Executable:
     def _is_worth_compiling(self, step: schedule.Step) -> bool:
         if isinstance(step, Call):
             return step.fusable and self.request.kind != "value"
-        beside_calls = any(isinstance(other, Call) and other.origin for other in self.steps)
-        left_to_xla = self.request.backend == "auto" and beside_calls and xla.is_plain(step)
+        left_to_xla = self.request.backend == "auto" and self.mostly_calls and xla.is_plain(step)
         return bool(step.loops) and not left_to_xla
 
     def _fused(self, call: Call) -> runtime.Compiled:
@@ -174,9 +174,8 @@ def _batch(args: Any, dims: Any, *, executable: Executable) -> tuple[Any, Any]:
     mapped = [i for i, dim in enumerate(dims) if dim is not None]
     stacks = [jnp.moveaxis(args[i], dims[i], 0) for i in mapped]
     tiny = executable.flops < _MIN_LOOPED_FLOPS and len(stacks[0]) > _MAX_LOOPED_TINY_BATCH
-    in_calls = sum(step.flops for step in executable.steps if isinstance(step, Call))
     every = range(len(executable.planned.results))
-    if executable.backend == "xla" or tiny or 2 * in_calls > executable.flops:
+    if executable.backend == "xla" or tiny or executable.mostly_calls:
         fun = differentials.restricted(executable.differentiable, args, mapped, every)
         results = jax.vmap(fun)(*stacks)
     else:

@@ -25,13 +25,18 @@ from simjac._engine.trace import jaxprs
 
 Kind = Literal["value", "grad", "jacobian", "hessian"]
 
-# The largest differentiable expression that its users recompute. A stored one costs a gradient
-# only a vector of adjoints, but a matrix a sparse product.
-_INLINED = {"value": 12, "grad": 12, "jacobian": 1500, "hessian": 500}
+# A value that is stored, or made by an opaque call, costs a gradient only a vector of adjoints.
+# It costs a matrix a sparse product.
+_BUDGETS = {
+    "value": Budget(inlined=12),
+    "grad": Budget(inlined=12),
+    "jacobian": Budget(inlined=1500, product=1536),
+    "hessian": Budget(inlined=500, product=1536),
+}
 # Fused graphs broader than this would compile for too long, so the function is cut up finely.
 # XLA copies an expression into each of its users, and so reaches that point far sooner.
 _MAX_BREADTH, _MAX_BREADTH_ON_XLA = 30_000, 3_500
-_FINE = Budget(inlined=40, positions=4, summed=100)
+_FINE = Budget(inlined=40, positions=4, summed=100, product=1536)
 
 
 class Request(NamedTuple):
@@ -205,7 +210,7 @@ def plan(function: jaxprs.Closed, request: Request, is_native: bool) -> Planner:
     named = isinstance(request.order, str)
     breadth = _MAX_BREADTH_ON_XLA if named and not is_native else _MAX_BREADTH
     try:
-        fused = Planner(function, request, Budget(_INLINED[request.kind]), breadth)
+        fused = Planner(function, request, _BUDGETS[request.kind], breadth)
     except TooBroad:
         return Planner(function, request, _FINE, math.inf)
     if named or len(fused.eliminator.order) == len(request.order):

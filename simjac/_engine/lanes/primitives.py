@@ -126,9 +126,8 @@ def _dot_general(s: Scalariser, eqn: Any, args: Sequence[Any]) -> Results:
     depth = [shapes[0][axis] for axis in contracted[0]]
     length, narrowest = math.prod(depth), min(rows, columns)
     small = rows * columns * length <= SHORT**3 and narrowest == 1
-    if out.dtype == bool or not (
-        rows * columns == 1 or small or length <= (4, SHORT)[narrowest <= SHORT]
-    ):
+    short = length <= 4 or (length <= SHORT and length * narrowest <= s.budget.product)
+    if out.dtype == bool or not (rows * columns == 1 or small or short):
         return None
     full, summed = (*out.shape, *depth), list(range(out.ndim, out.ndim + len(depth)))
     grids, start = [], len(batch[0])

@@ -29,13 +29,28 @@ class Budget(NamedTuple):
     inlined: int  # operations in a differentiable expression that its users recompute
     positions: int = _MAX_POSITIONS  # nodes that one operation may make
     summed: int = 3000  # nodes in a sum that is written out
+    product: int = 72  # entries in the smaller factor of a matrix product that is scalarised
+
+
+def _completed(lanes: np.ndarray, known: np.ndarray, shape: Sequence[int], size: int) -> np.ndarray:
+    """A lane map with its masked places filled in.
+
+    A shift becomes a rotation, since rotations commute: repeated stencils then share their nodes.
+    """
+    lanes, known = np.broadcast_to(lanes, shape), np.broadcast_to(known, shape)
+    if lanes.size == size:
+        places = np.arange(size, dtype=INDEX).reshape(shape)
+        shifts = (lanes - places)[known]
+        if (shifts == shifts[0]).all():
+            return (places + shifts[0]) % size
+    return np.where(known, lanes, lanes[known].min())
 
 
 class Scalariser:
     def __init__(self, program: Program, budget: Budget) -> None:
         self.program = program
         self.nodes = program.nodes
-        self._budget = budget
+        self.budget = budget
         self._by_serial: dict[int, Node] = {}
         self._stored: dict[tuple[Node, ...], Node] = {}
         self._lanes_read: dict[Node, int] = {}
@@ -104,10 +119,10 @@ class Scalariser:
             read = self._lanes_read[node] = self._lanes_read.get(node, 0) + lane.lanes
             if read > 1.5 * node.lanes:
                 # Storing hides sparsity from the kernel, so only a value with no edges is eager.
-                budget = self._budget.inlined if node.active else _WORTH_STORING
+                budget = self.budget.inlined if node.active else _WORTH_STORING
             else:
                 budget = (
-                    max(self._budget.inlined, self._budget.summed // 8)
+                    max(self.budget.inlined, self.budget.summed // 8)
                     if 2 * lane.lanes > node.lanes
                     else 0
                 )
@@ -133,8 +148,8 @@ class Scalariser:
         result = None
         for serial in (first, *others):
             mine = serials == serial
-            spare = np.broadcast_to(lanes, along)[np.broadcast_to(mine, along)].min()
-            node = self._remap_static(self.node(serial), np.where(mine, lanes, spare), along)
+            node = self.node(serial)
+            node = self._remap_static(node, _completed(lanes, mine, along, node.lanes), along)
             mask = self.nodes.table(np.broadcast_to(mine, along))
             result = node if result is None else self.nodes.apply("select", mask, node, result)
         assert result is not None
@@ -178,16 +193,22 @@ class Scalariser:
         }
         return [nodes[key] for key in keys]
 
-    def _reads_along(self, grid: Grid, axis: int) -> bool:
-        """Whether the elements along `axis` depend on different inputs, as neighbours do.
+    def _inputs(self, grid: Grid) -> list[Node]:
+        return [
+            node for node in reachable(self.distinct(grid)) if node.op == "load" and node.active
+        ]
 
-        Unrolling such an axis widens the graph as well as lengthening it.
-        """
+    def _widens(self, grids: Sequence[Grid], shared: Grid, axis: int, length: int) -> bool:
+        """Whether unrolling would give each lane many more inputs than it has."""
+        is_wide = len(self._inputs(shared)) >= length
+        return not is_wide and any(self._reads_along(grid, axis) for grid in grids)
+
+    def _reads_along(self, grid: Grid, axis: int) -> bool:
+        """Whether the elements along `axis` depend on different inputs, as neighbours do."""
         if grid.lanes.shape[axis] == 1:
             return False
         along = np.moveaxis(grid.lanes, axis, -1).reshape(-1, grid.lanes.shape[axis])[0]
-        loads = [n for n in reachable(self.distinct(grid)) if n.op == "load" and n.active]
-        under = reachable(load.args[0] for load in loads)
+        under = reachable(load.args[0] for load in self._inputs(grid))
         return any(
             np.ptp(n.data.take(along, mode="clip"))
             for n in under
@@ -198,14 +219,16 @@ class Scalariser:
         self, grids: Sequence[Grid], extent: Sequence[int], forced: Sequence[int]
     ) -> list[int]:
         differing = {axis for grid in grids for axis in grid.unrolled_axes}
-        shared: set[int] = set()
+        shared: dict[int, Grid] = {}
         for grid in grids:
             spread = [a for a, n in enumerate(extent) if n > max(1, grid.lanes.shape[a])]
             if spread and any(n.lanes and n.op not in LEAVES for n in self.distinct(grid)):
-                shared.update(spread)
+                shared.update(dict.fromkeys(spread, grid))
         chosen = list(forced)
         positions = math.prod(extent[axis] for axis in chosen)
-        candidates = (differing | shared) - set(forced)
+        # A sum's terms are gone after it, so they count for less than the nodes that stay.
+        most = self.budget.positions * (min(positions, 3) if positions > 4 else 1)
+        candidates = (differing | set(shared)) - set(forced)
         for axis in sorted(candidates, key=lambda a: (a not in differing, extent[a], -a)):
             length = extent[axis]
             left = math.prod(extent) // (positions * length)
@@ -215,10 +238,11 @@ class Scalariser:
                 pays = length <= 4 or 2 * pieces > length or (length <= SHORT and left >= 64)
             else:
                 roomy = length <= SHORT and left >= 64
-                pays = length <= 4 or (roomy and not any(self._reads_along(g, axis) for g in grids))
-            most = self._budget.positions
-            most = min(most, _FEW_LANES_POSITIONS) if left < _FEW_LANES else most
-            if pays and positions * length <= most:
+                pays = length <= 4 or (
+                    roomy and not self._widens(grids, shared[axis], axis, length)
+                )
+            room = min(most, _FEW_LANES_POSITIONS) if left < _FEW_LANES else most
+            if pays and positions * length <= room:
                 chosen.append(axis)
                 positions *= length
         return sorted(chosen)
@@ -268,7 +292,7 @@ class Scalariser:
         nodes = [node for grid in grids for node in self.distinct(grid)]
         if count > max(SHORT, min(len(nodes), _MAX_POSITIONS)):
             return False
-        budget = self._budget.summed
+        budget = self.budget.summed
         budget = min(budget, _MAX_UNROLLED_TOTAL) if count == math.prod(shape) else budget
         copies = max(copies, count // len(nodes))
         return copies == 1 or copies * self.weight(nodes, budget // copies) <= budget
