@@ -137,7 +137,7 @@ class Derivative:
             for choice in call.choices():
                 try:
                     return call, *self._plans[key(choice)]
-                except (KeyError, TypeError):
+                except (KeyError, TypeError, ValueError):  # static data may not hash or compare
                     continue
             traced, executable = self._plan(call)
             # A tracer is stale by the next call, and an unhashable argument may have changed.

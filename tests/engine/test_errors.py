@@ -72,6 +72,7 @@ def test_a_huge_dense_result_is_refused():
     [
         (lambda x: x / jnp.sum(x**2), "jacobian"),
         (jnp.cumsum, "jacobian"),
+        (lambda x: jax.lax.while_loop(lambda c: c[0] > 1, jnp.sqrt, x).sum(), "grad"),
         (lambda x: jnp.sum(x**2) ** 2, "hessian"),
         (lambda x: jnp.sum(jnp.sin(x[:, None] * x)), "grad"),
         (

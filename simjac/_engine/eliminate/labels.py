@@ -5,8 +5,9 @@ give 0 x inf. In a buffer the mask travels inside the value: masked entries are 
 zeros are +0.0. IEEE addition then gives -0.0 exactly where every contribution was masked.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
 from simjac._engine.graph.builder import Builder, equals
@@ -31,6 +32,11 @@ class Label(NamedTuple):
 
 
 ONE = Label(1.0)
+
+
+def is_masked(stored: Any) -> Any:
+    """At run time: the `is_masked` operation, in JAX."""
+    return (stored == 0) & jnp.signbit(stored)
 
 
 class Algebra:

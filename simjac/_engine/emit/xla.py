@@ -10,15 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from simjac._engine.eliminate.labels import is_masked
 from simjac._engine.emit import strides
 from simjac._engine.graph.kernel import Kernel, Store
 from simjac._engine.graph.nodes import INDEX, Buffer, Node
 
 _MAX_PLAIN_NODES = 64
-
-
-def _is_masked(x: Any) -> Any:
-    return (x == 0) & jnp.signbit(x)
 
 
 _OPERATIONS: dict[str, Callable[..., Any]] = {
@@ -29,7 +26,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "round_even": functools.partial(lax.round, rounding_method=lax.RoundingMethod.TO_NEAREST_EVEN),
     "round_away": lax.round,
     "stop": lax.stop_gradient,
-    "is_masked": _is_masked,
+    "is_masked": is_masked,
     "select": lambda which, a, b: lax.select(which, *_same_shape(which, a, b)[1:]),
     "pow": lambda a, b: lax.pow(*_same_shape(a, b)),
 }
@@ -115,7 +112,7 @@ def _summed(column: Any, repeats: strides.Strided, fill: float) -> Any:
     total = column.any(axes) if column.dtype == bool else column.sum(axes, dtype=column.dtype)
     if np.signbit(fill) and column.dtype.kind == "f":
         # XLA starts a sum at +0.0.
-        total = jnp.where(_is_masked(column).all(axes), -0.0, total)
+        total = jnp.where(is_masked(column).all(axes), -0.0, total)
     return total.reshape(-1)
 
 

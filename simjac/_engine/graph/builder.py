@@ -10,7 +10,8 @@ import numpy as np
 from simjac._engine.graph.nodes import BOOL, DROP, INDEX, PREDICATES, Buffer, Node, reachable
 
 _COMMUTATIVE = frozenset({"add", "mul", "and", "or", "xor", "eq", "ne"})
-_FOLDS: dict[str, Callable[..., Any]] = {
+# NumPy gives exactly what XLA does for these.
+NUMPY_OPERATIONS: dict[str, Callable[..., Any]] = {
     "neg": np.negative, "abs": np.abs, "add": np.add, "sub": np.subtract, "mul": np.multiply,
     "max": np.maximum, "min": np.minimum, "and": np.bitwise_and, "or": np.bitwise_or,
     "xor": np.bitwise_xor, "not": np.invert, "eq": np.equal, "ne": np.not_equal, "lt": np.less,
@@ -187,7 +188,7 @@ class Builder:
         """An operation on nodes."""
         dtype = BOOL if op in PREDICATES else args[-1].dtype
         if args[0].is_static and all(arg.is_static for arg in args):
-            fold = np.divide if op == "div" and dtype.kind == "f" else _FOLDS.get(op)
+            fold = np.divide if op == "div" and dtype.kind == "f" else NUMPY_OPERATIONS.get(op)
             if fold is not None:
                 with np.errstate(all="ignore"):
                     return self.table(np.asarray(fold(*[arg.data for arg in args]), dtype))

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from simjac._engine import limits
 from simjac._engine.graph.nodes import Buffer
 from simjac._engine.graph.program import Call, Layout, Linearisation, Program, Term
 from simjac._engine.trace import differentials
@@ -66,6 +67,11 @@ def pullback(program: Program, about: Linearisation, adjoints: Sequence[Buffer])
     """Adds the call that takes the adjoints of the kept outputs to those of the moving inputs."""
     call, known = about.call, coefficients(about.call)
     reversible = directions(about)[1]
+    if not reversible:
+        columns = sum(call.inputs[i].size for i in about.moving)
+        entries = columns * sum(buffer.size for buffer in call.outputs)
+        what = f"The forward-mode Jacobian of {call.origin}, which has no reverse mode,"
+        limits.check(what, entries, 8, program.memory_limit, "Use scan, or give it a custom_vjp")
 
     def pull(*args: Any) -> Sequence[Any]:
         fun, primals = at_point(about, args[: len(known)])

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from simjac._engine.eliminate.labels import is_masked
 from simjac._engine.graph.nodes import INDEX, Buffer
 from simjac._engine.join.matrix import Dense, Matrix
 from simjac._engine.join.storage import Storage, count, has_masks
@@ -36,19 +37,15 @@ def spread(block: Any, at: np.ndarray, length: int, axis: int, fill: float = 0.0
     return lax.pad(block, jnp.asarray(fill, block.dtype), config)
 
 
-def _is_masked(x: Any) -> Any:
-    return (x == 0) & jnp.signbit(x)
-
-
 def _unsigned(x: Any) -> Any:
-    return x - jnp.where(_is_masked(x), -0.0, 0.0).astype(x.dtype)
+    return x - jnp.where(is_masked(x), -0.0, 0.0).astype(x.dtype)
 
 
 def _times(a: Any, a_masked: bool, b: Any, b_masked: bool) -> Any:
     """See `eliminate.labels` for how a value holds its mask."""
     if not (a_masked or b_masked):
         return a * b
-    hidden = (_is_masked(a) & a_masked) | (_is_masked(b) & b_masked)
+    hidden = (is_masked(a) & a_masked) | (is_masked(b) & b_masked)
     return jnp.where(hidden, -0.0, _unsigned(jnp.where(hidden, 0, a) * jnp.where(hidden, 0, b)))
 
 

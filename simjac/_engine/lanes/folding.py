@@ -7,19 +7,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from simjac._engine.graph.builder import NUMPY_OPERATIONS
 from simjac._engine.lanes import indexing, values
 from simjac._engine.lanes.grid import shrink
 from simjac._engine.lanes.movement import MOVES, broadcast_in_dim
 from simjac._engine.lanes.values import Value
 from simjac._engine.trace import jaxprs
 
-# NumPy gives what XLA does for these, with no compilation to wait for.
-_ELEMENTWISE: dict[str, Any] = {
-    "add": np.add, "sub": np.subtract, "mul": np.multiply, "neg": np.negative, "abs": np.abs,
-    "max": np.maximum, "min": np.minimum, "and": np.bitwise_and, "or": np.bitwise_or,
-    "not": np.invert, "eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal,
-    "gt": np.greater, "ge": np.greater_equal, "stop_gradient": np.asarray, "copy": np.asarray,
-}  # fmt: skip
+# JAX would compile each of these first.
+_ELEMENTWISE = {**NUMPY_OPERATIONS, "stop_gradient": np.asarray, "copy": np.asarray}
 _LOOPS = frozenset({"scan", "while"})
 # These mean something only on a device, under a mesh or inside a mapped axis.
 _UNFOLDABLE = frozenset({"platform_index", "axis_index", "psum", "pure_callback", "ffi_call"})
