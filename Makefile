@@ -10,8 +10,9 @@ example: $(VENV)/core
 	$(VENV)/bin/python examples/water_hexamer.py
 	$(VENV)/bin/python examples/rigid_bodies.py
 
+# With a worker on each core, more BLAS threads only get in each other's way.
 test: $(VENV)/test
-	$(VENV)/bin/python -m pytest -q -n auto --dist worksteal
+	OPENBLAS_NUM_THREADS=1 $(VENV)/bin/python -m pytest -q -n auto --dist worksteal
 
 lint: $(VENV)/test
 	$(VENV)/bin/ruff check .

@@ -1,3 +1,19 @@
+import os
+
 import jax
+import pytest
 
 jax.config.update("jax_enable_x64", True)
+# Most programs here are tiny and run once, so LLVM's optimisation of XLA's code is wasted on them.
+# XLA's own simplifications still run. Scripts that tests start are optimised as usual.
+jax.config.update("jax_disable_most_optimizations", True)
+
+
+@pytest.fixture(autouse=True)
+def release_executables():
+    """Each compiled program maps memory, and Linux allows a process only 65,530 mappings."""
+    yield
+    if os.path.exists("/proc/self/maps"):
+        with open("/proc/self/maps", "rb") as maps:
+            if maps.read().count(b"\n") > 25_000:
+                jax.clear_caches()

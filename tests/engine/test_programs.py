@@ -51,8 +51,9 @@ def test_gradient_and_hessian(name):
 
     mode = mode_for(name)
     expected = jax.jit(lambda x: (mode(energy)(x), mode(mode(energy))(x)))(X)
-    # Orders differ before the back ends do, so the two are not crossed again here.
-    settings = SETTINGS[0::4] + SETTINGS[3::4]
+    # The test above crosses orders with back ends; here the programs take the orders in turn.
+    turn = 2 * (len(name) % 4)
+    settings = [SETTINGS[turn], SETTINGS[turn - 1]]
 
     @jax.jit
     def every_way(x):

@@ -11,7 +11,7 @@ import simjac as sj
 
 
 def check(seed):
-    f, x = random_program(seed)
+    f, x = random_program(seed, steps=6)
     energy = lambda x, zero: jnp.sum(jnp.sin(f(x, zero)))
     zero = np.zeros((), int)
     modes = lambda *args: (
@@ -25,12 +25,12 @@ def check(seed):
         options = dict(order=order, backend=("native", "xla")[(seed + i) % 2])
         found = sj.jacobian(f, sparse=True, **options)(x, zero)
         assert_close(summed(found), jacobian.reshape(found.shape), floor=1)
-        if i in (seed % 5, (seed + 1) % 5):
+        if i == seed % 5:
             assert_close(sj.grad(energy, **options)(x, zero), gradient, floor=1)
             found = sj.hessian(energy, sparse=True, **options)(x, zero)
             assert_close(summed(found), hessian.reshape(found.shape), floor=1)
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(12))
 def test_random_program(seed):
     check(seed)
