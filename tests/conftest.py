@@ -1,3 +1,4 @@
+import gc
 import os
 
 import jax
@@ -7,6 +8,8 @@ jax.config.update("jax_enable_x64", True)
 # Most programs here are tiny and run once, so LLVM's optimisation of XLA's code is wasted on them.
 # XLA's own simplifications still run. Scripts that tests start are optimised as usual.
 jax.config.update("jax_disable_most_optimizations", True)
+# Tracing makes millions of objects that live on, and the collector would keep visiting them.
+gc.set_threshold(100_000, 20, 100)
 
 
 @pytest.fixture(autouse=True)

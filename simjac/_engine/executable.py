@@ -3,7 +3,7 @@
 import functools
 import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -16,11 +16,10 @@ from simjac._engine import registry
 from simjac._engine.emit import native, runtime, schedule, xla
 from simjac._engine.graph.kernel import Kernel
 from simjac._engine.graph.program import Call
-from simjac._engine.lanes import values
 from simjac._engine.planner import Request, plan
 from simjac._engine.trace import differentials, jaxprs
+from simjac._engine.twin import twin
 
-_MAX_DENSE_SIDE = 256  # of a derivative that JAX's own modes can afford
 # Below these a loop over the batch spends more on its calls than in them.
 _MIN_LOOPED_FLOPS, _MAX_LOOPED_TINY_BATCH = 2000, 64
 
@@ -47,8 +46,7 @@ class Executable:
         self.function, self.request = function, request
         is_native = _runs_natively(request.backend)
         self.planned = plan(function, request, is_native)
-        self._buffers = [buffer for result in self.planned.results for buffer in result.buffers]
-        self.steps = schedule.schedule(self.planned.program, self._buffers, keep_rules=False)
+        self.steps = schedule.schedule(self.planned.program, self.planned.buffers, keep_rules=False)
         self.flops = sum(map(schedule.flops, self.steps))
         self.mostly_calls = 2 * sum(s.flops for s in self.steps if isinstance(s, Call)) > self.flops
         self._native: list[schedule.Step] = []
@@ -87,57 +85,17 @@ class Executable:
         with jax.core.eval_context():
             return [jax.device_put(pattern.constant) for pattern in self.planned.patterns]
 
-    def _run(self, steps: Sequence[schedule.Step], compiled: Any, args: Sequence[Any]) -> list[Any]:
-        inputs = {
-            buffer: flat
-            for own, arg in zip(self.planned.inputs, args)
-            for buffer, flat in zip(own, values.flatten(arg))
-        }
-        flats = iter(runtime.run(steps, inputs, self._buffers, compiled))
-        return [
-            result.build([next(flats) for _ in result.buffers]) for result in self.planned.results
-        ]
-
     def on_cpu(self, *args: Any) -> list[Any]:
-        return self._run(self.steps, self._compiled, args)
+        return self.planned.run(self.steps, self._compiled, args)
 
     def on_any_device(self, *args: Any) -> list[Any]:
-        return self._run(self.steps, {}, args)
-
-    def _by_jax(self, *args: Any) -> list[Any]:
-        request = self.request
-        leaves = [i for argument in request.arguments for i in argument]
-        fun = differentials.restricted(self.function, args, leaves, range(request.outputs))
-        argnums, moving = tuple(range(len(leaves))), [args[i] for i in leaves]
-        results = self.function(*args)
-        passed = [results[i] for i in request.passed]
-        if request.kind == "grad":
-            return passed + list(jax.grad(lambda *x: fun(*x)[0], argnums)(*moving))
-        if request.kind == "hessian":
-            rows = jax.hessian(lambda *x: fun(*x)[0].sum(), argnums)(*moving)
-        else:
-            rows = jax.jacrev(fun, argnums)(*moving)
-        return passed + [
-            row[leaves.index(i)] for argument in request.arguments for row in rows for i in argument
-        ]
+        return self.planned.run(self.steps, {}, args)
 
     @functools.cached_property
     def differentiable(self) -> Callable[..., list[Any]]:
-        """The same function as plain JAX code, with the user's rules in it.
-
-        JAX's own derivative compiles far sooner than a scalarised one, so it serves wherever it
-        is the same function and its size is no obstacle.
-        """
-        planned, request = self.planned, self.request
-        side = max((r.aval.size for r in planned.results), default=0) ** 0.5
-        small = request.kind == "grad" or (not request.sparse and side <= _MAX_DENSE_SIDE)
-        opaque = any(isinstance(step, Call) and step.origin for step in self.steps)
-        real = not any(values.is_complex(result.aval) for result in planned.results)
-        if small and real and planned.program.exact and not (opaque or planned.eliminator.masks):
-            return jax.jit(self._by_jax)
+        """The same function as plain JAX code, with the user's rules in it."""
         with self._lock:
-            steps = schedule.schedule(planned.program, self._buffers, keep_rules=True)
-        return jax.jit(lambda *args: self._run(steps, {}, args))
+            return jax.jit(twin(self.function, self.planned, self.steps))
 
     @functools.cached_property
     def jitted(self) -> Callable[..., list[Any]]:

@@ -12,6 +12,8 @@ import numpy as np
 from simjac._engine import limits
 from simjac._engine.eliminate.eliminator import Eliminator, Order, TooBroad
 from simjac._engine.eliminate.labels import Algebra
+from simjac._engine.emit import runtime
+from simjac._engine.emit.schedule import Step
 from simjac._engine.graph.nodes import Buffer
 from simjac._engine.graph.program import Program, Term
 from simjac._engine.join import assembly
@@ -106,6 +108,20 @@ class Planner:
         self.results = [self._passed(outputs[i], self._outputs[i]) for i in request.passed]
         if request.kind != "value":
             self._differentiate(outputs[: request.outputs])
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [buffer for result in self.results for buffer in result.buffers]
+
+    def run(self, steps: Sequence[Step], compiled: Any, args: Sequence[Any]) -> list[Any]:
+        """The results at `args`, by a schedule of the program; see `runtime.run`."""
+        inputs = {
+            buffer: flat
+            for own, arg in zip(self.inputs, args)
+            for buffer, flat in zip(own, values.flatten(arg))
+        }
+        flats = iter(runtime.run(steps, inputs, self.buffers, compiled))
+        return [result.build([next(flats) for _ in result.buffers]) for result in self.results]
 
     def _rows(self) -> list[Any]:
         if self.request.kind == "hessian":
@@ -205,6 +221,10 @@ class Planner:
                 self.results.append(_result(aval, buffers, (1, 1 if like_row else -1)))
 
 
+def fine_plan(function: jaxprs.Closed, request: Request) -> Planner:
+    return Planner(function, request, _FINE, math.inf)
+
+
 def plan(function: jaxprs.Closed, request: Request, is_native: bool) -> Planner:
     """A permutation may come from the plan of either back end, and goes with the one it fits."""
     named = isinstance(request.order, str)
@@ -212,8 +232,8 @@ def plan(function: jaxprs.Closed, request: Request, is_native: bool) -> Planner:
     try:
         fused = Planner(function, request, _BUDGETS[request.kind], breadth)
     except TooBroad:
-        return Planner(function, request, _FINE, math.inf)
+        return fine_plan(function, request)
     if named or len(fused.eliminator.order) == len(request.order):
         return fused
-    fine = Planner(function, request, _FINE, math.inf)
+    fine = fine_plan(function, request)
     return fine if len(fine.eliminator.order) == len(request.order) else fused

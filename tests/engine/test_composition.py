@@ -9,6 +9,7 @@ from engine.programs import doubled_backward, straight_through
 from jax import lax
 
 import simjac as sj
+from simjac._engine import twin
 
 X = jnp.linspace(0.3, 1.4, 7)
 ENERGIES = {
@@ -63,6 +64,15 @@ def test_a_custom_vjp_is_kept_by_an_outer_gradient():
     f = lambda x: jnp.sum(doubled_backward(x, x**2) ** 2)
     loss = lambda derivative: lambda x: jnp.sum(jnp.sin(derivative(f)(x)))
     assert_close(jax.grad(loss(sj.grad))(X), jax.grad(loss(jax.grad))(X))
+
+
+def test_a_large_kernel_is_differentiated_in_small_pieces(monkeypatch):
+    monkeypatch.setattr(twin, "_MAX_NODES", 0)
+    monkeypatch.setattr(twin, "_MAX_DENSE_SIDE", 0)
+    f = lambda x: jnp.sum(jnp.cosh(x[2:] * x[:-2]))
+    loss = lambda hessian: lambda x: jnp.sum(jnp.sin(hessian(x)) * X)
+    found = jax.grad(loss(lambda x: sj.hessian(f, sparse=True)(x).todense()))(X)
+    assert_close(found, jax.grad(loss(jax.hessian(f)))(X))
 
 
 def test_vmap_gives_a_batch_of_sparse_matrices():

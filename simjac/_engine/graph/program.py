@@ -108,6 +108,8 @@ class Program:
     producer: dict[Buffer, Stage] = field(default_factory=dict)
     # Whether every rule that was inlined is the true derivative of its function.
     exact: bool = True
+    # Whether a rule that plain JAX does not know was used.
+    has_private_rules: bool = False
     # Insertion-ordered sets, for `explain`.
     rules: dict[str, None] = field(default_factory=dict)
     fallbacks: dict[tuple[str, str], None] = field(default_factory=dict)

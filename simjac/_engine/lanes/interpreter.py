@@ -103,7 +103,8 @@ class Interpreter:
         if moving and name not in _EXTREMA and (wanted or linear and name in _OPERATORS):
             self.program.fallbacks[name, jaxprs.source_line(eqn)] = None
         if wanted and name in _OPERATORS:
-            eqn = differentials.with_registered_rules(eqn, self.program.rules)
+            eqn, plain = differentials.with_registered_rules(eqn, self.program.rules), eqn
+            self.program.has_private_rules |= eqn is not plain
         elif wanted:
             try:
                 linearized = differentials.linearized(eqn, moving, None)
@@ -139,6 +140,7 @@ class Interpreter:
                 return self._inline(body, eqn, args, level)
         if moving:
             self.program.exact &= exact
+            self.program.has_private_rules |= bool(rule and rule.differential)
             try:
                 linearized = differentials.linearized(
                     eqn, moving, rule.differential if rule else None
