@@ -12,7 +12,7 @@ example: $(VENV)/core
 
 # With a worker on each core, more BLAS threads only get in each other's way.
 test: $(VENV)/test
-	OPENBLAS_NUM_THREADS=1 $(VENV)/bin/python -m pytest -q -n auto --dist worksteal
+	OPENBLAS_NUM_THREADS=1 $(VENV)/bin/python -m pytest -q -n auto --dist worksteal $(ARGS)
 
 lint: $(VENV)/test
 	$(VENV)/bin/ruff check .
