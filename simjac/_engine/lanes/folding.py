@@ -15,7 +15,7 @@ from simjac._engine.lanes.values import Value
 from simjac._engine.trace import jaxprs
 
 # JAX would compile each of these first.
-_ELEMENTWISE = {**NUMPY_OPERATIONS, "stop_gradient": np.asarray, "copy": np.asarray}
+_ELEMENTWISE: dict[str, Any] = {**NUMPY_OPERATIONS, "stop_gradient": np.asarray, "copy": np.asarray}
 _LOOPS = frozenset({"scan", "while"})
 # These mean something only on a device, under a mesh or inside a mapped axis.
 _UNFOLDABLE = frozenset({"platform_index", "axis_index", "psum", "pure_callback", "ffi_call"})
