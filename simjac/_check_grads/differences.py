@@ -138,7 +138,9 @@ def _read_ladder(
             f"{noise[i]:.1g}, as when an eigenvector flips its sign",
         )
 
-    noise = np.where(size == 0, eps, noise)  # terms that cancel exactly here may not in a rule
+    # Terms that cancel here, exactly or to a rounding error that stands still, may not in a rule.
+    still = ~(ahead[:_FOOT].any(axis=0) | behind[:_FOOT].any(axis=0))
+    noise = np.where((size == 0) | (still & _only_rounding(size, eps)), eps, noise)
     h = steps[:, None]
     blur = (noise + eps * np.abs(sides).max(axis=0)) / h
     right, left = _limit(ahead / h, 2 * blur, (1, 2)), _limit(-behind / h, 2 * blur, (1, 2))

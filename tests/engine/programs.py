@@ -103,6 +103,9 @@ ELEMENTAL = {
     "where": lambda x: jnp.where(x > 0.5, x**2, jnp.sin(x[::-1])),
     "select_n": lambda x: lax.select_n((3 * x).astype(jnp.int32), x, x**2, jnp.exp(x)),
     "constant_mask": lambda x: jnp.where(X > 0.5, x**2, x[::-1]) * (X < 0.8),
+    "overlapping_constant_masks": lambda x: (
+        jnp.where(X > 0.4, x**2, 0.0) + jnp.where(X < 0.7, jnp.sin(x), 0.0)
+    ),
     "reduce_sum": lambda x: jnp.sum(x * x, 1)[:, None] * jnp.sum(x, 0),
     "total": lambda x: jnp.sum(jnp.sin(x)) ** 2,
     "reduce_max": lambda x: x.max(1) * x.min(1) + x.max(),

@@ -74,7 +74,8 @@ class Algebra:
     def add(self, a: Label, b: Label) -> Label | None:
         if a.mask is not b.mask:
             either = a.mask and b.mask and self.nodes.apply("or", a.mask, b.mask)
-            if either and equals(either, True) and a.mask:
+            overlap = a.mask and b.mask and self.nodes.apply("and", a.mask, b.mask)
+            if a.mask and either and overlap and equals(either, True) and equals(overlap, False):
                 chosen = self.nodes.apply("select", a.mask, self.unmasked(a), self.unmasked(b))
                 return self.of(chosen)
             both = self.of(self.nodes.apply("add", self.value(a), self.value(b)), mask=either)
