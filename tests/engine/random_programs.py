@@ -30,8 +30,13 @@ BINARY = (
     lambda a, b: jnp.maximum(a, b + 0.0123),
     lambda a, b: jnp.arctan2(a, 2 + b * b),
     lambda a, b: jnp.where(a > 0.321, b * a, jnp.sin(b)),
+    lambda a, b: jnp.where(_every(3, a), a * b, 0) + jnp.where(_every(2, a) | ~_every(3, a), a, b),
     lambda a, b: lax.cond(a.ravel()[0] > 0.321, jnp.add, jnp.multiply, a, b),
 )
+
+
+def _every(step, like):
+    return np.arange(like.size).reshape(like.shape) % step == 0
 
 
 def _indices(rng, length, count, zero):

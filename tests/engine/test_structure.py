@@ -30,6 +30,10 @@ def blocks(x):
     return x.reshape(-1, 2, 2) + 3 * jnp.eye(2)
 
 
+def spin(q):
+    return lax.scan(lambda c, _: (sj.quaternion.multiply(c, q) / 1.5, None), q, length=20)[0]
+
+
 def integrate(x, steps=50):
     return lax.scan(lambda c, _: (c + 0.1 * jnp.sin(c[::-1]), None), x, length=steps)[0]
 
@@ -46,6 +50,7 @@ def integrate(x, steps=50):
         (lambda x: jnp.linalg.solve(blocks(x), x[:150].reshape(-1, 2, 1)), "jacobian", 6),
         (lambda x: jnp.abs(jnp.fft.fft(x.reshape(5, -1), axis=0)), "jacobian", 5),
         (lambda x: jax.vmap(integrate)(x.reshape(-1, 3)), "jacobian", 3),
+        (lambda x: spin(x.reshape(-1, 4)), "jacobian", 4),
         (lambda x: jax.vmap(newton_root)(x), "jacobian", 1),
         (lambda x: jnp.cumsum(x.reshape(-1, 20), 1), "jacobian", 20),
         (lambda x: jnp.sort(x), "jacobian", 1),
