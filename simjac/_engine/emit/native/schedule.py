@@ -175,6 +175,8 @@ class _Planner:
                 begin, end = _cuts(layout.blocks, parts)[part : part + 2]
                 during[-1] += self._run(number, [(begin, end)], arguments)
 
+        # Neighbouring parts share a huge page, which two threads at once would each have cleared.
+        during = [during[k // 2 + k % 2 * parts // 2] for k in range(parts)]
         adders = min(parts, 1 + parts * entries // _TASK_COST)
         after = [
             [
@@ -196,7 +198,8 @@ class _Planner:
         return Schedule(self._program([tasks]), windowed=True)
 
     def _owned(self, touched: list[np.ndarray], owner: int, owners: int) -> Iterator[Step]:
-        """Each range is filled just before its first use, while it will stay in the cache."""
+        """Each range is filled whole just before its first use. That brings it into the cache in
+        order, which is quicker than leaving it to the scattered stores."""
         views = self._add([
             (slot, 0, *_cuts(buffer.size, owners)[owner : owner + 2])
             for buffer, slot in self.slots.items()
@@ -205,8 +208,9 @@ class _Planner:
 
         def fill(part: int) -> Iterator[Step]:
             unfilled.remove(part)
-            for buffer in self.outputs:
-                yield from self._fill_range(buffer, part, _MOST_TASKS)
+            for buffer, slot in self.slots.items():
+                span = _cuts(buffer.size, _MOST_TASKS)[None, part : part + 2]
+                yield from self._fill(buffer, slot, span)
 
         for number, bits in enumerate(touched):
             edges = np.diff(_blocks_of(bits, owner, owners), prepend=False, append=False)

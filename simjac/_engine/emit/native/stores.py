@@ -19,6 +19,10 @@ from simjac._engine.emit.native.runs import Layout, Run, Terms
 from simjac._engine.emit.native.runtime import plus, row_offset, summed_as
 from simjac._engine.graph.nodes import Buffer, Node
 
+_LINE_BYTES = 64
+# The processor does not foresee rows further apart than this, so they are asked for in advance.
+_FAR_BYTES, _BLOCKS_AHEAD = 1024, 2
+
 
 class Sink(NamedTuple):
     """Code to write once `nodes` have values."""
@@ -142,6 +146,26 @@ class Stores:
             block.code.rarely(view.overhangs(start, run.width), by_entry, whole)
         else:
             whole()
+        # An owner has just filled its range, which is then in the cache.
+        if not self._windowed and _is_scattered(run):
+            self._prefetch(run, lane)
+
+    def _prefetch(self, run: Run, lane: Value) -> None:
+        block, scalar = self._block, stored(run.buffer.dtype)
+        assert run.table is not None
+        last = lane.like(len(run.table) - 1) - block.first
+        later = (lane + _BLOCKS_AHEAD * block.width).intrinsic("smin", last)
+        row = self._views[run.buffer].pointer.at(block.entry(run.table, later) + run.offset, scalar)
+        for byte in range(0, run.width * run.buffer.dtype.itemsize, _LINE_BYTES):
+            row.at(byte).prefetch()
+
+
+def _is_scattered(run: Run) -> bool:
+    """Rows that are added to are mostly in the cache, from the addition before."""
+    if not run.exclusive:
+        return False
+    jumps = np.abs(np.diff(run.starts())) * run.buffer.dtype.itemsize
+    return 2 * np.count_nonzero(jumps > _FAR_BYTES) > len(jumps)
 
 
 def _is_inside(table: np.ndarray, run: Run) -> bool:
