@@ -6,7 +6,32 @@ import numpy as np
 from jax import lax
 
 LENGTHS = (1, 2, 3, 3, 4, 5, 9, 19, 37)
+# From 64 lanes on, more axes are unrolled and more products stay sparse.
+LONG_LENGTHS = (1, 2, 3, 3, 4, 6, 8, 17, 64, 70, 131)
+
+
+@jax.custom_jvp
+def _steeper(a):
+    return jnp.sin(a)
+
+
+@jax.custom_vjp
+def _sine(a):
+    return jnp.sin(a)
+
+
+_steeper.defjvps(lambda t, _, a: 2 * jnp.cos(a) * t)
+_sine.defvjp(lambda a: (jnp.sin(a), a), lambda a, g: (jnp.cos(a) * g,))
+
 UNARY = (
+    jax.nn.relu,
+    _steeper,
+    _sine,
+    lambda a: -0.7 * a,
+    lambda a: jnp.clip(a, -0.412, 0.534),
+    lambda a: jax.scipy.special.gammaln(2 + a * a),
+    lambda a: a * (np.arange(a.size).reshape(a.shape) % 3),
+    lambda a: jnp.where(_every(2, a), 0.25, a),
     jnp.sin,
     jnp.tanh,
     jnp.arcsinh,
@@ -51,10 +76,17 @@ def _fitted(rng, b, shape):
     return jnp.resize(b, tuple(n if rng.random() < 0.75 else 1 for n in shape))
 
 
-def _step(rng, a, b, zero):
+def _solved(a):
+    """A batch of 2 x 2 systems."""
+    rows = jnp.resize(a, (len(a), 6))
+    matrices = jnp.sin(rows[:, :4]).reshape(-1, 2, 2) + 3 * np.eye(2)
+    return jnp.linalg.solve(matrices, rows[:, 4:, None])
+
+
+def _step(rng, a, b, zero, lengths):
     pick = lambda options: options[rng.integers(len(options))]
     a = jnp.moveaxis(a, int(rng.integers(a.ndim)), 0) if a.ndim else a[None]
-    n, count, mode = len(a), pick(LENGTHS), pick(("clip", "fill"))
+    n, count, mode = len(a), pick(lengths), pick(("clip", "fill"))
     steps = [
         *[lambda: pick(UNARY)(a)] * 4,
         *[lambda: pick(BINARY)(a, _fitted(rng, b, a.shape))] * 7,
@@ -62,14 +94,14 @@ def _step(rng, a, b, zero):
         lambda: a[int(rng.integers(n))],
         lambda: jnp.roll(a, int(rng.integers(n)), 0) - a,
         lambda: a.reshape(pick([d for d in range(1, a.size + 1) if a.size % d == 0]), -1),
-        lambda: jnp.concatenate([a, jnp.resize(b, (pick(LENGTHS), *a.shape[1:])), a[:1]]),
+        lambda: jnp.concatenate([a, jnp.resize(b, (pick(lengths), *a.shape[1:])), a[:1]]),
         lambda: jnp.stack([a, jnp.sin(a), jnp.resize(b, a.shape)], pick((0, -1))),
         lambda: lax.pad(a, 0.5, [(1, 2, pick((0, 1)))] + [(0, 0, 0)] * (a.ndim - 1)),
         lambda: a.mean(0),
         lambda: a - a.mean(),
         lambda: (a + 1e-3 * np.arange(a.size).reshape(a.shape)).max(0),
-        lambda: jnp.tensordot(a, jnp.resize(b, (n, pick(LENGTHS))), (0, 0)) / n,
-        lambda: a[..., None] * jnp.resize(b, pick(LENGTHS)),
+        lambda: jnp.tensordot(a, jnp.resize(b, (n, pick(lengths))), (0, 0)) / n,
+        lambda: a[..., None] * jnp.resize(b, pick(lengths)),
         *[lambda: a.at[_indices(rng, n, count, zero)].get(mode=mode, fill_value=0.5)] * 2,
         *[
             lambda: a.at[_indices(rng, n, count, zero)].add(
@@ -84,20 +116,40 @@ def _step(rng, a, b, zero):
         lambda: jnp.cumsum(a, 0) / n,
         lambda: jnp.fft.fft(a, axis=0).real / n,
         lambda: lax.scan(lambda c, row: (jnp.sin(c + row), c), a[0], a)[1],
+        lambda: lax.fori_loop(0, pick((2, 20)), lambda i, c: 0.9 * jnp.sin(c) + 0.1 * a, a),
+        lambda: lax.map(lambda row: row * jnp.sum(jnp.cos(row)) / row.size, a),
+        lambda: a.at[0].set(0.0).at[-1].multiply(0.5),
+        lambda: a.at[1:].add(a[:-1]).at[:-1].add(-jnp.sin(a[1:])),
+        lambda: jnp.pad(a, [(1, 1)] + [(0, 0)] * (a.ndim - 1), pick(("wrap", "edge", "reflect"))),
+        lambda: jnp.diff(a, axis=0, prepend=0.0),
+        lambda: jnp.convolve(a.ravel(), jnp.resize(b, 3), "same"),
+        lambda: jnp.tensordot(np.eye(count, n) - 0.5 * np.eye(count, n, 1), a, 1),
+        lambda: jnp.tril(a.reshape(n, -1)),
+        lambda: jax.nn.softmax(a, 0),
+        lambda: jnp.prod(jnp.cos(a / n), 0),
+        lambda: jnp.sqrt(0.1 + jnp.sum(a * a, -1, keepdims=True) / a.shape[-1]) * a,
+        lambda: jnp.cross(jnp.resize(a, (n, 3)), jnp.resize(b, (n, 3))[::-1]),
+        lambda: a[:, None] - a[_indices(rng, n, (n, 3), zero) % n],
+        lambda: jnp.take_along_axis(a, _indices(rng, n, a.shape, zero) % n, 0),
+        lambda: jax.ops.segment_sum(a, _indices(rng, count, n, zero), count) / np.sqrt(n),
+        lambda: lax.dynamic_update_slice_in_dim(a, a[:2] ** 2, _indices(rng, n, 1, zero)[0], 0),
+        lambda: lax.top_k(a.ravel() + 1e-3 * np.arange(a.size), min(count, a.size))[0],
+        lambda: _solved(a),
     ]
     return pick(steps)()
 
 
-def random_program(seed, steps=9):
+def random_program(seed, steps=9, long=False):
     """(f, x), where f(x, zero) takes a traced integer 0 from which it makes traced indices."""
     rng = np.random.default_rng(seed)
-    x = rng.uniform(-1, 1, (rng.choice(LENGTHS), rng.choice(LENGTHS[:6])))
+    lengths, most = (LONG_LENGTHS, 2500) if long else (LENGTHS, 600)
+    x = rng.uniform(-1, 1, (rng.choice(lengths[-3 * long :]), rng.choice(lengths[:6])))
 
     def f(x, zero):
         rng, made = np.random.default_rng(seed + 1), [x]
         while len(made) <= steps:
-            value = _step(rng, made[-1], made[rng.integers(len(made))], zero)
-            if value.size <= 600:
+            value = _step(rng, made[-1], made[rng.integers(len(made))], zero, lengths)
+            if value.size <= most:
                 made.append(value)
         return jnp.concatenate([made[-1].ravel(), made[rng.integers(len(made))].ravel()])
 

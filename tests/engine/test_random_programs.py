@@ -1,4 +1,11 @@
-"""On random programs, every order and both back ends agree with JAX."""
+"""On random programs, every order and both back ends agree with JAX.
+
+To try new seeds for some minutes: PYTHONPATH=.:tests python -m engine.test_random_programs 20
+"""
+
+import itertools
+import sys
+import time
 
 import jax
 import jax.numpy as jnp
@@ -9,28 +16,63 @@ from engine.random_programs import random_program
 
 import simjac as sj
 
+ORDERS = ["auto", "forward", "reverse", "markowitz", "least_fill"]
+ZERO = np.zeros((), int)
 
-def check(seed):
-    f, x = random_program(seed, steps=6)
-    energy = lambda x, zero: jnp.sum(jnp.sin(f(x, zero)))
-    zero = np.zeros((), int)
-    modes = lambda *args: (
-        jax.jacfwd(f)(*args),
-        jax.grad(energy)(*args),
-        jax.hessian(energy)(*args),
-    )
-    jacobian, gradient, hessian = jax.jit(modes)(x, zero)
-    shuffled = np.random.default_rng(seed).permutation(sj.explain(f, x, zero).vertices)
-    for i, order in enumerate(["auto", "forward", "reverse", "markowitz", "least_fill", shuffled]):
-        options = dict(order=order, backend=("native", "xla")[(seed + i) % 2])
-        found = sj.jacobian(f, sparse=True, **options)(x, zero)
-        assert_close(summed(found), jacobian.reshape(found.shape), floor=1)
-        if i == seed % 5:
-            assert_close(sj.grad(energy, **options)(x, zero), gradient, floor=1)
-            found = sj.hessian(energy, sparse=True, **options)(x, zero)
-            assert_close(summed(found), hessian.reshape(found.shape), floor=1)
+
+class Program:
+    """JAX's own derivatives are in reverse, which a custom_vjp needs."""
+
+    def __init__(self, seed, steps, long=False):
+        self.f, self.x = random_program(seed, steps, long)
+        self.energy = lambda x, zero: jnp.sum(jnp.sin(self.f(x, zero)))
+        modes = jax.jacrev(self.f), jax.grad(self.energy), jax.jacrev(jax.grad(self.energy))
+        found = jax.jit(lambda *args: [mode(*args) for mode in modes])(self.x, ZERO)
+        if any(np.isnan(each).any() for each in found):
+            # Under jit, XLA may round the operand of a max in two ways, and JAX then takes 0 / 0.
+            found = [mode(self.x, ZERO) for mode in modes]
+        self.jacobian, self.gradient, self.hessian = found
+
+    def check_jacobian(self, **options):
+        found = sj.jacobian(self.f, sparse=True, **options)(self.x, ZERO)
+        assert_close(summed(found), self.jacobian.reshape(found.shape), floor=1)
+
+    def check_energy(self, **options):
+        assert_close(sj.grad(self.energy, **options)(self.x, ZERO), self.gradient, floor=1)
+        found = sj.hessian(self.energy, sparse=True, **options)(self.x, ZERO)
+        assert_close(summed(found), self.hessian.reshape(found.shape), floor=1)
 
 
 @pytest.mark.parametrize("seed", range(12))
 def test_random_program(seed):
-    check(seed)
+    program = Program(seed, steps=6, long=seed % 4 == 3)
+    vertices = sj.explain(program.f, program.x, ZERO).vertices
+    for i, order in enumerate([*ORDERS, np.random.default_rng(seed).permutation(vertices)]):
+        options = dict(order=order, backend=("native", "xla")[(seed + i) % 2])
+        program.check_jacobian(**options)
+        if i == seed % 5:
+            program.check_energy(**options)
+
+
+def fuzz(minutes, first=1000):
+    """Prints each seed that fails, and returns their number."""
+    deadline, failures = time.monotonic() + 60 * minutes, 0
+    for seed in itertools.count(int(first)):
+        if time.monotonic() > deadline:
+            print(f"{failures} of {seed - int(first)} programs failed")
+            return failures
+        options = dict(order=ORDERS[seed % 5], backend="xla" if seed % 7 == 0 else "auto")
+        try:
+            program = Program(seed, steps=4 + seed % 3, long=seed % 2 == 1)
+            program.check_jacobian(**options)
+            program.check_energy(**options)
+        except Exception as error:
+            failures += 1
+            print(f"seed {seed}: {error!r:.500}", flush=True)
+        if seed % 20 == 0:
+            jax.clear_caches()
+
+
+if __name__ == "__main__":
+    jax.config.update("jax_enable_x64", True)
+    sys.exit(fuzz(*map(float, sys.argv[1:])) > 0)
