@@ -165,7 +165,7 @@ def _is_scattered(run: Run) -> bool:
     if not run.exclusive:
         return False
     jumps = np.abs(np.diff(run.starts())) * run.buffer.dtype.itemsize
-    return 2 * np.count_nonzero(jumps > _FAR_BYTES) > len(jumps)
+    return 2 * int(np.count_nonzero(jumps > _FAR_BYTES)) > len(jumps)
 
 
 def _is_inside(table: np.ndarray, run: Run) -> bool:
