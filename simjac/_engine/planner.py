@@ -229,8 +229,9 @@ def plan(function: jaxprs.Closed, request: Request, is_native: bool) -> Planner:
     """A permutation may come from the plan of either back end, and goes with the one it fits."""
     named = isinstance(request.order, str)
     breadth = _MAX_BREADTH_ON_XLA if named and not is_native else _MAX_BREADTH
+    budget = _BUDGETS[request.kind]._replace(solves=is_native)
     try:
-        fused = Planner(function, request, _BUDGETS[request.kind], breadth)
+        fused = Planner(function, request, budget, breadth)
     except TooBroad:
         return fine_plan(function, request)
     if named or len(fused.eliminator.order) == len(request.order):

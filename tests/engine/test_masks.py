@@ -56,9 +56,10 @@ def test_an_ordinary_zero_does_not_hide_an_infinity(order, backend):
     assert np.isnan(sj.grad(lambda x: -f(x)[0], order=order, backend=backend)(X)[0])
 
 
-@pytest.mark.parametrize("order", ["forward", "reverse"])
-def test_a_masked_element_of_an_opaque_batch(order):
-    x = jnp.array([[[2.0, 1], [1, 3]], [[-1, 0], [0, -1]], [[4, 1], [1, 2]]])
+@pytest.mark.parametrize("order, count", [("forward", 1), ("reverse", 1), ("reverse", 22)])
+def test_a_masked_element_of_a_batch_of_matrices(order, count):
+    """A short batch is opaque, and a long one is fused."""
+    x = jnp.array([[[2.0, 1], [1, 3]], [[-1, 0], [0, -1]], [[4, 1], [1, 2]]] * count)
     f = lambda x: jnp.where(x[:, :1, :1] > 0, jnp.linalg.cholesky(x), 0.0).sum((1, 2))
     total = lambda x: jnp.sum(f(x) ** 2)
     assert np.isnan(jax.grad(total)(x)).any()

@@ -26,8 +26,8 @@ def centred_chain(x):
     return jnp.sum((x[I] - x[J]) ** 4)
 
 
-def blocks(x):
-    return x.reshape(-1, 2, 2) + 3 * jnp.eye(2)
+def blocks(x, n=2):
+    return x.reshape(-1, n, n) + 3 * jnp.eye(n)
 
 
 def spin(q):
@@ -48,6 +48,8 @@ def integrate(x, steps=50):
         (lambda x: jnp.linalg.inv(blocks(x)), "jacobian", 4),
         (lambda x: jnp.linalg.cholesky(blocks(x)).sum(), "hessian", 4),
         (lambda x: jnp.linalg.solve(blocks(x), x[:150].reshape(-1, 2, 1)), "jacobian", 6),
+        (lambda x: jnp.linalg.inv(blocks(x, 5)), "jacobian", 25),
+        (lambda x: jnp.linalg.cholesky(blocks(x, 5)).sum(), "hessian", 25),
         (lambda x: jnp.abs(jnp.fft.fft(x.reshape(5, -1), axis=0)), "jacobian", 5),
         (lambda x: jax.vmap(integrate)(x.reshape(-1, 3)), "jacobian", 3),
         (lambda x: spin(x.reshape(-1, 4)), "jacobian", 4),

@@ -18,7 +18,7 @@ from simjac._engine.lanes import folding, opaque, primitives, values
 from simjac._engine.lanes.grid import Grid
 from simjac._engine.lanes.scalariser import Scalariser
 from simjac._engine.lanes.values import Complex, Value
-from simjac._engine.trace import batch_axes, differentials, jaxprs, rewrites
+from simjac._engine.trace import batch_axes, differentials, jaxprs, rewrites, small_solves
 
 # Their own derivatives are efficient whole, and would be no sparser written out.
 _OPERATORS = batch_axes.MATRIX | batch_axes.CUMULATIVE | frozenset(
@@ -96,6 +96,9 @@ class Interpreter:
             if results is not None:
                 return results
         if (rewritten := self._rewrite(eqn, args)) is not None:
+            if wanted and name in small_solves.BY_JAX_JVP:
+                linearized = differentials.linearized(eqn, moving, None)
+                return self._carried(linearized, eqn, args, moving, level)
             return self._inline(rewritten, eqn, args, level)
         if not (wanted and name in _EXTREMA):
             if (results := self._scalarised(eqn, args)) is not None:
@@ -210,6 +213,8 @@ class Interpreter:
             return lambda index, *operands: branch(*operands)
         if name.startswith(("bcoo_", "bcsr_")):
             return rewrites.implementation(eqn)
+        if name in small_solves.REWRITES and self.s.budget.solves:
+            return small_solves.REWRITES[name](eqn)
         return rewrites.REWRITES[name](eqn) if name in rewrites.REWRITES else None
 
     def _scalarised(self, eqn: Any, args: Sequence[Value]) -> Sequence[Value] | None:

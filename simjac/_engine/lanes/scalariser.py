@@ -30,6 +30,7 @@ class Budget(NamedTuple):
     positions: int = _MAX_POSITIONS  # nodes that one operation may make
     summed: int = 3000  # nodes in a sum that is written out
     product: int = 72  # entries in the smaller factor of a matrix product that is scalarised
+    solves: bool = False  # whether batches of small linear systems are written out
 
 
 def _completed(lanes: np.ndarray, known: np.ndarray, shape: Sequence[int], size: int) -> np.ndarray:

@@ -201,6 +201,18 @@ def follow(jaxpr: Any, axes: Axes) -> Axes:
     return [read(var) for var in jaxpr.outvars]
 
 
+def mixed_axes(jaxpr: Any) -> list[int]:
+    """The axes of the last operand that do not stay apart, in their place, in the one result."""
+
+    def stays(axis: int) -> bool:
+        try:
+            return follow(jaxpr, [*[None] * (len(jaxpr.invars) - 1), axis]) == [axis]
+        except _Mixed:
+            return False
+
+    return [d for d, n in enumerate(jaxpr.invars[-1].aval.shape) if n > 1 and not stays(d)]
+
+
 def independent_axes(
     eqn: Any, moving: Sequence[int], pullback: Callable[[], Any] | None
 ) -> list[tuple[Axes, Axes]]:

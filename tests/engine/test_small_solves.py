@@ -1,0 +1,108 @@
+"""Solves and factorisations of small matrices, against LAPACK through JAX."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from engine.checks import assert_close
+from jax import lax
+
+import simjac as sj
+
+RNG = np.random.default_rng(3)
+
+
+def needing_pivots(n, count=201):
+    """Permutation matrices with a little noise, so that elimination in order would fail."""
+    orders = [RNG.permutation(n) for _ in range(count)]
+    matrices = np.eye(n)[orders] + 0.1 * RNG.normal(size=(count, n, n))
+    matrices[0] = np.eye(n)[::-1]
+    return jnp.asarray(matrices)
+
+
+def positive(a):
+    return a @ a.mT
+
+
+def factors_and_pivots(a):
+    factors, pivots, permutation = lax.linalg.lu(a)
+    return factors * (1 + pivots + 5 * permutation)[:, None]
+
+
+def triangular_solves(a):
+    flags = "left_side lower transpose_a unit_diagonal".split()
+    return jnp.stack([
+        lax.linalg.triangular_solve(a + 3 * jnp.eye(3), a**2, **dict(zip(flags, choice)))
+        for choice in itertools.product([False, True], repeat=4)
+    ])  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    "f, n",
+    [
+        (jnp.linalg.inv, 2),
+        (jnp.linalg.inv, 3),
+        (jax.vmap(lambda a: jnp.linalg.solve(a, a[0] ** 2), 0, 1), 3),
+        (lambda a: jnp.linalg.solve(a[1], jnp.sin(a).reshape(3, -1)), 3),
+        (jax.grad(lambda a: jnp.sum(jnp.linalg.inv(a) ** 3)), 2),
+        (factors_and_pivots, 3),
+        (lambda a: jnp.stack(jnp.linalg.slogdet(a)).prod(0), 3),
+        (lambda a: jnp.linalg.cholesky(positive(a)), 3),
+        (lambda a: lax.linalg.cholesky(a + 3 * jnp.eye(3), symmetrize_input=False), 3),
+        (triangular_solves, 3),
+    ],
+)
+def test_values_and_jacobians_agree_with_jax_and_need_no_fallback(f, n):
+    a = needing_pivots(n)
+    value, found = sj.value_and_jacobian(f, sparse=True)(a)
+    direction = RNG.normal(size=a.shape)
+    expected, change = jax.jit(lambda a: jax.jvp(f, (a,), (direction,)))(a)
+    assert_close(value, expected)
+    assert_close(found @ direction.ravel(), change.ravel())
+    assert not sj.explain(f, a).fallbacks
+
+
+@pytest.mark.parametrize(
+    "density",
+    [
+        lambda c: jnp.linalg.inv(c).sum((1, 2)) + jnp.linalg.slogdet(c)[1] ** 2,
+        lambda c: jnp.linalg.cholesky(c) ** 3,
+    ],
+)
+def test_hessians_of_many_matrices_make_no_lapack_call(density):
+    f = lambda a: density(positive(a)).sum()
+    a = needing_pivots(3, 8000)
+    hessian = jax.jit(sj.hessian(f, sparse=True))
+    assert "lapack" not in hessian.lower(a).as_text()
+    found = sj.sparse.to_scipy(hessian(a)).tocsr()
+    assert found.nnz == 81 * len(a)
+    assert_close(found[:27, :27].toarray(), jax.jit(jax.hessian(f))(a[:3]).reshape(27, 27))
+
+
+def test_an_outer_derivative_sees_the_matrix():
+    f = lambda a: jnp.sum(jnp.linalg.inv(a) ** 2 + jnp.linalg.cholesky(positive(a)) ** 3)
+    a, direction = needing_pivots(2, 80), needing_pivots(2, 80)
+    found = jax.jvp(lambda a: sj.hessian(f, sparse=True)(a).todense(), (a,), (direction,))[1]
+    expected = jax.jit(lambda *x: jax.jvp(jax.hessian(f), *x)[1])((a[:2],), (direction[:2],))
+    assert_close(found[:8, :8], expected.reshape(8, 8))
+
+
+def test_a_bad_matrix_spoils_only_its_own_results():
+    a = jnp.array([[[0.0, 1], [0, 2]], [[1, 2], [2, 1]], [[2, 1], [1, 2]]])
+    a = jnp.tile(a, (22, 1, 1))
+    finite = lambda f: np.isfinite(sj.grad(lambda a: f(a).sum())(a)).all((1, 2)).tolist()[:3]
+    assert finite(jnp.linalg.inv) == finite(lambda a: lax.linalg.lu(a)[0]) == [False, True, True]
+    assert finite(jnp.linalg.cholesky) == [False, False, True]
+    for f in (jnp.linalg.cholesky, lambda a: jnp.stack(jnp.linalg.slogdet(a))):
+        np.testing.assert_allclose(sj.value_and_jacobian(f)(a)[0], f(a), rtol=1e-14)
+
+
+def test_a_users_own_solver_is_kept():
+    """One Jacobi sweep is not the exact solve, and JAX differentiates it as if it were."""
+    sweep = lambda a: lambda _, b: b / jnp.diag(a)
+    f = lambda a: lax.custom_linear_solve(lambda x: a @ x, a[0], sweep(a), sweep(a))
+    total = lambda a: jnp.sum(jax.vmap(f)(a) ** 2)
+    a = needing_pivots(3) + 3 * jnp.eye(3)
+    assert_close(sj.grad(total)(a), jax.grad(total)(a))
