@@ -13,7 +13,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from simjac._engine import registry
-from simjac._engine.emit import native, runtime, schedule, xla
+from simjac._engine.emit import lapack, native, runtime, schedule, xla
 from simjac._engine.graph.kernel import Kernel
 from simjac._engine.graph.program import Call
 from simjac._engine.planner import Request, plan
@@ -86,7 +86,10 @@ class Executable:
             return [jax.device_put(pattern.constant) for pattern in self.planned.patterns]
 
     def on_cpu(self, *args: Any) -> list[Any]:
-        return self.planned.run(self.steps, self._compiled, args)
+        run = lambda *args: self.planned.run(self.steps, self._compiled, args)
+        if self.request.kind in ("jacobian", "hessian") and lapack.is_at_risk(self.function.jaxpr):
+            return lapack.run_safely(run, args)
+        return run(*args)
 
     def on_any_device(self, *args: Any) -> list[Any]:
         return self.planned.run(self.steps, {}, args)
@@ -149,9 +152,16 @@ def _evaluate(*args: Any, executable: Executable) -> list[Any]:
 
 
 def _lowering(method: Callable[..., list[Any]]) -> Any:
-    return mlir.lower_fun(
+    lower = mlir.lower_fun(
         lambda *args, executable: method(executable, *args), multiple_results=True
     )
+
+    def rule(context: Any, *args: Any, executable: Executable) -> Any:
+        # The plan was traced for one device, with no mark of what `shard_map` varies.
+        ins, outs = (list(map(jaxprs.unvarying, a)) for a in (context.avals_in, context.avals_out))
+        return lower(context.replace(avals_in=ins, avals_out=outs), *args, executable=executable)
+
+    return rule
 
 
 derivative_p.def_impl(_evaluate)

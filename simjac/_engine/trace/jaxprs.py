@@ -95,6 +95,8 @@ def map_inner(eqn: Any, change: Callable[[Any], Any]) -> Any:
             return value.replace(eqns=[change(inner) for inner in value.eqns])
         if isinstance(value, core.ClosedJaxpr):
             return value.replace(jaxpr=mapped(value.jaxpr))
+        if hasattr(value, "_make"):  # a named tuple, as a linear solve keeps its parts in
+            return value._make(map(mapped, value))
         return tuple(map(mapped, value)) if type(value) is tuple else value
 
     return eqn.replace(params={key: mapped(value) for key, value in eqn.params.items()})
@@ -150,3 +152,7 @@ def varying_like(result: Any, operands: Sequence[Any]) -> Any:
         sharding=jax.NamedSharding(meshes[0], jax.P(*[None] * aval.ndim)),
         manual_axis_type=aval.manual_axis_type.update(varying=varying),
     )
+
+
+def unvarying(aval: Any) -> Any:
+    return aval.update(manual_axis_type=aval.manual_axis_type.update(varying=frozenset()))

@@ -1,7 +1,6 @@
 """Solves and factorisations with a few unknowns, restated as arithmetic across their batch.
 
-They then fuse with the code around them. They also stay out of LAPACK, where jaxlib 0.10.2
-deadlocks if as many batched calls run at once as there are threads, as those of a Hessian do.
+They then fuse with the code around them, where LAPACK would be called for each matrix.
 """
 
 from collections.abc import Callable
