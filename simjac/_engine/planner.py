@@ -38,6 +38,7 @@ _BUDGETS = {
 # Fused graphs broader than this would compile for too long, so the function is cut up finely.
 # XLA copies an expression into each of its users, and so reaches that point far sooner.
 _MAX_BREADTH, _MAX_BREADTH_ON_XLA = 30_000, 3_500
+_MAX_HIDDEN = 64  # of Budget.hidden, on the native back end
 _FINE = Budget(inlined=40, positions=4, summed=100, product=1536)
 
 
@@ -230,6 +231,8 @@ def plan(function: jaxprs.Closed, request: Request, is_native: bool) -> Planner:
     named = isinstance(request.order, str)
     breadth = _MAX_BREADTH_ON_XLA if named and not is_native else _MAX_BREADTH
     budget = _BUDGETS[request.kind]._replace(solves=is_native)
+    if is_native and request.kind in ("jacobian", "hessian"):
+        budget = budget._replace(hidden=_MAX_HIDDEN)
     try:
         fused = Planner(function, request, budget, breadth)
     except TooBroad:

@@ -176,3 +176,15 @@ def test_search_is_right_and_no_worse():
     x = jnp.array([0.3, 0.5, 0.9])
     assert_close(sj.jacobian(f, order="search")(x), jax.jacfwd(f)(x))
     assert sj.explain(f, x, order="search").flops <= sj.explain(f, x).flops
+
+
+@pytest.mark.parametrize("widths, is_fused", [((5, 25, 4), True), ((18, 18, 18), False)])
+def test_two_layers_on_each_of_many_rows(widths, is_fused):
+    first, second = (RNG.normal(size=shape) / 4 for shape in zip(widths, widths[1:]))
+    f = lambda x: jnp.tanh(x @ first) @ second + jnp.roll(x, 1, 0)[:, :1] ** 2
+    x, v = jnp.asarray(RNG.normal(size=(2, N, widths[0])))
+    energy = lambda x: jnp.sum(f(x) ** 2)
+    along = lambda of: jax.jit(lambda x: jax.jvp(of, (x,), (v,))[1].ravel())(x)
+    assert_close(sj.jacobian(f, sparse=True)(x) @ v.ravel(), along(f))
+    assert_close(sj.hessian(energy, sparse=True)(x) @ v.ravel(), along(jax.grad(energy)))
+    assert sj.explain(f, x).fallbacks == (() if is_fused else ("dot_general",))

@@ -20,6 +20,7 @@ Results = Sequence[Grid] | None
 Handler = Callable[[Scalariser, Any, Sequence[Any]], Results]
 
 _MAX_WHOLE_POWER = 16
+_MANY_ROWS = 256  # of a product, from which a long sum is worth the time to compile it
 
 
 def _grid(s: Scalariser, value: Any) -> Grid:
@@ -127,7 +128,9 @@ def _dot_general(s: Scalariser, eqn: Any, args: Sequence[Any]) -> Results:
     length, narrowest = math.prod(depth), min(rows, columns)
     small = rows * columns * length <= SHORT**3 and narrowest == 1
     short = length <= 4 or (length <= SHORT and length * narrowest <= s.budget.product)
-    if out.dtype == bool or not (rows * columns == 1 or small or short):
+    plain = rows * columns == 1 or small or short
+    tall = narrowest <= SHORT < length <= s.budget.hidden and out.size >= _MANY_ROWS * narrowest
+    if out.dtype == bool or not (plain or tall and len(depth) == 1):
         return None
     full, summed = (*out.shape, *depth), list(range(out.ndim, out.ndim + len(depth)))
     grids, start = [], len(batch[0])
@@ -138,9 +141,10 @@ def _dot_general(s: Scalariser, eqn: Any, args: Sequence[Any]) -> Results:
         dims = [place[axis] for axis in range(len(shapes[i]))]
         spread = lambda a, dims=dims: movement.broadcast_in_dim(a, full, dims)
         grids.append(rearranged(s.convert(grid, _out_dtype(eqn)), spread))
-    if s.can_unroll(grids, summed):
-        return [s.reduce("add", lambda a, b: s.nodes.apply("mul", a, b), grids, summed)]
-    return [_sum(s, s.apply("mul", *grids), summed)]
+    if s.can_unroll(grids, summed, SHORT if plain else length):
+        if plain or not any(s.reads_along(grid, summed[0]) for grid in grids):
+            return [s.reduce("add", lambda a, b: s.nodes.apply("mul", a, b), grids, summed)]
+    return [_sum(s, s.apply("mul", *grids), summed)] if plain else None
 
 
 def _indices(s: Scalariser, value: Any, aval: Any) -> indexing.Indices:

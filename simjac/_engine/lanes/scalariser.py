@@ -30,6 +30,7 @@ class Budget(NamedTuple):
     positions: int = _MAX_POSITIONS  # nodes that one operation may make
     summed: int = 3000  # nodes in a sum that is written out
     product: int = 72  # entries in the smaller factor of a matrix product that is scalarised
+    hidden: int = SHORT  # the widest layer that is written out between two narrow ones
     solves: bool = False  # whether batches of small linear systems are written out
 
 
@@ -202,9 +203,9 @@ class Scalariser:
     def _widens(self, grids: Sequence[Grid], shared: Grid, axis: int, length: int) -> bool:
         """Whether unrolling would give each lane many more inputs than it has."""
         is_wide = len(self._inputs(shared)) >= length
-        return not is_wide and any(self._reads_along(grid, axis) for grid in grids)
+        return not is_wide and any(self.reads_along(grid, axis) for grid in grids)
 
-    def _reads_along(self, grid: Grid, axis: int) -> bool:
+    def reads_along(self, grid: Grid, axis: int) -> bool:
         """Whether the elements along `axis` depend on different inputs, as neighbours do."""
         if grid.lanes.shape[axis] == 1:
             return False
@@ -284,14 +285,14 @@ class Scalariser:
             unrolled.remove(max(unrolled, key=lambda axis: grid.shape[axis]))
         return self._grid(grid.shape, grid.shape, unrolled, self.align(grid, grid.shape, unrolled))
 
-    def can_unroll(self, grids: Sequence[Grid], axes: Sequence[int]) -> bool:
+    def can_unroll(self, grids: Sequence[Grid], axes: Sequence[int], most: int = SHORT) -> bool:
         """Whether reducing over `axes` is best written out inside the kernel."""
         shape = grids[0].shape
         differing = {axis for grid in grids for axis in grid.unrolled_axes}
         count = math.prod(shape[axis] for axis in axes)
         copies = math.prod(shape[axis] for axis in axes if axis not in differing)
         nodes = [node for grid in grids for node in self.distinct(grid)]
-        if count > max(SHORT, min(len(nodes), _MAX_POSITIONS)):
+        if count > max(most, min(len(nodes), _MAX_POSITIONS)):
             return False
         budget = self.budget.summed
         budget = min(budget, _MAX_UNROLLED_TOTAL) if count == math.prod(shape) else budget
