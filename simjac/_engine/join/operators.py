@@ -21,6 +21,8 @@ from simjac._engine.join.storage import Storage
 from simjac._engine.trace import differentials
 
 _MAX_UNROLLED_CORE = 32
+# Forming an operator's blocks leads to a sparse product, which costs more than a few applications.
+_SPARE_APPLICATIONS = 4
 
 
 class Operator:
@@ -51,7 +53,8 @@ class Operator:
 
         def applied(*args: Any) -> list[Any]:
             fun, primals = calls.at_point(about, args[: len(known)])
-            given = iter(args[len(known) :])
+            # XLA would apply the operator to constant seeds while it compiles, and slowly.
+            given = iter(jax.lax.optimization_barrier(args[len(known) :]))
             stacked = [
                 None if seed is None else view(next(given)).astype(source.dtype)
                 for seed, view, source in zip(seeds, views, self.sources)
@@ -169,7 +172,7 @@ class Operator:
 
     def _directly(self, matrices: Sequence[Matrix], most: float) -> list[Matrix] | None:
         if self._batch > 1 and all(m.is_static and not m.dense for m in matrices):
-            return self._on_shared_columns(matrices, most)
+            return self._on_shared_columns(matrices, _SPARE_APPLICATIONS * most)
         columns = np.count_nonzero(sum(matrix.T.row_counts for matrix in matrices))
         return self._on_whole_columns(matrices) if columns <= most else None
 
