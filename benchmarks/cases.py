@@ -50,9 +50,13 @@ SUITES = {
         for case in (Case("sparse", name, "simjac", cpu="avx2"), Case("sparse", name, "asdex"))
     ],
     "scale": [
-        Case("sparse", name, "simjac", size=size)
-        for name in MAIN
-        for size in (None, TEN_TIMES[name])
+        case
+        for name, size in TEN_TIMES.items()
+        for case in (
+            Case("sparse", name, "simjac"),
+            Case("sparse", name, "simjac", size=size),
+            Case("sparse", name, "simjac-in-place", size=size),
+        )
     ],
     "fields": [Case("sparse", name, peer) for name in FIELDS for peer in ("simjac", "simjac-xla")],
     "gradients": [Case("gradient", name, peer) for name in ENERGIES for peer in ("simjac", "jax")],

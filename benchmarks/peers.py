@@ -47,6 +47,23 @@ def simjac(name: str, problem: Problem, backend: str) -> Iterator[Job]:
     yield _bcoo_job(derive(problem.f, sparse=True, backend=backend), problem)
 
 
+def simjac_in_place(name: str, problem: Problem) -> Iterator[Job]:
+    """Each call donates the last result, so it pays for no fresh pages."""
+    import simjac as sj
+
+    derivative = (sj.jacobian if problem.order == 1 else sj.hessian)(problem.f, sparse=True)
+    job = _bcoo_job(derivative, problem)
+    update = jax.jit(lambda _, *a: derivative(*a).data, donate_argnums=0, keep_unused=True)
+    data = job.call()
+
+    def call() -> jax.Array:
+        nonlocal data
+        data = update(data, problem.x, *problem.args)
+        return data
+
+    yield job._replace(call=call)
+
+
 def asdex(name: str, problem: Problem) -> Iterator[Job]:
     """Flat in and out, as its reshape of a BCOO overflows int32."""
     import asdex
@@ -132,6 +149,7 @@ def casadi(name: str, problem: Problem) -> Iterator[Job]:
 PEERS = {
     "simjac": partial(simjac, backend="auto"),
     "simjac-xla": partial(simjac, backend="xla"),
+    "simjac-in-place": simjac_in_place,
     "asdex": asdex,
     "casadi": casadi,
     "vmap": vmap,

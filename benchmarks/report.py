@@ -88,8 +88,8 @@ def _peer_tables(figures: _Figures) -> Iterator[str]:
     yield _table("Seconds to plan and compile", MAIN, figures.each_peer(1, "setup"))
     yield _table("Peak memory, GB", MAIN, figures.each_peer(1e-9, "peak"))
 
-    def large(name: str, key: str) -> float:
-        return get(name, key=key, size=TEN_TIMES[name])
+    def large(name: str, key: str, peer: str = "simjac") -> float:
+        return get(name, peer, key, size=TEN_TIMES[name])
 
     def growth(name: str) -> float:
         return (
@@ -99,6 +99,7 @@ def _peer_tables(figures: _Figures) -> Iterator[str]:
     yield _table("At ten times the size", MAIN, [
         ("Entries", lambda w: large(w, "entries")),
         ("Milliseconds", lambda w: 1e3 * large(w, "seconds")),
+        ("Milliseconds, in place", lambda w: 1e3 * large(w, "seconds", "simjac-in-place")),
         ("Milliseconds to write an array of that size", lambda w: 1e3 * large(w, "write")),
         ("Time for each entry, over that at the default size", growth),
         ("Seconds to plan and compile", lambda w: large(w, "setup")),
