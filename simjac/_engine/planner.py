@@ -39,7 +39,7 @@ _BUDGETS = {
 # XLA copies an expression into each of its users, and so reaches that point far sooner.
 _MAX_BREADTH, _MAX_BREADTH_ON_XLA = 30_000, 3_500
 _MAX_HIDDEN = 64  # of Budget.hidden, on the native back end
-_FINE = Budget(inlined=40, positions=4, summed=100, product=1536)
+_FINE = Budget(inlined=40, positions=4, summed=100, product=1536, batched_loops=False)
 
 
 class Request(NamedTuple):

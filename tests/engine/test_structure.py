@@ -188,3 +188,13 @@ def test_two_layers_on_each_of_many_rows(widths, is_fused):
     assert_close(sj.jacobian(f, sparse=True)(x) @ v.ravel(), along(f))
     assert_close(sj.hessian(energy, sparse=True)(x) @ v.ravel(), along(jax.grad(energy)))
     assert sj.explain(f, x).fallbacks == (() if is_fused else ("dot_general",))
+
+
+def test_a_batch_of_loops_too_broad_to_fuse_is_left_whole():
+    step = lambda c, _: (jnp.sin(c @ c.mT @ c), None)
+    f = lambda x: jnp.sum(lax.scan(step, x, length=16)[0] ** 2)
+    x = jnp.asarray(RNG.uniform(0.2, 0.6, (70, 3, 3)))
+    plan = sj.explain(f, x, derivative="hessian", backend="xla")
+    assert plan.fallbacks == ("scan",) and plan.nnz == 9 * x.size
+    found = summed(sj.hessian(f, sparse=True, backend="xla")(x))
+    assert_close(found[-9:, -9:], jax.jit(jax.hessian(f))(x[-1]).reshape(9, 9))

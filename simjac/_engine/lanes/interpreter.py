@@ -95,7 +95,7 @@ class Interpreter:
             results = self._ruled(eqn, args, level, rule, moving if wanted else [], linear)
             if results is not None:
                 return results
-        if (rewritten := self._rewrite(eqn, args)) is not None:
+        if (rewritten := self._rewrite(eqn, args, moving)) is not None:
             if wanted and name in small_solves.BY_JAX_JVP:
                 linearized = differentials.linearized(eqn, moving, None)
                 return self._carried(linearized, eqn, args, moving, level)
@@ -194,7 +194,7 @@ class Interpreter:
                     results[i] = values.map_parts(self.s, mark("carry"), results[i], change)
         return results
 
-    def _rewrite(self, eqn: Any, args: Sequence[Value]) -> rewrites.Rewrite:
+    def _rewrite(self, eqn: Any, args: Sequence[Value], moving: Sequence[int]) -> rewrites.Rewrite:
         name = eqn.primitive.name
         if eqn.outvars and values.is_complex(eqn.outvars[0].aval):
             if name in rewrites.COMPLEX_REWRITES:
@@ -211,6 +211,9 @@ class Interpreter:
             branches = eqn.params["branches"]
             branch = jaxprs.closed(branches[int(np.clip(args[0], 0, len(branches) - 1))])
             return lambda index, *operands: branch(*operands)
+        if name == "scan" and moving and not self.s.budget.batched_loops:
+            if batch_axes.has_small_blocks(eqn, moving):
+                return None
         if name.startswith(("bcoo_", "bcsr_")):
             return rewrites.implementation(eqn)
         if name in small_solves.REWRITES and self.s.budget.solves:

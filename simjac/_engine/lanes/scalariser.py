@@ -31,6 +31,7 @@ class Budget(NamedTuple):
     summed: int = 3000  # nodes in a sum that is written out
     product: int = 72  # entries in the smaller factor of a matrix product that is scalarised
     hidden: int = SHORT  # the widest layer that is written out between two narrow ones
+    batched_loops: bool = True  # whether a short scan is unrolled that is sparse without it
     solves: bool = False  # whether batches of small linear systems are written out
 
 

@@ -30,6 +30,7 @@ MATRIX = frozenset(
 )
 CUMULATIVE = frozenset({"cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"})
 _MAX_GUESSES = 16
+_MIN_BLOCKS, _MAX_BLOCK_SIDE = 16, 32
 
 
 class _Mixed(Exception):
@@ -242,3 +243,11 @@ def independent_axes(
             found.append((operands, results))
             break
     return found
+
+
+def has_small_blocks(eqn: Any, moving: Sequence[int]) -> bool:
+    """Whether the equation's Jacobian is sparse even if it is left whole."""
+    shape = eqn.invars[moving[0]].aval.shape
+    blocks = math.prod(shape[own[moving[0]]] for own, _ in independent_axes(eqn, moving, None))
+    side = sum(eqn.invars[i].aval.size for i in moving) / blocks
+    return blocks >= _MIN_BLOCKS and side <= _MAX_BLOCK_SIDE
