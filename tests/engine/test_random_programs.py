@@ -3,16 +3,13 @@
 To try new seeds for some minutes: PYTHONPATH=.:tests python -m engine.test_random_programs 20
 """
 
-import itertools
-import sys
-import time
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from engine.checks import assert_close, summed
 from engine.random_programs import random_program
+from fuzzing import fuzz
 
 import simjac as sj
 
@@ -54,25 +51,14 @@ def test_random_program(seed):
             program.check_energy(**options)
 
 
-def fuzz(minutes, first=1000):
-    """Prints each seed that fails, and returns their number."""
-    deadline, failures = time.monotonic() + 60 * minutes, 0
-    for seed in itertools.count(int(first)):
-        if time.monotonic() > deadline:
-            print(f"{failures} of {seed - int(first)} programs failed")
-            return failures
-        options = dict(order=ORDERS[seed % 5], backend="xla" if seed % 7 == 0 else "auto")
-        try:
-            program = Program(seed, steps=4 + seed % 3, long=seed % 2 == 1)
-            program.check_jacobian(**options)
-            program.check_energy(**options)
-        except Exception as error:
-            failures += 1
-            print(f"seed {seed}: {error!r:.500}", flush=True)
-        if seed % 20 == 0:
-            jax.clear_caches()
+def check_new_seed(seed):
+    if seed % 20 == 0:
+        jax.clear_caches()
+    options = dict(order=ORDERS[seed % 5], backend="xla" if seed % 7 == 0 else "auto")
+    program = Program(seed, steps=4 + seed % 3, long=seed % 2 == 1)
+    program.check_jacobian(**options)
+    program.check_energy(**options)
 
 
 if __name__ == "__main__":
-    jax.config.update("jax_enable_x64", True)
-    sys.exit(fuzz(*map(float, sys.argv[1:])) > 0)
+    fuzz(check_new_seed)

@@ -3,14 +3,11 @@
 To fuzz for longer: `PYTHONPATH=.:tests python -m native.test_random_kernels MINUTES [FIRST_SEED]`.
 """
 
-import itertools
 import os
-import sys
-import time
 
-import jax
 import numpy as np
 import pytest
+from fuzzing import fuzz
 from native.harness import assert_same, run
 from native.random_kernels import interpret, random_kernel
 
@@ -38,21 +35,10 @@ def test_random_kernel(seed, against_xla, monkeypatch):
     check(seed, against_xla)
 
 
-def fuzz(minutes, first=1000):
-    """Prints each seed that fails, and returns their number."""
-    deadline, failures = time.monotonic() + 60 * minutes, 0
-    for seed in itertools.count(int(first)):
-        if time.monotonic() > deadline:
-            print(f"{failures} of {seed - int(first)} kernels failed")
-            return failures
-        os.environ["SIMJAC_CPU"] = cpu_for(seed)
-        try:
-            check(seed, against_xla=True)
-        except AssertionError as error:
-            failures += 1
-            print(error, flush=True)
+def check_new_seed(seed):
+    os.environ["SIMJAC_CPU"] = cpu_for(seed)
+    check(seed, against_xla=True)
 
 
 if __name__ == "__main__":
-    jax.config.update("jax_enable_x64", True)
-    sys.exit(fuzz(*map(float, sys.argv[1:])) > 0)
+    fuzz(check_new_seed)
