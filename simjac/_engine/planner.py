@@ -227,7 +227,7 @@ def fine_plan(function: jaxprs.Closed, request: Request) -> Planner:
 
 
 def plan(function: jaxprs.Closed, request: Request, is_native: bool) -> Planner:
-    """A permutation may come from the plan of either back end, and goes with the one it fits."""
+    """A permutation may come from a fused plan or a fine one, and goes with the one it fits."""
     named = isinstance(request.order, str)
     breadth = _MAX_BREADTH_ON_XLA if named and not is_native else _MAX_BREADTH
     budget = _BUDGETS[request.kind]._replace(solves=is_native)

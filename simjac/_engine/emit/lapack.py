@@ -1,18 +1,19 @@
 """Keeps batched LAPACK calls from deadlocking XLA's thread pool.
 
-Before 0.12, jaxlib hands a large batch to the pool and waits for it on a thread of that pool. If
-every thread does so at once, none is left to work. A Jacobian or Hessian has many independent
-calls, so there each batch is cut into pieces that jaxlib runs on the calling thread.
+jaxlib 0.10.2 hands a large batch to the pool and waits for it on a thread of that pool. If every
+thread does so at once, none is left to work. A Jacobian or Hessian has many independent calls, so
+there each batch is cut into pieces that jaxlib runs on the calling thread. 0.12.1 does not
+deadlock, and 0.11 is taken to be at risk.
 """
 
 import math
-import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 from jax import lax
 
+from simjac._engine.emit.native.schedule import usable_cores
 from simjac._engine.trace import batch_axes, jaxprs
 
 _MAX_UNSHARED_COST = 200_000  # jaxlib's estimate of operations, from which it shares a batch
@@ -53,7 +54,6 @@ def run_safely(fun: Callable[..., list[Any]], args: Sequence[Any]) -> list[Any]:
     traced = jaxprs.closed(jax.make_jaxpr(fun)(*args))
     equations = traced.jaxpr.eqns
     shared = sum(bool(_piece_size(e)) for eqn in equations for e in jaxprs.nested_equations(eqn))
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    if shared >= (cores or 1) > 1:
+    if shared >= usable_cores() > 1:
         equations = list(map(_in_pieces, equations))
     return jaxprs.Closed(traced.jaxpr.replace(eqns=equations), traced.consts)(*args)

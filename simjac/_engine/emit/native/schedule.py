@@ -71,7 +71,7 @@ def schedule(kernel: Kernel, layouts: Sequence[Layout]) -> Schedule:
         touched = [_ranges_touched(layout) for layout in layouts]
         if _work_by_owner(layouts, touched, 2) <= min(1.5 * work, work + copy_cost):
             # Only sums in registers would feel the number of owners.
-            cores = 4 if any(layout.sums for layout in layouts) else _cores()
+            cores = 4 if any(layout.sums for layout in layouts) else usable_cores()
             counts = [2**k for k in range(1, most.bit_length())]
             times = [_work_by_owner(layouts, touched, n) / min(n, cores) for n in counts]
             good = [n for n, time in zip(counts, times) if time <= 1.04 * min(times)]
@@ -79,7 +79,7 @@ def schedule(kernel: Kernel, layouts: Sequence[Layout]) -> Schedule:
     return planner.by_lanes(2 if copy_cost <= work / 2 else 1)
 
 
-def _cores() -> int:
+def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
