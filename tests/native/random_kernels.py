@@ -38,7 +38,7 @@ class _Maker:
     def __init__(self, seed, lanes, functions):
         self.rng, self.build, self.arrays = np.random.default_rng(seed), Builder(), {}
         self.lanes, self.functions = lanes, functions
-        # Static indices that rise with the lane let threads own ranges of the outputs.
+        # Static indices that rise with the lane let threads take slabs of the outputs.
         self.is_local = self.rng.random() < 0.4
         self.dtype = np.dtype(self.pick(np.float32, np.float64, np.float64))
 

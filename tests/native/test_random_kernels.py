@@ -3,7 +3,8 @@
 To fuzz for longer: `PYTHONPATH=.:tests python -m native.test_random_kernels MINUTES [FIRST_SEED]`.
 """
 
-import os
+from functools import partial
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,17 +13,22 @@ from native.harness import assert_same, run
 from native.random_kernels import interpret, random_kernel
 
 from simjac._engine.emit import xla
+from simjac._engine.emit.native import host
 
 
-def cpu_for(seed):
-    return "avx2" if seed % 4 == 0 else "host"
+def target_for(seed):
+    """Either width of vector, on any processor: LLVM splits those that it lacks."""
+    limit, vector_bytes = [("avx2", 32), ("host", 64), ("host", 32), ("host", 64)][seed % 4]
+    return host._target(limit)._replace(vector_bytes=vector_bytes)
 
 
 def check(seed, against_xla):
     kernel, arrays = random_kernel(seed, functions=against_xla)
     with np.errstate(invalid="ignore"):
         expected = run(kernel, arrays, xla) if against_xla else interpret(kernel, arrays)
-    for found, wanted, fill in zip(run(kernel, arrays), expected, kernel.fills):
+    with mock.patch.object(host, "target", return_value=target_for(seed)):
+        results = run(kernel, arrays)
+    for found, wanted, fill in zip(results, expected, kernel.fills):
         if np.signbit(fill):
             assert_same(found, wanted, message=f"seed {seed}")
         else:
@@ -30,15 +36,9 @@ def check(seed, against_xla):
 
 
 @pytest.mark.parametrize(("seed", "against_xla"), [(seed, seed >= 60) for seed in range(90)])
-def test_random_kernel(seed, against_xla, monkeypatch):
-    monkeypatch.setenv("SIMJAC_CPU", cpu_for(seed))
+def test_random_kernel(seed, against_xla):
     check(seed, against_xla)
 
 
-def check_new_seed(seed):
-    os.environ["SIMJAC_CPU"] = cpu_for(seed)
-    check(seed, against_xla=True)
-
-
 if __name__ == "__main__":
-    fuzz(check_new_seed)
+    fuzz(partial(check, against_xla=True))

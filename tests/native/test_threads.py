@@ -25,8 +25,8 @@ LANE = np.arange(LANES)
 ROWS = {
     "disjoint": [LANE],
     "copies": [LANE * 7919 % 101],
-    "owners": [LANE // 2, (LANE // 2 + 40) % (LANES // 2)],
-    "owners and exclusive": [2 * LANE, LANE // 3 * 6 + 1],
+    "slabs": [LANE // 2, (LANE // 2 + 40) % (LANES // 2)],
+    "slabs and exclusive": [2 * LANE, LANE // 3 * 6 + 1],
 }
 
 
@@ -54,15 +54,14 @@ def test_division(name, cpu):
     kernel, arrays = scatter(name)
     layout = lay_out(kernel.loops[0], 32)
     plan = schedule(kernel, [layout])
-    assert plan.program[0] > 1
-    assert (bool(plan.scratch), plan.windowed) == (name == "copies", name.startswith("owners"))
-    assert layout.runs[0].exclusive == (name in ("disjoint", "owners and exclusive"))
+    assert plan.program[2] > 1  # tasks that run together
+    assert bool(plan.scratch) == (name == "copies")
+    assert layout.runs[0].exclusive == (name in ("disjoint", "slabs and exclusive"))
     np.testing.assert_allclose(run(kernel, arrays), interpret(kernel, arrays), atol=1e-11)
 
 
 def test_one_core_gives_the_same_bits():
     script = (
-        "import os; os.sched_getaffinity = lambda _: {0}\n"
         "import jax; jax.config.update('jax_enable_x64', True)\n"
         "from native.test_threads import digest; print(digest())"
     )
@@ -96,3 +95,31 @@ def test_exclusive_runs_beside_private_copies():
     call, x = jax.jit(compile_kernel(kernel)), np.zeros(LANES)
     for _ in range(20):
         np.testing.assert_array_equal(call([x])[0], [LANES, *np.ones(999)])
+
+
+def chain(sources, dtype):
+    """Each lane adds a load to two neighbouring entries, and to a total."""
+    build, dtype = Builder(), np.dtype(dtype)
+    source, result, total = Buffer(LANES, dtype), Buffer(LANES + 1, dtype), Buffer(1, dtype)
+    index = build.table(sources.astype(INDEX))
+    value = build.load(source, index)
+    stores = [Store(result, index, 0, value), Store(result, index, 1, value)]
+    stores.append(Store(total, build.const(0, INDEX), 0, value))
+    return Kernel([result, total], [0.0, 0.0], [Loop(LANES, stores)]), source
+
+
+def test_a_total_beside_a_large_result_is_shared_out():
+    kernel, source = chain(LANE, np.float64)
+    plan = schedule(kernel, [lay_out(kernel.loops[0], 32)])
+    assert plan.program[2] > 1
+    assert sum(buffer.size for buffer in plan.scratch) < 20
+    result, total = run(kernel, {source: np.ones(LANES)})
+    np.testing.assert_array_equal(result, [1, *np.full(LANES - 1, 2), 1])
+    assert total == LANES
+
+
+def test_a_single_precision_total_of_shuffled_stretches():
+    stretches = np.random.default_rng(0).permutation(LANE[:200_000].reshape(-1, 16))
+    kernel, source = chain(np.append(stretches, LANE[200_000:]), np.float32)
+    total = run(kernel, {source: np.full(LANES, 0.1, np.float32)})[1]
+    np.testing.assert_allclose(total, 0.1 * LANES, rtol=5e-7)

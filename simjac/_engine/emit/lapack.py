@@ -7,13 +7,13 @@ deadlock, and 0.11 is taken to be at risk.
 """
 
 import math
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 from jax import lax
 
-from simjac._engine.emit.native.schedule import usable_cores
 from simjac._engine.trace import batch_axes, jaxprs
 
 _MAX_UNSHARED_COST = 200_000  # jaxlib's estimate of operations, from which it shares a batch
@@ -22,6 +22,10 @@ _MAX_COST_FACTOR = 100  # of n³, in that estimate
 
 def is_at_risk(jaxpr: Any) -> bool:
     return jax.__version_info__ < (0, 12) and jaxprs.contains(jaxpr, batch_axes.MATRIX)
+
+
+def _usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _piece_size(eqn: Any) -> int | None:
@@ -54,6 +58,6 @@ def run_safely(fun: Callable[..., list[Any]], args: Sequence[Any]) -> list[Any]:
     traced = jaxprs.closed(jax.make_jaxpr(fun)(*args))
     equations = traced.jaxpr.eqns
     shared = sum(bool(_piece_size(e)) for eqn in equations for e in jaxprs.nested_equations(eqn))
-    if shared >= usable_cores() > 1:
+    if shared >= _usable_cores() > 1:
         equations = list(map(_in_pieces, equations))
     return jaxprs.Closed(traced.jaxpr.replace(eqns=equations), traced.consts)(*args)

@@ -1,35 +1,37 @@
 """One vector of lanes inside a loop: its values so far, and its way to tables and outputs."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
 
 from simjac._engine.emit.native.ir import Function, Value, stored
-from simjac._engine.emit.native.runtime import plus
-from simjac._engine.emit.native.tables import Words, stride_of
+from simjac._engine.emit.native.runtime import plus, words
+from simjac._engine.emit.native.tables import BLOCKS_AHEAD, Records, Words, stride_of
 from simjac._engine.graph.nodes import Node
-
-# More tables than this, with more bytes in all than this, are prefetched.
-_STREAMS, _TABLE_BYTES = 8, 2**20
-_BYTES_AHEAD = 256
 
 
 class View(NamedTuple):
-    """An output or a private copy of it, of which a task writes positions `low` to `high`."""
+    """An output or a private copy of it."""
 
     pointer: Value
-    low: Value
-    high: Value
+    size: int
 
     def overhangs(self, start: Value, length: int) -> Value:
         """Whether a row is not wholly inside. One unsigned comparison tests both ends."""
-        starts = (self.high - self.low - (length - 1)).intrinsic("smax", 0)
-        return (start - self.low).compare("uge", starts)
+        return start.compare("uge", max(self.size - length + 1, 0))
 
     def put(self, start: Value, offset: int, row: Value, exclusive: bool) -> None:
         pointer = self.pointer.at(start, row.scalar).at(offset, row.scalar)
         pointer.store(row if exclusive else plus(pointer.load(row.scalar, row.width), row))
+
+
+class Sink(NamedTuple):
+    """Code to write once `nodes` have values."""
+
+    nodes: Sequence[Node]
+    write: Callable[[], object]
 
 
 class Block:
@@ -37,25 +39,45 @@ class Block:
 
     first: Value
     skip: Value
+    _record: Value
 
-    def __init__(self, code: Function, width: int, tables: Words, base: Value) -> None:
+    def __init__(self, code: Function, lanes: int, width: int, tables: Words, base: Value) -> None:
         self.code = code
-        self.width = width
+        self.lanes, self.width = lanes, width
         self.values: dict[Node, Value] = {}
         self.never = base.compare("eq", 0)
         self._tables = tables
         self._base = base
         self._strides: dict[int, int | None] = {}
-        self._streams: dict[int, np.ndarray] = {}
         self._spills: dict[str, Value] = {}
+        self._records = Records(lanes, width)
+        # The offset of the records and the size of one, which are known only at the end.
+        self._header = np.zeros(2, np.int32)
+        self._offset, self._step = words(self.constants(self._header), 2)
+
+    def move_to(self, lane: Value) -> None:
+        """`lane` is a multiple of the width."""
+        overlaps = self.lanes % self.width
+        self.first = lane.intrinsic("smin", self.lanes - self.width) if overlaps else lane
+        self.skip = lane - self.first
+        number = lane >> self.width.bit_length() - 1
+        self._record = self._base.at(self._offset, "i32").at(number * self._step).opaque()
+
+    def finish(self) -> None:
+        rows = self._records.pack()
+        self._header[:] = self._tables.add(rows), rows.shape[1]
 
     @property
     def iota(self) -> Value:
         return self.code.integers(range(self.width))
 
-    def constants(self, array: np.ndarray, key: Hashable = None) -> Value:
+    def total(self, terms: Sequence[Node]) -> Value:
+        """The sum of these nodes' values, as it is stored."""
+        return reduce(plus, [_to_memory(self.values[node]) for node in terms])
+
+    def constants(self, array: np.ndarray) -> Value:
         """A pointer to `array`."""
-        return self._base.at(self._tables.add(array, key), "i32")
+        return self._base.at(self._tables.add(array), "i32")
 
     def stride(self, table: np.ndarray) -> int | None:
         if id(table) not in self._strides:
@@ -63,16 +85,7 @@ class Block:
         return self._strides[id(table)]
 
     def _entries(self, table: np.ndarray) -> Value:
-        self._streams[id(table)] = table
-        return self.constants(table, id(table)).at(self.first, stored(table.dtype))
-
-    def prefetch_tables(self) -> None:
-        """Asks for later entries of the tables read so far: the processor follows only a few."""
-        tables = list(self._streams.values())
-        if len(tables) > _STREAMS and sum(table.nbytes for table in tables) > _TABLE_BYTES:
-            for table in tables:
-                self._entries(table).at(_BYTES_AHEAD).prefetch()
-                self.code.split_if_long(self.never)
+        return self._record.at(self._records.offset(table))
 
     def vector(self, table: np.ndarray) -> Value:
         """The entries of `table` in these lanes, as they are stored."""
@@ -94,6 +107,13 @@ class Block:
             pointer = self._entries(index)
         return pointer.at(lane, "i32").load("i32").long()
 
+    def entry_ahead(self, table: np.ndarray, lane: Value | int) -> Value:
+        """As `entry`, in a later block. It has no meaning past the last lane."""
+        if (stride := self.stride(table)) is not None:
+            return self.entry(table, lane) + BLOCKS_AHEAD * self.width * stride
+        later = self._record.at(self._step * BLOCKS_AHEAD).at(self._records.offset(table))
+        return later.at(lane, "i32").load("i32").long()
+
     def spill(self, vector: Value) -> Value:
         """A pointer to a copy of `vector`. The first call for it must not be in a branch."""
         if vector.name not in self._spills:
@@ -114,5 +134,5 @@ def from_memory(vector: Value) -> Value:
     return vector.compare("ne", 0) if vector.scalar == "i8" else vector
 
 
-def to_memory(vector: Value) -> Value:
+def _to_memory(vector: Value) -> Value:
     return vector.cast("zext", "i8") if vector.scalar == "i1" else vector

@@ -37,7 +37,7 @@ def _compile(kernel: Kernel, target: host.Target) -> Call:
     module, tables = Module(), Words()
     names = [f"loop{number}" for number in range(len(layouts))]
     for name, layout in zip(names, layouts):
-        write_loop(module, name, kernel, layout, tables, plan.windowed)
+        write_loop(module, name, kernel, layout, tables)
     runtime.write_handler(module, names)
 
     name = _register(module.source(), target)

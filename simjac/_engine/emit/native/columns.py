@@ -1,16 +1,19 @@
 """Writes runs whose neighbouring lanes go to neighbouring positions, or to the same position."""
 
-from functools import reduce
+from functools import partial, reduce
 
-from simjac._engine.emit.native.block import Block, View
+from simjac._engine.emit.native.block import Block, Sink, View
 from simjac._engine.emit.native.ir import Value
 from simjac._engine.emit.native.runs import Run
 from simjac._engine.emit.native.runtime import plus
 
 
-def write_columns(block: Block, view: View, run: Run, columns: list[Value]) -> None:
-    """Whether a position is inside the view never changes the order of the additions into it."""
-    code, table = block.code, run.table
+def column_sink(block: Block, view: View, run: Run) -> Sink:
+    return Sink([node for terms in run.values for node in terms], partial(_write, block, view, run))
+
+
+def _write(block: Block, view: View, run: Run) -> None:
+    code, table, columns = block.code, run.table, [block.total(terms) for terms in run.values]
     assert table is not None and run.step is not None
     start = block.entry(table, 0) + run.offset
     is_irregular = block.skip > 0

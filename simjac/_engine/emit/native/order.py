@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from simjac._engine.emit.native.stores import Sink
+from simjac._engine.emit.native.block import Sink
 from simjac._engine.graph.nodes import Node
 
 

@@ -276,15 +276,14 @@ def _merge(module: Module, scalar: str) -> None:
     code.finish()
 
 
-# The functions that put values take an output, the window of it to write, and whether to store
-# rather than add.
-_DESTINATION = ("ptr", "i64", "i64", "i64")
+# The functions that put values take an output, its size, and whether to store rather than add.
+_DESTINATION = ("ptr", "i64", "i64")
 
 
 def _put(module: Module, scalar: str) -> None:
     code = Function(module, f"put_{scalar}", [*_DESTINATION, "i64", scalar])
-    output, low, high, exclusive, position, value = code.parameters
-    with code.when((position >= low) & (position < high)):
+    output, size, exclusive, position, value = code.parameters
+    with code.when(position.compare("ult", size)):
         entry = output.at(position, scalar)
         entry.store(exclusive.compare("ne", 0).select(value, plus(entry.load(scalar), value)))
     code.finish()
@@ -298,7 +297,7 @@ def _put_row(module: Module, scalar: str) -> None:
     *destination, start, exceptions, tile, columns, lane, width = code.parameters
     (length,) = words(columns, 1)
     is_irregular = exceptions.compare("ne", 0) & (start < 0)
-    is_visible = (start + length > destination[1]) & (start < destination[2])
+    is_visible = (start + length > 0) & (start < destination[1])
     with code.when(is_irregular | is_visible), code.count(0, length) as k:
         listed = exceptions.at((start - (DROP + 1)) * length + k, "i32")
         (position,) = code.rarely(is_irregular, lambda: words(listed, 1), lambda: [start + k])

@@ -1,9 +1,8 @@
 """The constants that travel with a call, so that the machine code is independent of them."""
 
-from collections.abc import Hashable
-
 import numpy as np
 
+BLOCKS_AHEAD = 2  # how far a loop may look, to prefetch
 _ALIGNMENT = 16  # words: a cache line
 
 
@@ -12,16 +11,12 @@ class Words:
 
     def __init__(self) -> None:
         self._arrays: list[tuple[int, np.ndarray]] = []
-        self._offsets: dict[Hashable, int] = {}
         self._size = 0
 
-    def add(self, array: np.ndarray, key: Hashable = None) -> int:
-        """The offset of `array` in words. Arrays with the same `key` are stored once."""
-        if key is not None and key in self._offsets:
-            return self._offsets[key]
+    def add(self, array: np.ndarray) -> int:
+        """The offset of `array` in words. It is read only by `pack`, so may change until then."""
         offset = self._size + -self._size % (_ALIGNMENT if array.size >= _ALIGNMENT else 2)
         self._arrays.append((offset, array))
-        self._offsets[key] = offset
         self._size = offset + (array.nbytes + 3) // 4
         return offset
 
@@ -31,6 +26,38 @@ class Words:
             raw = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
             words[offset:].view(np.uint8)[: raw.size] = raw
         return words
+
+
+class Records:
+    """The tables of a loop, interleaved: one record holds their entries for one block of lanes.
+
+    The processor foresees only a few streams of loads, and this way they are one.
+    """
+
+    def __init__(self, lanes: int, width: int) -> None:
+        self._lanes, self._width = lanes, width
+        self._fields: dict[int, tuple[int, np.ndarray]] = {}
+        self.size = 0
+
+    def offset(self, table: np.ndarray) -> int:
+        """Where the entries of `table` are in a record, in bytes."""
+        if id(table) not in self._fields:
+            start = self.size + -self.size % table.itemsize
+            self._fields[id(table)] = start, table
+            self.size = start + self._width * table.itemsize
+        return self._fields[id(table)][0]
+
+    def pack(self) -> np.ndarray:
+        """A row of bytes for each block, the last of which overlaps the one before it, and
+        BLOCKS_AHEAD rows of zeros."""
+        whole, blocks = self._lanes // self._width, -(-self._lanes // self._width)
+        rows = np.zeros((blocks + BLOCKS_AHEAD, self.size + -self.size % 8), np.uint8)
+        for start, table in self._fields.values():
+            field = np.dtype((np.void, self._width * table.itemsize))
+            column = rows[:, start : start + field.itemsize].view(field)[:, 0]
+            column[:whole] = table[: whole * self._width].view(field)
+            column[blocks - 1 : blocks] = table[-self._width :].view(field)
+        return rows
 
 
 def stride_of(table: np.ndarray) -> int | None:
