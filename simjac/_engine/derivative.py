@@ -5,7 +5,7 @@ import operator
 import threading
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -118,7 +118,7 @@ class Derivative:
         traced = arguments.trace(self._f, call, self._has_aux)
         jaxpr, count = traced.function.jaxpr, traced.output_tree.num_leaves
         operand = {leaf: len(traced.captured) + i for i, leaf in enumerate(traced.traced)}
-        groups = tuple(tuple(operand[leaf] for leaf in own) for own in call.differentiated)
+        groups = tuple(tuple(operand[leaf] for leaf in own.floats) for own in call.differentiated)
         leaves = [jaxpr.invars[i].aval for own in groups for i in own]
         self._check(traced, leaves, [var.aval for var in jaxpr.outvars[:count]])
         passed = tuple(range(0 if self._with_value else count, len(jaxpr.outvars)))
@@ -130,22 +130,33 @@ class Derivative:
 
     def _planned(
         self, args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> tuple[Arguments, Traced, Executable]:
+    ) -> tuple[list[Any], Traced, Executable]:
+        """The leaves of the call, and its plan."""
+        leaves, tree = jax.tree.flatten((tuple(args), kwargs))
+        key = lambda traced: (tree, arguments.signature(leaves, traced), cache.context())
+
+        def known(traced: Iterable[int]) -> tuple[Traced, Executable] | None:
+            try:
+                return self._plans.get(key(traced))
+            except (TypeError, ValueError, OverflowError):  # a leaf may not hash, compare or trace
+                return None
+
+        # Most calls trace every leaf, and cost less than it would to look at the other choices.
+        if all(map(arguments.is_array, leaves)):
+            if found := known(range(len(leaves))):
+                return leaves, *found
         call = Arguments(args, kwargs, self._argnums)
-        key = lambda traced: (traced, call.signature(traced), cache.context())
         with self._lock:
             for choice in call.choices():
-                try:
-                    return call, *self._plans[key(choice)]
-                except (KeyError, TypeError, ValueError):  # static data may not hash or compare
-                    continue
+                if found := known(choice):
+                    return leaves, *found
             traced, executable = self._plan(call)
             # A tracer is stale by the next call, and an unhashable argument may have changed.
             if not traced.captured and _is_hashable(key(traced.traced)):
                 self._plans[key(traced.traced)] = traced, executable
                 if len(self._plans) > _MAX_SIGNATURES:
                     self._plans.popitem(last=False)
-        return call, traced, executable
+        return leaves, traced, executable
 
     def executable(self, *args: Any) -> Executable:
         try:
@@ -155,7 +166,7 @@ class Derivative:
 
     def __call__(self, *args: Any, **kwargs: Any) -> tuple[Any, Any, Any]:
         try:
-            call, traced, executable = self._planned(args, kwargs)
+            leaves, traced, executable = self._planned(args, kwargs)
         except _NotScalar:
             return self._twice(*args, **kwargs)
         except arguments.NEEDS_VALUES as error:
@@ -163,9 +174,7 @@ class Derivative:
                 error.add_note("sparse=True needs a function that jax.jit can trace.")
                 raise
             return self._eagerly(args, kwargs)
-        results = iter(
-            executable.jitted(*traced.captured, *[call.leaves[i] for i in traced.traced])
-        )
+        results = iter(executable.jitted(*traced.captured, *[leaves[i] for i in traced.traced]))
         value = _unflatten(traced.output_tree, results) if self._with_value else None
         extras = traced.aux_constants
         aux = traced.aux_tree.unflatten(
@@ -173,21 +182,22 @@ class Derivative:
         )
         if self._request.sparse:
             return value, aux, self._of_argnums(list(_matrices(executable, results)))
-        return value, aux, self._dense(call, traced, results)
+        return value, aux, self._dense(leaves, traced, results)
 
     def _of_argnums(self, items: Sequence[Any]) -> Any:
         return tuple(items) if self._several else items[0]
 
-    def _dense(self, call: Arguments, traced: Traced, results: Iterator[Any]) -> Any:
+    def _dense(self, leaves: Sequence[Any], traced: Traced, results: Iterator[Any]) -> Any:
         def like_arguments(found: Sequence[Sequence[Any]]) -> Any:
             trees = []
-            for argnum, numbers, own in zip(call.argnums, call.differentiated, found):
-                given = dict(zip(numbers, own))
-                leaves = [given.get(i, call.leaves[i]) for i in call.span(argnum)]
-                trees.append(call.trees[argnum].unflatten(leaves))
+            for argument, own in zip(traced.differentiated, found):
+                given = dict(zip(argument.floats, own))
+                trees.append(
+                    argument.tree.unflatten(given.get(i, leaves[i]) for i in argument.span)
+                )
             return self._of_argnums(trees)
 
-        kind, counts = self._request.kind, [len(own) for own in call.differentiated]
+        kind, counts = self._request.kind, [len(own.floats) for own in traced.differentiated]
         height = sum(counts) if kind == "hessian" else traced.output_tree.num_leaves
         blocks = [[[next(results) for _ in range(n)] for _ in range(height)] for n in counts]
         rows = iter([like_arguments([own[i] for own in blocks]) for i in range(height)])
@@ -238,8 +248,8 @@ def _unflatten(tree: Any, leaves: Iterator[Any]) -> Any:
 
 
 def _matrices(executable: Executable, results: Iterator[Any]) -> Iterator[BCOO]:
-    for pattern, indices in zip(executable.planned.patterns, executable.constant_indices):
-        data, tidy = next(results), not pattern.is_traced
+    for pattern, (tree, indices) in zip(executable.planned.patterns, executable.matrices):
+        data = next(results)
         if pattern.is_traced:
-            indices = jnp.concatenate([indices, next(results)])
-        yield BCOO((data, indices), shape=pattern.shape, indices_sorted=tidy, unique_indices=tidy)
+            indices = jnp.concatenate([indices, next(results)]) if len(indices) else next(results)
+        yield tree.unflatten([data, indices])

@@ -8,7 +8,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from jax.experimental.sparse import BCOO
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
@@ -80,10 +82,19 @@ class Executable:
         }
 
     @functools.cached_property
-    def constant_indices(self) -> list[jax.Array]:
-        """Those of each sparse result, put on the device once."""
+    def matrices(self) -> list[tuple[Any, jax.Array]]:
+        """For each sparse result, the tree of its BCOO and its constant indices on the device.
+
+        Making a BCOO from its tree skips checks that take longer than a small kernel.
+        """
+        found = []
         with jax.core.eval_context():
-            return [jax.device_put(pattern.constant) for pattern in self.planned.patterns]
+            for pattern in self.planned.patterns:
+                flags = dict.fromkeys(("indices_sorted", "unique_indices"), not pattern.is_traced)
+                nothing: Any = np.zeros(0), pattern.constant[:0]
+                empty = BCOO(nothing, shape=pattern.shape, **flags)
+                found.append((jax.tree.structure(empty), jax.device_put(pattern.constant)))
+        return found
 
     def on_cpu(self, *args: Any) -> list[Any]:
         run = lambda *args: self.planned.run(self.steps, self._compiled, args)

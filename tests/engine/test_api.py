@@ -170,6 +170,12 @@ def test_plans_once_for_each_shape(plans):
     assert len(plans) == 2
 
 
+def test_an_integer_too_large_to_trace_is_static():
+    gradient = sj.grad(lambda x, n: jnp.sum(x**2) * float(n))
+    for n in (2**70, 2**71, 2**70):
+        assert_close(gradient(Y, n) / float(n), 2 * Y)
+
+
 def test_a_new_derivative_sees_new_constants_and_shares_old_plans(plans):
     weights = np.array([1.0, 2.0])
     f = lambda x: jnp.sum(weights * x**5)

@@ -1,6 +1,6 @@
 """Flattens a user's call, and traces the function on it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -28,8 +28,25 @@ def _aval(leaf: Any) -> Any:
     return leaf if isinstance(leaf, jax.ShapeDtypeStruct) else jax.typeof(leaf)
 
 
+def signature(leaves: Sequence[Any], traced: Iterable[int]) -> tuple[Any, ...]:
+    """Equal for two calls with one tree that can share a trace in which these leaves are traced."""
+    parts: list[tuple[Any, Any]] = [(type(leaf), leaf) for leaf in leaves]
+    for i in traced:
+        aval = _aval(leaves[i])
+        parts[i] = aval.shape, (aval.dtype, aval.weak_type)
+    return tuple(parts)
+
+
+class Argument(NamedTuple):
+    """One of argnums. `span` numbers its leaves, and `floats` those that are differentiated."""
+
+    tree: Any
+    span: range
+    floats: list[int]
+
+
 class Arguments:
-    """The leaves of a call. `differentiated` numbers those of each of argnums."""
+    """The leaves of a call."""
 
     def __init__(self, args: Sequence[Any], kwargs: dict[str, Any], argnums: Sequence[int]) -> None:
         if any(not -len(args) <= i < len(args) for i in argnums):
@@ -37,21 +54,19 @@ class Arguments:
                 f"argnums={tuple(argnums)} does not fit a call with {len(args)} positional "
                 "argument(s). Pass the differentiated arguments by position."
             )
-        self.argnums = [i % len(args) for i in argnums]
-        if len(set(self.argnums)) < len(argnums):
+        positions = [i % len(args) for i in argnums]
+        if len(set(positions)) < len(argnums):
             raise ValueError(f"argnums={tuple(argnums)} names an argument twice; name each once.")
         self.tree: Any
         self.leaves, self.tree = jax.tree.flatten((tuple(args), kwargs))
-        self.trees = self.tree.children()[0].children()
-        self.differentiated = [self._float_leaves(i, args[i]) for i in self.argnums]
+        self.differentiated = [self._argument(i, args[i]) for i in positions]
 
-    def span(self, argnum: int) -> range:
-        start = sum(tree.num_leaves for tree in self.trees[:argnum])
-        return range(start, start + self.trees[argnum].num_leaves)
-
-    def _float_leaves(self, argnum: int, arg: Any) -> list[int]:
+    def _argument(self, argnum: int, arg: Any) -> Argument:
         """The indices of a sparse matrix are its pattern, and are not differentiated."""
-        found, numbers = [], iter(self.span(argnum))
+        trees = self.tree.children()[0].children()
+        start = sum(tree.num_leaves for tree in trees[:argnum])
+        span = range(start, start + trees[argnum].num_leaves)
+        found, numbers = [], iter(span)
         for part in jax.tree.leaves(arg, is_leaf=lambda x: isinstance(x, JAXSparse)):
             first, *_ = (next(numbers) for _ in jax.tree.leaves(part))
             leaf = self.leaves[first]
@@ -63,16 +78,11 @@ class Arguments:
                     "argnums."
                 )
             found.append(first)
-        return found
-
-    def signature(self, traced: Sequence[int]) -> tuple[Any, ...]:
-        """Equal for two calls that can share a trace in which these leaves are traced."""
-        shapes = {i: jaxprs.spec(_aval(self.leaves[i])) for i in traced}
-        return self.tree, *(shapes.get(i, (type(x), x)) for i, x in enumerate(self.leaves))
+        return Argument(trees[argnum], span, found)
 
     def choices(self) -> list[tuple[int, ...]]:
         """Which leaves to trace, most first. JAX's own transformations trace only the last."""
-        own = {i for argument in self.differentiated for i in argument}
+        own = {i for argument in self.differentiated for i in argument.floats}
         arrays = [i for i, leaf in enumerate(self.leaves) if is_array(leaf)]
         keep: list[Callable[[Any], bool]] = [
             lambda leaf: True,
@@ -93,6 +103,7 @@ class Traced(NamedTuple):
     function: jaxprs.Closed
     captured: list[Any]
     traced: tuple[int, ...]
+    differentiated: list[Argument]
     output_tree: Any
     aux_tree: Any
     aux_constants: dict[int, Any]
@@ -123,7 +134,8 @@ def _trace(
     function, captured = jaxprs.with_tracers_as_operands(function)
     # A NumPy array that the function closes over may be changed in place later.
     consts = [np.array(c) if isinstance(c, np.ndarray) else c for c in function.consts]
-    return Traced(jaxprs.Closed(function.jaxpr, consts), captured, traced, *seen)
+    closed = jaxprs.Closed(function.jaxpr, consts)
+    return Traced(closed, captured, traced, call.differentiated, *seen)
 
 
 def trace(f: Callable[..., Any], call: Arguments, has_aux: bool) -> Traced:
