@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from simjac._engine.emit.native.runs import lay_out
-from simjac._engine.emit.native.slabs import Blocks, Slabs, bin_size
+from simjac._engine.emit.native.slabs import Blocks, Slabs
 from simjac._engine.graph.builder import Builder
 from simjac._engine.graph.kernel import Loop, Store
 from simjac._engine.graph.nodes import INDEX, Buffer
@@ -12,19 +12,22 @@ from simjac._engine.graph.nodes import INDEX, Buffer
 ROWS = 5003
 ROW = np.arange(ROWS)
 FEW = np.random.default_rng(0).random(ROWS) < 0.001
-# Entries in a row, and for each loop the rows that its lanes add into.
+# The arguments of `loops_of`.
 MESHES = {
     "banded": (3, [[ROW, np.minimum(ROW + 200, ROWS - 1)]]),
     "periodic": (3, [[ROW, (ROW + 200) % ROWS]]),
     "reversed": (2, [[ROW[::-1], ROW[::-1] - 30]]),
     "long links": (3, [[ROW, np.where(FEW, ROW * 7919 % ROWS, ROW - 1)]]),
     "two loops": (5, [[ROW[:-1], ROW[1:]], [ROW[:-70], ROW[70:]]]),
+    "two fields": (2, [[ROW // 3, ROW // 3 + 9, 1700 + ROW // 2, 1705 + ROW // 2]]),
+    "over the ends": (7, [[ROW, ROW - 1]], 5),
     "half unused": (3, [[ROW // 2, ROW // 2 + 1]]),
     "half dropped": (3, [[np.where(ROW % 100 < 50, ROW, -9)]]),
 }
 
 
 def loops_of(width, meshes, step=None):
+    """Loops that add `width` entries at each of some rows, which are `step` apart."""
     build, dtype = Builder(), np.dtype(np.float64)
     result, step = Buffer(ROWS * (step or width), dtype), step or width
     stores = lambda rows: [
@@ -55,7 +58,7 @@ def follow(result, layouts, slabs, padding=0):
                     at = at[(at >= 0) & (at < result.size)]
                     assert fills[at].all()
                 else:
-                    at = slice(item.bin * bin_size(result), (item.bin + 1) * bin_size(result))
+                    at = np.concatenate([np.arange(*span) for span in item.spans])
                     fills[at] += 1
                 written[at] = True
             writers += written

@@ -5,6 +5,7 @@ transposed. A few rows go straight from registers to the outputs. Many go throug
 stack as soon as their values exist, and a loop over the lanes then copies or adds them.
 """
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
@@ -30,10 +31,7 @@ class Rows:
 
     def __init__(self, block: Block, runs: Sequence[Run], views: Mapping[Buffer, View]) -> None:
         self._block, self._runs, self._views = block, runs, views
-        self._pieces = {
-            run: {at: tuple(run.values[at : at + n]) for at, n in pieces(run.width, block.width)}
-            for run in runs
-        }
+        self._pieces = {run: dict(_pieces(run, block.width)) for run in runs}
         self._is_unrolled = block.width * sum(map(len, self._pieces.values())) <= _MOST_UNROLLED
         self._scattered = set(filter(_is_scattered, runs))
         self._unsafe = {run for run in runs if not _is_inside(run)}
@@ -168,6 +166,23 @@ class Rows:
             row = self._row_ahead(run, lane)
             for byte in range(0, run.width * run.buffer.dtype.itemsize, _LINE_BYTES):
                 row.at(byte).prefetch()
+
+
+def _pieces(run: Run, width: int) -> Iterator[tuple[int, Piece]]:
+    """Each piece, with its first column.
+
+    Where the row of the next lane overlaps this one, both are cut at the overlap: a load that
+    spans the edge of a recent store has to wait until that reaches the cache.
+    """
+    cuts = {0, run.width}
+    if run.table is not None and not run.exclusive:
+        steps = np.abs(np.diff(run.starts()))
+        step = int(np.median(steps))
+        if 0 < step < run.width and _mostly(steps == step):
+            cuts.update(range(0, run.width, step), range(run.width, 0, -step))
+    for begin, end in itertools.pairwise(sorted(cuts)):
+        for first, count in pieces(end - begin, width):
+            yield begin + first, tuple(run.values[begin + first : begin + first + count])
 
 
 def _mostly(flags: np.ndarray) -> bool:

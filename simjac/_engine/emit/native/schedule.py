@@ -18,7 +18,7 @@ import numpy as np
 from simjac._engine.emit.native import runtime
 from simjac._engine.emit.native.coverage import mark_exclusive
 from simjac._engine.emit.native.runs import Layout
-from simjac._engine.emit.native.slabs import Blocks, Slabs, Task, bin_size
+from simjac._engine.emit.native.slabs import Blocks, Fill, Slabs, Task
 from simjac._engine.emit.native.tables import Words
 from simjac._engine.graph.kernel import Kernel
 from simjac._engine.graph.nodes import FLOAT_FUNCTIONS, Buffer
@@ -136,16 +136,13 @@ class _Planner:
         ]
         numbers = itertools.count()
         during = [
-            [list(self._steps(task, next(numbers), scratch, slabbed)) for task in phase]
-            for phase in phases
+            [list(self._steps(task, next(numbers), scratch)) for task in phase] for phase in phases
         ]
         copies = [Buffer((parts - 1) * buffer.size, buffer.dtype) for buffer in copied]
         program = self._program([before, *during, self._merges(scratch, parts)])
         return Schedule(program, copies)
 
-    def _steps(
-        self, task: Task, part: int, scratch: dict[Buffer, int], slabbed: Sequence[Buffer]
-    ) -> Iterator[Step]:
+    def _steps(self, task: Task, part: int, scratch: dict[Buffer, int]) -> Iterator[Step]:
         views = {buffer: (slot, 0) for buffer, slot in self.slots.items()}
         for buffer, copy in scratch.items():
             if part:
@@ -155,10 +152,8 @@ class _Planner:
             yield from self._fill(buffer, slot, np.array([[base, base + buffer.size]]))
         arguments = self._add(list(views.values()))
         for item in task:
-            if not isinstance(item, Blocks):
-                for buffer in slabbed:
-                    span = (np.array([[0, 1]]) + item.bin) * bin_size(buffer)
-                    yield from self._fill(buffer, self.slots[buffer], span.clip(0, buffer.size))
+            if isinstance(item, Fill):
+                yield from self._fill(item.buffer, self.slots[item.buffer], item.spans)
             elif item.begin < item.end:
                 lanes, width = self.layouts[item.loop].loop.lanes, self.layouts[item.loop].width
                 end = min(item.end * width, lanes)
