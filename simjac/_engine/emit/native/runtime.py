@@ -23,6 +23,7 @@ HEADER_WORDS = 3
 FIRST_LOOP = len(_STEPS)
 STEP_PARAMETERS = ("ptr", "i64", "i64", "ptr")
 _MADV_HUGEPAGE = 14
+_SPINS = 200_000  # about 0.1 ms
 
 # A job is on the heap, because a worker may first look at it after the call has returned.
 _JOB = {"claimed": 0, "finished": 8, "holders": 16, "tasks": 24, "frame": 32, "functions": 40}
@@ -133,11 +134,16 @@ def _count_up(job: Value, name: str, change: int) -> Value:
 
 
 def _wait(job: Value, tasks: Value) -> None:
+    """Spins first, since on a busy machine a yield gives the core away for a whole time slice."""
     code, counter = job.code, job.at(_JOB["finished"])
+    spins = code.allocate("i64", 1)
+    spins.store(tasks.like(0))
     with code.repeat(
         lambda: code.effect(f"load atomic i64, {counter} acquire, align 8", "i64") < tasks
     ):
-        code.call("sched_yield", result="i32")
+        spins.store(spins.load("i64") + 1)
+        with code.when(spins.load("i64") > _SPINS):
+            code.call("sched_yield", result="i32")
 
 
 def _handle(module: Module) -> None:
