@@ -198,3 +198,25 @@ def test_a_batch_of_loops_too_broad_to_fuse_is_left_whole():
     assert plan.fallbacks == ("scan",) and plan.nnz == 9 * x.size
     found = summed(sj.hessian(f, sparse=True, backend="xla")(x))
     assert_close(found[-9:, -9:], jax.jit(jax.hessian(f))(x[-1]).reshape(9, 9))
+
+
+def test_a_flattened_symmetric_matrix_is_computed_once():
+    def f(x):
+        a, b = x.T
+        for _ in range(10):
+            a, b = jnp.sin(a) + b, a * b / 3
+        return jnp.stack([a, b, b, -a], axis=1).ravel()
+
+    x = RNG.normal(size=(N, 2))
+    both = sj.value_and_grad(lambda scale: (scale, f(x * scale)), has_aux=True)
+    assert_close(both(1.0)[0][1], f(x))
+    plan = sj.explain(lambda x: (x.sum(), f(x)), x, derivative="grad", has_aux=True)
+    assert "kernels        1" in str(plan)
+    assert plan.flops == N * (10 * 4 + 1)
+
+
+def test_a_frozen_array_is_not_copied():
+    f = lambda x: jnp.sum(x * jnp.linalg.inv(lax.stop_gradient(x)))
+    x = RNG.normal(size=(20, 20))
+    assert "kernels        1" in str(sj.explain(f, x, derivative="grad"))
+    assert_close(sj.grad(f)(x), np.linalg.inv(x))

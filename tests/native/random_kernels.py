@@ -65,7 +65,9 @@ class _Maker:
         if self.is_local:
             kind = self.pick("rolled", "banded", "banded", "level")
         if kind == "affine":
-            table = lane * self.pick(1, width, width, width + 1, -1) + self.pick(0, 0, 2, size - 1)
+            table = lane * self.pick(1, 2, width, width, width + 1, width - 1, -1, -3) + self.pick(
+                0, 0, 2, size - 1
+            )
         elif kind == "rolled":
             table = np.roll(lane, rng.integers(5)) * self.pick(1, width)
         elif kind == "permuted":

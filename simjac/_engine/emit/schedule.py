@@ -44,6 +44,16 @@ def _kernel(sums: Sequence[Sum], stores: dict[Sum, list[tuple[int, Store]]]) -> 
     return Kernel([s.output for s in sums], [s.fill for s in sums], list(loops.values()))
 
 
+def _is_copy(
+    program: Program, output: Buffer, stores: list[tuple[int, Store]], sources: list[Buffer]
+) -> bool:
+    """`stop_gradient` of a stored array leaves such a sum, once its marker is gone."""
+    if len(stores) != 1 or [source.size for source in sources] != [output.size]:
+        return False
+    whole = program.whole(sources[0])
+    return stores == [(output.size, Store(output, program.nodes.iota(output.size), 0, whole))]
+
+
 def schedule(program: Program, results: Sequence[Buffer], keep_rules: bool) -> list[Step]:
     """With `keep_rules`, the steps are those that JAX can differentiate; see `graph.nodes`."""
     plain = _Evaluator(program.nodes, keep_rules)
@@ -59,7 +69,10 @@ def schedule(program: Program, results: Sequence[Buffer], keep_rules: bool) -> l
                 (term.lanes, Store(stage.output, plain(term.index), term.offset, plain(term.value)))
                 for term in stage.terms
             ]
-            reads[stage] = _kernel([stage], stores).inputs
+            sources = _kernel([stage], stores).inputs
+            if not keep_rules and _is_copy(program, stage.output, stores[stage], sources):
+                stage = Call(lambda source: [source], sources, [stage.output])
+            reads[stage] = sources
         needed.update(reads.get(stage, ()))
     level: dict[Buffer, int] = {}
     levels: dict[int, list[Stage]] = {}

@@ -49,6 +49,17 @@ def _completed(lanes: np.ndarray, known: np.ndarray, shape: Sequence[int], size:
     return np.where(known, lanes, lanes[known].min())
 
 
+def _without_repeats(
+    lanes: np.ndarray, positions: np.ndarray, size: int
+) -> Iterable[tuple[np.ndarray, np.ndarray]]:
+    """Splits a few uses of every lane, as in flattened symmetric matrices, into one use each."""
+    if size and size < lanes.size <= SHORT * size and lanes.size % size == 0:
+        uses = lanes.reshape(size, -1)
+        if (uses == np.arange(size)[:, None]).all():
+            return zip(uses.T, positions.reshape(size, -1).T)
+    return [(lanes, positions)]
+
+
 class Scalariser:
     def __init__(self, program: Program, budget: Budget) -> None:
         self.program = program
@@ -343,9 +354,9 @@ class Scalariser:
             cuts = list(zip(nodes, np.split(order, np.flatnonzero(np.diff(flat[order])) + 1)))
             positions, lanes = positions.reshape(-1), lanes.reshape(-1)
         for node, cut in cuts:
-            mine = lanes[cut]
-            value = self._remap_static(node, mine, mine.shape)
-            yield Term(*self.nodes.positions(positions[cut]), value, mine.size)
+            for mine, places in _without_repeats(lanes[cut], positions[cut], node.lanes):
+                value = self._remap_static(node, mine, mine.shape)
+                yield Term(*self.nodes.positions(places), value, mine.size)
 
     def traced_terms(self, grid: Grid, base: Grid, offsets: np.ndarray) -> Iterator[Term]:
         """Adds each element at a traced `base`, negative to drop it, plus a static offset."""
