@@ -55,7 +55,7 @@ SUITES = {
         for case in (
             Case("sparse", name, "simjac"),
             Case("sparse", name, "simjac", size=size),
-            Case("sparse", name, "simjac-in-place", size=size),
+            Case("sparse", name, "simjac-system-malloc", size=size),
         )
     ],
     "fields": [Case("sparse", name, peer) for name in FIELDS for peer in ("simjac", "simjac-xla")],

@@ -47,21 +47,10 @@ def simjac(name: str, problem: Problem, backend: str) -> Iterator[Job]:
     yield _bcoo_job(derive(problem.f, sparse=True, backend=backend), problem)
 
 
-def simjac_in_place(name: str, problem: Problem) -> Iterator[Job]:
-    """Each call donates the last result, so it pays for no fresh pages."""
-    import simjac as sj
-
-    derivative = (sj.jacobian if problem.order == 1 else sj.hessian)(problem.f, sparse=True)
-    job = _bcoo_job(derivative, problem)
-    update = jax.jit(lambda _, *a: derivative(*a).data, donate_argnums=0, keep_unused=True)
-    data = job.call()
-
-    def call() -> jax.Array:
-        nonlocal data
-        data = update(data, problem.x, *problem.args)
-        return data
-
-    yield job._replace(call=call)
+def simjac_system_malloc(name: str, problem: Problem) -> Iterator[Job]:
+    """A large result then gets fresh pages on each call."""
+    os.environ["SIMJAC_MALLOC"] = "system"
+    return simjac(name, problem, "auto")
 
 
 def asdex(name: str, problem: Problem) -> Iterator[Job]:
@@ -149,7 +138,7 @@ def casadi(name: str, problem: Problem) -> Iterator[Job]:
 PEERS = {
     "simjac": partial(simjac, backend="auto"),
     "simjac-xla": partial(simjac, backend="xla"),
-    "simjac-in-place": simjac_in_place,
+    "simjac-system-malloc": simjac_system_malloc,
     "asdex": asdex,
     "casadi": casadi,
     "vmap": vmap,

@@ -99,7 +99,8 @@ def _peer_tables(figures: _Figures) -> Iterator[str]:
     yield _table("At ten times the size", MAIN, [
         ("Entries", lambda w: large(w, "entries")),
         ("Milliseconds", lambda w: 1e3 * large(w, "seconds")),
-        ("Milliseconds, in place", lambda w: 1e3 * large(w, "seconds", "simjac-in-place")),
+        ("Milliseconds, with `SIMJAC_MALLOC=system`",
+         lambda w: 1e3 * large(w, "seconds", "simjac-system-malloc")),
         ("Milliseconds to write an array of that size", lambda w: 1e3 * large(w, "write")),
         ("Time for each entry, over that at the default size", growth),
         ("Seconds to plan and compile", lambda w: large(w, "setup")),

@@ -1,5 +1,6 @@
 import gc
 import os
+import platform
 import subprocess
 import sys
 import weakref
@@ -94,6 +95,37 @@ def in_a_new_process(script, **environment):
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **environment}
     preamble = "import jax, numpy as np, simjac as sj\nfrom jax import numpy as jnp\n"
     subprocess.run([sys.executable, "-c", preamble + script], env=environment, check=True)
+
+
+@pytest.mark.parametrize(
+    ("environment", "is_wanted"),
+    [({}, True), ({"SIMJAC_MALLOC": "system"}, False), ({"MALLOC_TOP_PAD_": "4096"}, False)],
+)
+def test_the_memory_of_a_large_result_is_kept(environment, is_wanted):
+    """It also pins that XLA takes results from `malloc`, in the arena of the calling thread."""
+    library, version = platform.libc_ver()
+    can_keep = library == "glibc" and tuple(map(int, version.split(".")[:2])) >= (2, 35)
+    in_a_new_process(
+        f"""
+import resource, time
+from native.test_call import Buffer, Kernel, compile_kernel
+call = jax.jit(compile_kernel(Kernel([Buffer(2**25, np.dtype(np.float32))], [0.0], [])))
+resident = lambda: int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize()
+for _ in range(2):
+    result = jax.block_until_ready(call([]))
+    time.sleep(0.3)  # for XLA's thread to let go of it
+    before = resident()
+    del result
+assert (before - resident() < 2**26) == {is_wanted and can_keep}
+""",
+        **environment,
+    )
+
+
+def test_an_unknown_allocator_setting_is_named(monkeypatch):
+    monkeypatch.setenv("SIMJAC_MALLOC", "off")
+    with pytest.raises(ValueError, match="'off'; set it to"):
+        compile_kernel(permutation(0)[0])
 
 
 def test_on_several_devices():

@@ -5,6 +5,7 @@ schedule         divide the work into tasks for XLA's threads, with bins and sla
 order, loop      an LLVM function for each loop, from loads, ops, functions, rows, columns and sums
 runtime          what all kernels share: the FFI handler, the workers, the slow paths
 host, call       compile for this processor, and bind the result to JAX
+heap             have the C library keep the memory of large results
 """
 
 from simjac._engine.emit.native.call import compile_kernel

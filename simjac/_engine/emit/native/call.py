@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 
 import jax
 
-from simjac._engine.emit.native import host, runtime
+from simjac._engine.emit.native import heap, host, runtime
 from simjac._engine.emit.native.ir import Module
 from simjac._engine.emit.native.loop import write_loop
 from simjac._engine.emit.native.runs import lay_out
@@ -40,6 +40,7 @@ def _compile(kernel: Kernel, target: host.Target) -> Call:
         write_loop(module, name, kernel, layout, tables)
     runtime.write_handler(module, names)
 
+    heap.keep_blocks_of([buffer.size * buffer.dtype.itemsize for buffer in kernel.outputs])
     name = _register(module.source(), target)
     constants = (tables.pack(), plan.program)
     expected = [((buffer.size,), buffer.dtype) for buffer in kernel.inputs]

@@ -20,6 +20,7 @@ from simjac._engine.graph.nodes import Buffer
 Piece = tuple[Terms, ...]
 
 _MOST_UNROLLED = 160  # stores in one block
+_LONGEST_CUT = 16  # entries; a longer row outlasts the wait that cutting would save
 _LINE_BYTES = 64
 # The processor does not foresee rows further apart than the first, or keep up with rows longer
 # than the second, so they are asked for in advance.
@@ -178,7 +179,7 @@ def _pieces(run: Run, width: int) -> Iterator[tuple[int, Piece]]:
     if run.table is not None and not run.exclusive:
         steps = np.abs(np.diff(run.starts()))
         step = int(np.median(steps))
-        if 0 < step < run.width and _mostly(steps == step):
+        if 0 < step < run.width <= _LONGEST_CUT and _mostly(steps == step):
             cuts.update(range(0, run.width, step), range(run.width, 0, -step))
     for begin, end in itertools.pairwise(sorted(cuts)):
         for first, count in pieces(end - begin, width):

@@ -14,7 +14,7 @@ from simjac._engine.emit.native.bins import BINS, Bins
 from simjac._engine.emit.native.runs import Layout
 from simjac._engine.graph.nodes import Buffer
 
-_COUNTS = (4, 8, 16)
+_COUNTS = (4, 8, 16, 32)
 # Finer slabs help only with many cores, and the blocks that they leave over hurt with any.
 _SERIAL_WEIGHT = 3
 _FIRST_QUARTER, _LAST_QUARTER = np.uint64(0xFFFF), np.uint64(0xFFFF << 48)
@@ -39,7 +39,7 @@ Task = list[Blocks | Fill]
 class Slabs:
     """The best division for `buffers`, in at most `most` slabs. `costs` are those of a block.
 
-    `time` is the cost along the critical path, with a penalty for what runs on one thread.
+    `time` is the cost along the critical path.
     """
 
     def __init__(
@@ -53,8 +53,9 @@ class Slabs:
         self._costs = np.repeat(costs, np.diff(self._starts))
         self._bins = Bins(layouts, buffers)
         self._touched = np.concatenate([self._bins.touched(layout) for layout in layouts])
-        self._count = min((count for count in _COUNTS if count <= most), key=self._time)
-        self.time = self._time(self._count)
+        times = {count: self._times(count) for count in _COUNTS if count <= most}
+        self._count = min(times, key=lambda count: np.dot(times[count], (1, _SERIAL_WEIGHT)))
+        self.time = sum(times[self._count])
 
     def _tasks(self, count: int) -> np.ndarray:
         """The task of each block, or `count` if it fits none."""
@@ -75,14 +76,16 @@ class Slabs:
         tasks[free] = np.arange(len(free)) * count // max(len(free), 1)
         return tasks
 
-    def _time(self, count: int) -> float:
+    def _times(self, count: int) -> tuple[float, float]:
+        """Of the two phases whose tasks run together, and of the last."""
         work = np.bincount(self._tasks(count), self._costs, count + 1)
-        return float(work[:count:2].max() + work[1:count:2].max() + _SERIAL_WEIGHT * work[count])
+        return work[:count:2].max() + work[1:count:2].max(), work[count]
 
     def phases(self) -> list[list[Task]]:
         tasks, count, filled = self._tasks(self._count), self._count, 0
         phases: list[list[Task]] = []
-        for phase in (range(0, count, 2), range(1, count, 2), [count]):
+        # The odd tasks go backwards, to start with what is still in the cache.
+        for phase in (range(0, count, 2), range(count - 1, 0, -2), [count]):
             phases.append([])
             for task in phase:
                 blocks = np.flatnonzero(tasks == task)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-BLOCKS_AHEAD = 2  # how far a loop may look, to prefetch
+BLOCKS_AHEAD = 8  # how far a loop may look, to prefetch
 _ALIGNMENT = 16  # words: a cache line
 
 
@@ -72,13 +72,10 @@ def usual_step(table: np.ndarray, width: int) -> int | None:
     """1 if most vectors of this width hold consecutive indices, as on a periodic grid; 0 if most
     hold one index, as in a sum over a long axis; and otherwise None."""
     vectors = table[: len(table) // width * width].reshape(-1, width)
-    for step in (1, 0):
-        if 4 * np.count_nonzero(vectors[:, -1] - vectors[:, 0] != step * (width - 1)) <= len(
-            vectors
-        ):
-            is_regular = (vectors - vectors[:, :1] == step * np.arange(width, dtype=np.int32)).all(
-                1
-            )
-            if 4 * np.count_nonzero(~is_regular) <= len(vectors):
+    for step, share in ((1, 1 / 4), (0, 1 / 8)):
+        most = share * len(vectors)
+        if np.count_nonzero(vectors[:, -1] - vectors[:, 0] != step * (width - 1)) <= most:
+            strays = vectors - vectors[:, :1] != step * np.arange(width, dtype=np.int32)
+            if np.count_nonzero(strays.any(axis=1)) <= most:
                 return step
     return None
