@@ -248,7 +248,7 @@ def _unflatten(tree: Any, leaves: Iterator[Any]) -> Any:
 
 
 def _matrices(executable: Executable, results: Iterator[Any]) -> Iterator[BCOO]:
-    for pattern, (tree, indices) in zip(executable.planned.patterns, executable.matrices):
+    for pattern, (tree, indices) in zip(executable.planned.patterns, executable.matrices()):
         data = next(results)
         if pattern.is_traced:
             indices = jnp.concatenate([indices, next(results)]) if len(indices) else next(results)

@@ -18,7 +18,7 @@ from simjac._engine import registry
 from simjac._engine.emit import lapack, native, runtime, schedule, xla
 from simjac._engine.graph.kernel import Kernel
 from simjac._engine.graph.program import Call
-from simjac._engine.planner import Request, plan
+from simjac._engine.planner import Pattern, Request, plan
 from simjac._engine.trace import differentials, jaxprs
 from simjac._engine.twin import twin
 
@@ -41,6 +41,13 @@ def _runs_natively(backend: str) -> bool:
     return reason is None
 
 
+def _tree_of(pattern: Pattern) -> Any:
+    nothing: Any = np.zeros(0), pattern.constant[:0]
+    tidy = not pattern.is_traced
+    empty = BCOO(nothing, shape=pattern.shape, indices_sorted=tidy, unique_indices=tidy)
+    return jax.tree.structure(empty)
+
+
 class Executable:
     """The derivative that `request` asks for, as a function of the operands of `function`."""
 
@@ -52,6 +59,7 @@ class Executable:
         self.flops = sum(map(schedule.flops, self.steps))
         self.mostly_calls = 2 * sum(s.flops for s in self.steps if isinstance(s, Call)) > self.flops
         self._native: list[schedule.Step] = []
+        self._matrices: list[tuple[Any, jax.Array]] = []
         self._lock = threading.Lock()  # scheduling adds nodes to the program
         self.backend = "xla"
         if is_native:
@@ -81,20 +89,17 @@ class Executable:
             for step in self._native
         }
 
-    @functools.cached_property
     def matrices(self) -> list[tuple[Any, jax.Array]]:
         """For each sparse result, the tree of its BCOO and its constant indices on the device.
 
         Making a BCOO from its tree skips checks that take longer than a small kernel.
         """
-        found = []
-        with jax.core.eval_context():
-            for pattern in self.planned.patterns:
-                flags = dict.fromkeys(("indices_sorted", "unique_indices"), not pattern.is_traced)
-                nothing: Any = np.zeros(0), pattern.constant[:0]
-                empty = BCOO(nothing, shape=pattern.shape, **flags)
-                found.append((jax.tree.structure(empty), jax.device_put(pattern.constant)))
-        return found
+        # Donating a result deletes its indices.
+        if not self._matrices or any(indices.is_deleted() for _, indices in self._matrices):
+            with jax.core.eval_context():
+                patterns = self.planned.patterns
+                self._matrices = [(_tree_of(p), jax.device_put(p.constant)) for p in patterns]
+        return self._matrices
 
     def on_cpu(self, *args: Any) -> list[Any]:
         run = lambda *args: self.planned.run(self.steps, self._compiled, args)

@@ -187,6 +187,13 @@ def test_a_new_derivative_sees_new_constants_and_shares_old_plans(plans):
     assert_close(sj.grad(f)(Y), 5 * weights * Y**4)
 
 
+def test_a_sparse_result_can_be_donated():
+    hessian = sj.hessian(lambda x: jnp.sum(x**3), sparse=True)
+    double = jax.jit(lambda matrix: 2 * matrix, donate_argnums=0)
+    for _ in range(2):
+        assert_close(double(hessian(Y)).todense(), np.diag(12 * Y))
+
+
 def test_threads(plans):
     hessian = sj.hessian(lambda x: jnp.sum(jnp.cos(x) * 11), sparse=True)
     points = [jnp.linspace(0, k, 50 + k % 2) for k in range(16)]
