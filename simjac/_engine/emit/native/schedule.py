@@ -31,6 +31,8 @@ _MOST_TASKS = 32
 _MOST_COPIES = 8
 _MOST_COPIED_ENTRIES = 2**25
 _MOST_ROUNDINGS = 100
+# XLA lays copies end to end. These spare entries keep those of a round size in different cache sets.
+_STAGGER = 16
 # A result this large is often fresh memory, whose small pages cost more to fault in than to write.
 _HUGE_MEBIBYTES = 4
 
@@ -138,7 +140,7 @@ class _Planner:
         during = [
             [list(self._steps(task, next(numbers), scratch)) for task in phase] for phase in phases
         ]
-        copies = [Buffer((parts - 1) * buffer.size, buffer.dtype) for buffer in copied]
+        copies = [Buffer((parts - 1) * b.size + _STAGGER, b.dtype) for b in copied]
         program = self._program([before, *during, self._merges(scratch, parts)])
         return Schedule(program, copies)
 
