@@ -31,7 +31,7 @@ _MOST_TASKS = 32
 _MOST_COPIES = 8
 _MOST_COPIED_ENTRIES = 2**25
 _MOST_ROUNDINGS = 100
-# XLA lays copies end to end. These spare entries keep those of a round size in different cache sets.
+# XLA lays copies end to end. These spare entries keep those of a round size in other cache sets.
 _STAGGER = 16
 # A result this large is often fresh memory, whose small pages cost more to fault in than to write.
 _HUGE_MEBIBYTES = 4
