@@ -112,7 +112,7 @@ def test_a_total_beside_a_large_result_is_shared_out():
     kernel, source = chain(LANE, np.float64)
     plan = schedule(kernel, [lay_out(kernel.loops[0], 32)])
     assert plan.program[2] > 1
-    assert sum(buffer.size for buffer in plan.scratch) < 20
+    assert [buffer.size < LANES for buffer in plan.scratch] == [True]  # only the total is copied
     result, total = run(kernel, {source: np.ones(LANES)})
     np.testing.assert_array_equal(result, [1, *np.full(LANES - 1, 2), 1])
     assert total == LANES
