@@ -14,7 +14,7 @@ from native.random_kernels import interpret
 
 from simjac._engine.emit.native import compile_kernel
 from simjac._engine.emit.native.runs import lay_out
-from simjac._engine.emit.native.schedule import schedule
+from simjac._engine.emit.native.schedule import _STAGGER, schedule
 from simjac._engine.graph.builder import Builder
 from simjac._engine.graph.kernel import Kernel, Loop, Store
 from simjac._engine.graph.nodes import INDEX, Buffer
@@ -112,7 +112,8 @@ def test_a_total_beside_a_large_result_is_shared_out():
     kernel, source = chain(LANE, np.float64)
     plan = schedule(kernel, [lay_out(kernel.loops[0], 32)])
     assert plan.program[2] > 1
-    assert [buffer.size < LANES for buffer in plan.scratch] == [True]  # only the total is copied
+    assert sum(buffer.size - _STAGGER for buffer in plan.scratch) < 20
+    assert len(plan.scratch) == 1
     result, total = run(kernel, {source: np.ones(LANES)})
     np.testing.assert_array_equal(result, [1, *np.full(LANES - 1, 2), 1])
     assert total == LANES
