@@ -25,6 +25,7 @@ _LINE_BYTES = 64
 # The processor does not foresee rows further apart than the first, or keep up with rows longer
 # than the second, so they are asked for in advance.
 _FAR_BYTES, _LONG_BYTES = 1024, 128
+_STREAM_BYTES = 2048  # written between jumps, before the processor follows by itself
 
 
 class Rows:
@@ -61,7 +62,7 @@ class Rows:
         block, lines = self._block, []
         for run in self._runs:
             length = run.width * run.buffer.dtype.itemsize
-            if length > _LONG_BYTES and _is_end_to_end(run):
+            if length > _LONG_BYTES and _mostly(_steps(run) == run.width):
                 row = self._row_ahead(run, 0)
                 lines += [row.at(byte) for byte in range(0, length * block.width, _LINE_BYTES)]
         return lines
@@ -165,7 +166,8 @@ class Rows:
     def _prefetch(self, run: Run, lane: Value | int) -> None:
         if run in self._scattered:
             row = self._row_ahead(run, lane)
-            for byte in range(0, run.width * run.buffer.dtype.itemsize, _LINE_BYTES):
+            last = run.width * run.buffer.dtype.itemsize - 1
+            for byte in [*range(0, last, _LINE_BYTES), last]:
                 row.at(byte).prefetch()
 
 
@@ -176,8 +178,7 @@ def _pieces(run: Run, width: int) -> Iterator[tuple[int, Piece]]:
     spans the edge of a recent store has to wait until that reaches the cache.
     """
     cuts = {0, run.width}
-    if run.table is not None and not run.exclusive:
-        steps = np.abs(np.diff(run.starts()))
+    if not run.exclusive and len(steps := np.abs(_steps(run))):
         step = int(np.median(steps))
         if 0 < step < run.width <= _LONGEST_CUT and _mostly(steps == step):
             cuts.update(range(0, run.width, step), range(run.width, 0, -step))
@@ -186,18 +187,26 @@ def _pieces(run: Run, width: int) -> Iterator[tuple[int, Piece]]:
             yield begin + first, tuple(run.values[begin + first : begin + first + count])
 
 
+def _steps(run: Run) -> np.ndarray:
+    """From each row to the next, where both are known and regular."""
+    starts = np.zeros(0, int) if run.table is None else run.starts()
+    return np.diff(starts[starts >= 0])
+
+
 def _mostly(flags: np.ndarray) -> bool:
     return 2 * int(np.count_nonzero(flags)) > len(flags)
 
 
 def _is_scattered(run: Run) -> bool:
-    """Rows that are added to are mostly in the cache, from the addition before."""
-    far = _FAR_BYTES // run.buffer.dtype.itemsize
-    return run.exclusive and _mostly(np.abs(np.diff(run.starts())) > far)
+    """Whether its rows jump too often for the processor to foresee them.
 
-
-def _is_end_to_end(run: Run) -> bool:
-    return run.table is not None and _mostly(np.diff(run.starts()) == run.width)
+    Rows that are added to are mostly in the cache, from the addition before.
+    """
+    if not run.exclusive:
+        return False
+    itemsize = run.buffer.dtype.itemsize
+    jumps = np.abs(_steps(run)) * itemsize > _FAR_BYTES
+    return _mostly(jumps) or jumps.sum() * _STREAM_BYTES > len(jumps) * run.width * itemsize
 
 
 def _is_inside(run: Run) -> bool:

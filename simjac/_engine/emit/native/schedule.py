@@ -10,7 +10,7 @@ number of threads, so results repeat bit for bit. Each output is kept safe in on
 
 import itertools
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -107,7 +107,8 @@ class _Planner:
         self.outputs = kernel.outputs
         self.slots = {buffer: slot for slot, buffer in enumerate(kernel.outputs)}
         self.fills = dict(zip(kernel.outputs, kernel.fills))
-        self.spans = {buffer: mark_exclusive(buffer, layouts) for buffer in kernel.outputs}
+        # By columns, so that each can be searched without a copy.
+        self.gaps = {b: np.asfortranarray(mark_exclusive(b, layouts)) for b in kernel.outputs}
         added = {run.buffer for layout in layouts for run in layout.runs if not run.exclusive}
         added.update(buffer for layout in layouts for buffer in layout.sums)
         self.shared = [buffer for buffer in kernel.outputs if buffer in added]
@@ -133,7 +134,7 @@ class _Planner:
         scratch = {buffer: len(self.outputs) + k for k, buffer in enumerate(copied)}
         plain = [buffer for buffer in self.outputs if buffer not in (*scratch, *slabbed)]
         before = [
-            [step for buffer in plain for step in self._fill_range(buffer, part, parts)]
+            [step for b in plain for step in self._fill_gaps(b, [_cuts(b.size, parts)[part:][:2]])]
             for part in range(parts)
         ]
         numbers = itertools.count()
@@ -155,7 +156,7 @@ class _Planner:
         arguments = self._add(list(views.values()))
         for item in task:
             if isinstance(item, Fill):
-                yield from self._fill(item.buffer, self.slots[item.buffer], item.spans)
+                yield from self._fill_gaps(item.buffer, item.spans)
             elif item.begin < item.end:
                 lanes, width = self.layouts[item.loop].loop.lanes, self.layouts[item.loop].width
                 end = min(item.end * width, lanes)
@@ -179,9 +180,13 @@ class _Planner:
     def _add(self, numbers: object) -> int:
         return self.words.add(np.asarray(numbers, np.int32))
 
-    def _fill_range(self, buffer: Buffer, part: int, parts: int) -> Iterator[Step]:
-        spans = self.spans[buffer].clip(*_cuts(buffer.size, parts)[part : part + 2])
-        return self._fill(buffer, self.slots[buffer], spans[spans[:, 0] < spans[:, 1]])
+    def _fill_gaps(self, buffer: Buffer, within: Iterable[np.ndarray]) -> Iterator[Step]:
+        """Fills what no exclusive run writes, inside some (begin, end) spans."""
+        gaps, found = self.gaps[buffer], []
+        for begin, end in within:
+            first, stop = gaps[:, 1].searchsorted(begin, "right"), gaps[:, 0].searchsorted(end)
+            found.append(gaps[first:stop].clip(begin, end))
+        return self._fill(buffer, self.slots[buffer], np.concatenate(found))
 
     def _fill(self, buffer: Buffer, slot: int, spans: np.ndarray) -> Iterator[Step]:
         if len(spans):

@@ -100,8 +100,7 @@ class Slabs:
         return [Fill(*pair) for pair in self._bins.spans(bins) if len(pair[1])] if bins else []
 
     def _steps(self, blocks: np.ndarray, filled: int) -> Iterator[Blocks | Fill]:
-        """Each bin is filled just before its first use. That brings it into the cache in order,
-        which is quicker than leaving it to the scattered stores."""
+        """Each bin is filled just before its first use, so that it is still in the cache."""
         reached = np.bitwise_or.accumulate(self._touched[blocks])
         begins = np.flatnonzero(
             (np.diff(blocks, prepend=-2) != 1)
