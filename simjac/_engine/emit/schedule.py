@@ -41,7 +41,8 @@ def _kernel(sums: Sequence[Sum], stores: dict[Sum, list[tuple[int, Store]]]) -> 
     for stage in sums:
         for lanes, store in stores[stage]:
             loops.setdefault(lanes, Loop(lanes, [])).stores.append(store)
-    return Kernel([s.output for s in sums], [s.fill for s in sums], list(loops.values()))
+    bases = {stage.output: stage.base for stage in sums if stage.base}
+    return Kernel([s.output for s in sums], [s.fill for s in sums], list(loops.values()), bases)
 
 
 def _is_copy(

@@ -101,7 +101,8 @@ class _Emitter:
             for buffer, fill in zip(kernel.outputs, kernel.fills):
                 own = [store for store in loop.stores if store.buffer is buffer]
                 runs[buffer] += self.runs(own, loop.lanes, known, fill)
-        return [_written(b, fill, runs[b]) for b, fill in zip(kernel.outputs, kernel.fills)]
+        bases = {buffer: known[base] for buffer, base in kernel.bases.items()}
+        return [_written(b, f, runs[b], bases.get(b)) for b, f in zip(kernel.outputs, kernel.fills)]
 
 
 def _summed(column: Any, repeats: strides.Strided, fill: float) -> Any:
@@ -139,11 +140,11 @@ def _gathered(buffer: Buffer, fill: Any, runs: Sequence[_Run]) -> Any | None:
     return strides.take(jnp.concatenate(pieces), source, 0, strides.as_strided(source))
 
 
-def _written(buffer: Buffer, start: float, runs: Sequence[_Run]) -> jax.Array:
+def _written(buffer: Buffer, start: float, runs: Sequence[_Run], base: Any) -> jax.Array:
     fill = jnp.asarray(np.array(start).astype(buffer.dtype))
     if (total := _gathered(buffer, fill, runs) if runs else None) is not None:
-        return total
-    total = jnp.full(buffer.size, fill)
+        return total if base is None else jnp.add(base, total)
+    total = jnp.full(buffer.size, fill) if base is None else base
     for run in runs:
         (lanes, width), at = run.values.shape, run.index
         if isinstance(at, np.ndarray) and at[0] >= 0 and (np.diff(at) == width).all():

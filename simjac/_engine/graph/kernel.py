@@ -1,6 +1,6 @@
 """The description of a fused kernel, which both back ends read."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -40,14 +40,18 @@ class Kernel:
 
     Each output starts at its entry of `fills`, 0.0 or -0.0. Where that is -0.0 the signs of zeros
     carry meaning and must follow IEEE addition; where it is 0.0 they are free. No buffer is empty.
+
+    An output in `bases` starts as that input instead, which must hold the fill wherever the loops
+    write. So a large buffer can be completed in place.
     """
 
     outputs: list[Buffer]
     fills: list[float]
     loops: list[Loop]
+    bases: dict[Buffer, Buffer] = field(default_factory=dict)
 
     @cached_property
     def inputs(self) -> list[Buffer]:
-        """The buffers that the loops load, constant ones included, in order of first use."""
+        """The buffers that the loops load, constant ones included, and then the bases."""
         loads = (node for loop in self.loops for node in loop.nodes if node.op == "load")
-        return list(dict.fromkeys(node.data[0] for node in loads))
+        return [*dict.fromkeys(node.data[0] for node in loads), *self.bases.values()]

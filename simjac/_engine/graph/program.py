@@ -31,6 +31,8 @@ class Sum:
     fill: float
     # Gets a kernel to itself, so that XLA can drop it where the caller does not use it.
     apart: bool = False
+    # An earlier sum to complete; see `Kernel.bases`. The engine never differentiates through it.
+    base: Buffer | None = None
 
 
 class Layout(NamedTuple):
@@ -116,14 +118,20 @@ class Program:
     _sums: dict[Any, Buffer] = field(default_factory=dict)
 
     def add_sum(
-        self, size: int, dtype: Any, terms: Iterable[Term], fill: float = 0.0, apart: bool = False
+        self,
+        size: int,
+        dtype: Any,
+        terms: Iterable[Term],
+        fill: float = 0.0,
+        apart: bool = False,
+        base: Buffer | None = None,
     ) -> Buffer:
         """Equal sums share a buffer. It is a constant if the terms are, unless mostly fill."""
         terms = list(terms)
         known = all(term.index.is_static and term.value.is_static for term in terms)
-        if known and size <= 4 * sum(term.lanes for term in terms):
+        if known and not base and size <= 4 * sum(term.lanes for term in terms):
             return constant_buffer(_add_up(np.full(size + 1, fill).astype(dtype), terms))
-        key = (size, np.dtype(dtype), np.signbit(fill), apart, *(term[:4] for term in terms))
+        key = (size, np.dtype(dtype), np.signbit(fill), apart, base, *(term[:4] for term in terms))
         if key in self._sums:
             return self._sums[key]
         output = self._sums[key] = Buffer(
@@ -132,7 +140,7 @@ class Program:
             active=any(term.value.active for term in terms),
             linear=any(term.value.linear for term in terms),
         )
-        stage = self.producer[output] = Sum(output, terms, fill, apart)
+        stage = self.producer[output] = Sum(output, terms, fill, apart, base)
         self.stages.append(stage)
         return output
 

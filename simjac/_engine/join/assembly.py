@@ -1,6 +1,6 @@
 """Writes the final matrix in the form that the user gets."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -9,9 +9,10 @@ import numpy as np
 from simjac._engine.eliminate.labels import Label
 from simjac._engine.graph.nodes import INDEX, Buffer, Node
 from simjac._engine.graph.program import Term
-from simjac._engine.join import dense
+from simjac._engine.join import compact, dense
 from simjac._engine.join import pattern as patterns
 from simjac._engine.join.matrix import Dense, Entry, Group, Matrix, collect
+from simjac._engine.join.pattern import Pattern, Placement
 from simjac._engine.join.storage import Storage, count
 
 _MAX_REPEATS = 4  # traced entries for each place in the matrix, past which it is summed densely
@@ -39,6 +40,21 @@ def _as_groups(storage: Storage, shape: tuple[int, int], blocks: Sequence[Dense]
     return collect(storage.algebra, shape, entries).groups
 
 
+def _by_rows(
+    storage: Storage, pattern: Pattern, placements: list[Placement], value: Callable[[Label], Node]
+) -> list[Term]:
+    """Terms that put blocks among entries that are sorted by row."""
+    if not placements:
+        return []
+    terms, (starts, steps) = [], pattern.by_rows()
+    for placement in placements:
+        start, step = starts[placement.blocks], steps[placement.blocks]
+        for row in range(pattern.height):
+            cells = [(row, column) for column in range(pattern.width)]
+            terms += storage.placed(placement, start + row * step, cells, value)
+    return terms
+
+
 def sparse(storage: Storage, matrix: Matrix, dtype: np.dtype) -> Coordinates:
     def value(label: Label) -> Node:
         return storage.nodes.convert(storage.algebra.value(label), dtype)
@@ -50,22 +66,24 @@ def sparse(storage: Storage, matrix: Matrix, dtype: np.dtype) -> Coordinates:
     static = [group for group in groups if group.is_static]
     traced = [group for group in groups if not group.is_static]
     terms: list[Term] = []
+    summed: list[Term] = []
     indices = np.zeros((0, 2), INDEX)
     if static:
         storage.check(count(static), 4)
         pattern, placements = patterns.find(static, matrix.shape[1])
         storage.check(pattern.size)
-        indices, (starts, steps) = pattern.sorted_indices(), pattern.by_rows()
-        for placement in placements:
-            start, step = starts[placement.blocks], steps[placement.blocks]
-            for row in range(pattern.height):
-                cells = [(row, column) for column in range(pattern.width)]
-                terms += storage.placed(placement, start + row * step, cells, value)
+        indices = pattern.sorted_indices()
+        parts = compact.summed_first(storage, pattern, placements)
+        terms, summed = (_by_rows(storage, pattern, part, value) for part in parts)
     size = len(indices) + count(traced)
     storage.check(size)
     terms += storage.listed_terms(traced, len(indices), value)
+    base = None
+    # Written ahead, these share their arithmetic with the compact sums.
+    if summed and not all(term.value.is_static for term in terms):
+        base, terms = storage.program.add_sum(size, dtype, terms), []
     return Coordinates(
-        storage.program.add_sum(size, dtype, terms) if size else None,
+        storage.program.add_sum(size, dtype, terms + summed, base=base) if size else None,
         indices,
         storage.listed_indices(traced, matrix.shape) if traced else None,
     )

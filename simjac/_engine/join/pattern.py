@@ -10,6 +10,8 @@ import numpy as np
 from simjac._engine.graph.nodes import INDEX
 from simjac._engine.join.matrix import Group
 
+Cell = tuple[int, int]
+
 
 class Placement(NamedTuple):
     """For one block of one group's cells: the pattern's block in each lane that is kept."""
@@ -18,6 +20,14 @@ class Placement(NamedTuple):
     corner: tuple[int, int]
     lanes: slice | np.ndarray
     blocks: np.ndarray
+
+    def by_lane(self, values: np.ndarray, dropped: int) -> np.ndarray:
+        """Values for the lanes that are kept, spread over all lanes."""
+        if isinstance(self.lanes, slice):
+            return values
+        spread = np.full(self.group.lanes, dropped, values.dtype)
+        spread[self.lanes] = values
+        return spread
 
 
 class Pattern(NamedTuple):
@@ -31,6 +41,10 @@ class Pattern(NamedTuple):
     @property
     def size(self) -> int:
         return len(self.rows) * self.height * self.width
+
+    @property
+    def cells(self) -> list[Cell]:
+        return list(itertools.product(range(self.height), range(self.width)))
 
     def by_rows(self) -> tuple[np.ndarray, np.ndarray]:
         """With entries sorted by row: where each block starts, and the step to its next row."""

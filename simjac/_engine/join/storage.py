@@ -76,11 +76,7 @@ class Storage:
     ) -> list[Term]:
         """Terms that put `cells` of a block at consecutive places from `positions`."""
         group, (row, column) = placement.group, placement.corner
-        if not isinstance(placement.lanes, slice):
-            spread = np.full(group.lanes, -1, INDEX)
-            spread[placement.lanes] = positions
-            positions = spread
-        index, offset = self.nodes.positions(positions)
+        index, offset = self.nodes.positions(placement.by_lane(positions, -1))
         labels = [group.cells[row + r, column + c] for r, c in cells]
         return [Term(index, offset + i, value(x), group.lanes) for i, x in enumerate(labels)]
 
@@ -97,7 +93,7 @@ class Storage:
         self.check(pattern.size)
         masked = has_masks(groups)
         value = self.algebra.encode if masked else self.algebra.value
-        cells = list(itertools.product(range(pattern.height), range(pattern.width)))
+        cells = pattern.cells
         terms = [t for p in placements for t in self.placed(p, p.blocks * len(cells), cells, value)]
         buffer = self.program.add_sum(
             pattern.size, self.algebra.dtype, terms, -0.0 if masked else 0.0

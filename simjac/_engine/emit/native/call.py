@@ -46,6 +46,8 @@ def _compile(kernel: Kernel, target: host.Target) -> Call:
     expected = [((buffer.size,), buffer.dtype) for buffer in kernel.inputs]
     results = [jax.ShapeDtypeStruct((b.size,), b.dtype) for b in kernel.outputs + plan.scratch]
     count = len(kernel.outputs)
+    first_base = len(kernel.inputs) - len(kernel.bases)
+    aliases = dict(enumerate(map(kernel.outputs.index, kernel.bases), first_base))
 
     def call(inputs: Sequence[jax.Array]) -> list[jax.Array]:
         # The machine code trusts these sizes.
@@ -54,7 +56,8 @@ def _compile(kernel: Kernel, target: host.Target) -> Call:
             raise TypeError(f"a kernel for arrays {expected} was given {found}")
         if any(jax.dtypes.canonicalize_dtype(each.dtype) != each.dtype for each in results):
             raise TypeError("a kernel with 64-bit results needs jax_enable_x64")
-        return list(jax.ffi.ffi_call(name, results)(*inputs, *constants)[:count])
+        handler = jax.ffi.ffi_call(name, results, input_output_aliases=aliases)
+        return list(handler(*inputs, *constants)[:count])
 
     return call
 

@@ -166,8 +166,8 @@ class Rows:
     def _prefetch(self, run: Run, lane: Value | int) -> None:
         if run in self._scattered:
             row = self._row_ahead(run, lane)
-            last = run.width * run.buffer.dtype.itemsize - 1
-            for byte in [*range(0, last, _LINE_BYTES), last]:
+            # From the end, since the start of a row often shares a line with the row before.
+            for byte in range(run.width * run.buffer.dtype.itemsize - 1, -1, -_LINE_BYTES):
                 row.at(byte).prefetch()
 
 

@@ -106,7 +106,7 @@ class _Planner:
         self.layouts = layouts
         self.outputs = kernel.outputs
         self.slots = {buffer: slot for slot, buffer in enumerate(kernel.outputs)}
-        self.fills = dict(zip(kernel.outputs, kernel.fills))
+        self.fills, self.bases = dict(zip(kernel.outputs, kernel.fills)), kernel.bases
         # By columns, so that each can be searched without a copy.
         self.gaps = {b: np.asfortranarray(mark_exclusive(b, layouts)) for b in kernel.outputs}
         added = {run.buffer for layout in layouts for run in layout.runs if not run.exclusive}
@@ -189,7 +189,7 @@ class _Planner:
         return self._fill(buffer, self.slots[buffer], np.concatenate(found))
 
     def _fill(self, buffer: Buffer, slot: int, spans: np.ndarray) -> Iterator[Step]:
-        if len(spans):
+        if len(spans) and not (buffer in self.bases and slot == self.slots[buffer]):
             arguments = np.append([slot, np.signbit(self.fills[buffer])], spans)
             yield Step(runtime.number_of("fill", buffer.dtype), 0, len(spans), self._add(arguments))
 
