@@ -9,6 +9,8 @@ import ctypes
 import os
 import platform
 
+import numpy as np
+
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _GLIBC_BYTES = 2**25
 _MOST_BYTES = 2**28  # a process holds on to a few freed blocks, so they must not be huge
@@ -21,7 +23,11 @@ def keep_blocks_of(sizes: list[int]) -> None:
     """Has glibc keep freed blocks of these sizes, in bytes. This holds for the whole process."""
     global _threshold
     wanted = max((size + _SLACK_BYTES for size in sizes if size <= _MOST_BYTES), default=0)
-    if _is_allowed() and wanted > _threshold and platform.libc_ver()[0] == "glibc":
+    if not _is_allowed() or platform.libc_ver()[0] != "glibc":
+        return
+    # Freeing a block, untouched, moves glibc's own rule. This one leaves room for scratch buffers.
+    np.empty(min(2 * max(sizes), _GLIBC_BYTES - _SLACK_BYTES), np.uint8)
+    if wanted > _threshold:
         mallopt = ctypes.CDLL(None).mallopt
         # Before 2.35 glibc refuses, and setting only the second would stop it adapting.
         if mallopt(_M_MMAP_THRESHOLD, wanted):
