@@ -16,7 +16,7 @@ from simjac._engine.emit import runtime
 from simjac._engine.emit.schedule import Step
 from simjac._engine.graph.nodes import Buffer
 from simjac._engine.graph.program import Program, Term
-from simjac._engine.join import assembly
+from simjac._engine.join import assembly, symmetry
 from simjac._engine.join.adjoint import Adjoints
 from simjac._engine.join.coarse import CoarseGraph
 from simjac._engine.join.storage import Storage
@@ -185,7 +185,11 @@ class Planner:
         graph = CoarseGraph(
             self._storage, self.eliminator, arguments, sink, 2 if kind == "hessian" else 1
         )
+        # A call may hide a rule that is not the true derivative.
+        is_symmetric = kind == "hessian" and self.program.exact and not graph.calls
         for argument, matrix in zip(self.request.arguments, graph.jacobians(self.request.order)):
+            if is_symmetric and len(arguments) == 1:
+                matrix = symmetry.from_upper_triangle(self._storage.algebra, matrix)
             leaves = [self._operands[i] for i in argument]
             (self._sparse if self.request.sparse else self._dense)(matrix, leaves)
 

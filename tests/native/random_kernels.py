@@ -16,6 +16,7 @@ _BINARY = {"pow", "atan2", "div", "rem", "max", "min"}
 
 def interpret(kernel, arrays):
     outputs = {b: np.full(b.size, f).astype(b.dtype) for b, f in zip(kernel.outputs, kernel.fills)}
+    outputs |= {buffer: arrays[base].copy() for buffer, base in kernel.bases.items()}
     for loop in kernel.loops:
         values = {}
         for node in loop.nodes:
@@ -153,7 +154,19 @@ class _Maker:
                     for place in self.stencil(width, lanes) if rng.random() < 0.2 else places:
                         stores.append(Store(buffer, *place, self.value_of(buffer.dtype, values)))
             loops.append(Loop(lanes, stores))
-        return Kernel(list(shapes), [self.pick(0.0, -0.0) for _ in shapes], loops)
+        fills = {buffer: self.pick(0.0, -0.0) for buffer in shapes}
+        bases = {b: self.base(b, fill, loops) for b, fill in fills.items() if rng.random() < 0.25}
+        return Kernel(list(shapes), list(fills.values()), loops, bases)
+
+    def base(self, buffer, fill, loops):
+        """Ones, except where the loops write."""
+        one = self.build.const(1, buffer.dtype)
+        marks = [
+            Loop(loop.lanes, [s._replace(value=one) for s in loop.stores if s.buffer is buffer])
+            for loop in loops
+        ]
+        (written,) = interpret(Kernel([buffer], [0.0], marks), self.arrays)
+        return self.input(np.where(written, fill, 1).astype(buffer.dtype))
 
 
 def random_kernel(seed, functions=False):

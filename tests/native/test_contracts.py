@@ -3,9 +3,15 @@
 import ctypes
 import re
 
+import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
 
-from simjac._engine.emit.native import abi
+from simjac._engine.emit.native import abi, compile_kernel
+from simjac._engine.graph.builder import Builder
+from simjac._engine.graph.kernel import Kernel, Loop, Store
+from simjac._engine.graph.nodes import INDEX, Buffer
 
 TEXT = re.sub(r"//.*", "", abi.header().read_text())
 NUMBERS = {"size_t": ctypes.c_size_t, "int64_t": ctypes.c_int64, "int": ctypes.c_int}
@@ -52,3 +58,17 @@ def test_an_unknown_version_is_refused():
         abi.check_version(TEXT.replace("API_MAJOR 0", "API_MAJOR 1"))
     with pytest.raises(RuntimeError, match="version"):
         abi.check_version("")
+
+
+def test_xla_completes_a_base_in_place_and_spares_the_caller():
+    build, dtype = Builder(), np.dtype(np.float32)
+    base, result = Buffer(2**20, dtype), Buffer(2**20, dtype)
+    store = Store(result, build.table(np.arange(2, dtype=INDEX)), 0, build.const(5, dtype))
+    call = compile_kernel(Kernel([result], [0.0], [Loop(2, [store])], {result: base}))
+    ramp = lambda x: x * (jnp.arange(2**20) > 1)
+    compiled = jax.jit(lambda x: call([ramp(x)])).lower(np.float32(1)).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 2**20
+
+    given = ramp(np.float32(1))
+    np.testing.assert_array_equal(jax.jit(call)([given])[0][:4], [5, 5, 1, 1])
+    np.testing.assert_array_equal(given[:4], [0, 0, 1, 1])

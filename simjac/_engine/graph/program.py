@@ -68,6 +68,7 @@ class Call:
         origin: the primitive and the user's source line, for messages.
         needs_cotangents: its transpose must see the true cotangents; see `registry.Rule`.
         fusable: the code is elementwise over a batch, and can itself be compiled to kernels.
+        has_rules: the code holds a `custom_jvp` or a `custom_vjp`.
         forward: set for the pullback of another call, whose residuals it can then reuse.
     """
 
@@ -80,6 +81,7 @@ class Call:
     needs_cotangents: bool = False
     fusable: bool = False
     has_effects: bool = False
+    has_rules: bool = False
     forward: "Linearisation | None" = None
 
     def differentiated_inputs(self) -> list[int]:
@@ -112,6 +114,8 @@ class Program:
     exact: bool = True
     # Whether a rule that plain JAX does not know was used.
     has_private_rules: bool = False
+    # What a further differentiation sees of a call with rules; see `join.calls.restate`.
+    restated: dict[Call, Call] = field(default_factory=dict)
     # Insertion-ordered sets, for `explain`.
     rules: dict[str, None] = field(default_factory=dict)
     fallbacks: dict[tuple[str, str], None] = field(default_factory=dict)

@@ -107,6 +107,7 @@ class Adjoints:
         if not kept or not about.moving:
             return
         program, outputs = self._program, [call.outputs[i] for i in kept]
+        calls.restate(program, call, about)
         pulled = calls.pullback(program, about, [self.buffer(buffer) for buffer in outputs])
         for i, buffer, mask in zip(about.moving, pulled, self._reached(about, outputs)):
             if label := self._algebra.of(program.whole(buffer), mask=mask):

@@ -1,5 +1,6 @@
 """The derivatives of opaque calls, which JAX's own rules give."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -54,6 +55,23 @@ def layouts(about: Linearisation) -> tuple[list[Layout], list[Layout]]:
     if len({layout.batch_shape for layout in ends}) > 1:
         ends = [Layout(layout.shape, ()) for layout in ends]
     return ends[: len(about.moving)], ends[len(about.moving) :]
+
+
+def restate(program: Program, stage: Call, about: Linearisation) -> None:
+    """Notes that `stage` has been differentiated, so its value comes from each rule's own code.
+
+    JAX differentiates that code next, and does not apply the rule again unless the code calls it.
+    """
+    if not stage.has_rules:
+        return
+    call, is_reversible = about.call, directions(about)[1]
+
+    def fun(*args: Any) -> Sequence[Any]:
+        whole = differentials.restricted(call.fun, args, about.moving, range(len(call.outputs)))
+        moving = [args[i] for i in about.moving]
+        return (jax.vjp(whole, *moving) if is_reversible else jax.jvp(whole, moving, moving))[0]
+
+    program.restated[stage] = dataclasses.replace(call, fun=fun)
 
 
 def unmasked(program: Program, buffer: Buffer, owners: np.ndarray) -> Term:

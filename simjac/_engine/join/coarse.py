@@ -26,6 +26,7 @@ class CoarseGraph:
         sink: Buffer,
         differentiation: int,
     ) -> None:
+        self._restated = dict(storage.program.restated)
         self._storage, self._algebra, self._sink = storage, storage.algebra, sink
         self._sources = [Buffer(sum(b.size for b in own), self._algebra.dtype) for own in arguments]
         self._within = {
@@ -40,8 +41,8 @@ class CoarseGraph:
         self._stages: list[Stage] = [stage for wave in found[::-1] for stage in wave]
         for wave in found:
             self._add_wave(eliminator, wave, differentiation)
-        self._calls = [stage for stage in self._stages if isinstance(stage, Call)]
-        for buffer in dict.fromkeys(b for call in self._calls for b in call.inputs):
+        self.calls = [stage for stage in self._stages if isinstance(stage, Call)]
+        for buffer in dict.fromkeys(b for call in self.calls for b in call.inputs):
             if buffer in self._within:
                 source, start = self._within[buffer]
                 self._connect(
@@ -104,9 +105,9 @@ class CoarseGraph:
                         heapq.heappush(heap, (costs[other], rank[other]))
 
     def _linearisation(self, call: Call) -> Linearisation:
-        used = {other.inputs[i] for other in self._calls for i in other.differentiated_inputs()}
+        used = {other.inputs[i] for other in self.calls for i in other.differentiated_inputs()}
         kept = [i for i, b in enumerate(call.outputs) if self._out_of.get(b) or b in used]
-        return Linearisation(call, call.differentiated_inputs(), kept)
+        return Linearisation(self._restated.get(call, call), call.differentiated_inputs(), kept)
 
     def _sweep(self, start: Buffer, reverse: bool) -> dict[Buffer, Matrix]:
         """Each vertex's derivative in `start`; in reverse, that of `start` in it, transposed."""
@@ -148,6 +149,7 @@ class CoarseGraph:
                     moving=[i for i in about.moving if step.inputs[i] in reached]
                 )
             if about.moving and about.kept:
+                calls.restate(self._storage.program, step, self._linearisation(step))
                 operator = Operator(self._storage, about, reverse)
                 results = operator.times([reached[buffer] for buffer in operator.sources])
                 for buffer, matrix in zip(operator.targets, results):
@@ -155,11 +157,11 @@ class CoarseGraph:
         return reached
 
     def _prefers_reverse(self, order: object) -> bool:
-        if any(call.needs_cotangents for call in self._calls):
+        if any(call.needs_cotangents for call in self.calls):
             return True
         if order in ("forward", "reverse"):
             return order == "reverse"
-        abouts = [about for about in map(self._linearisation, self._calls) if about.kept]
+        abouts = [about for about in map(self._linearisation, self.calls) if about.kept]
         forward, backward = map(all, zip((True, True), *map(calls.directions, abouts)))
         if forward != backward:
             return backward
@@ -167,7 +169,7 @@ class CoarseGraph:
 
     def jacobians(self, order: object) -> list[Matrix]:
         zero = lambda source: Matrix((self._sink.size, source.size))
-        if not self._calls and order not in ("forward", "reverse"):
+        if not self.calls and order not in ("forward", "reverse"):
             inner = [
                 s.output for s in self._stages if isinstance(s, Sum) and s.output is not self._sink
             ]

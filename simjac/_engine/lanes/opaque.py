@@ -41,10 +41,13 @@ def _pullback_jaxpr(eqn: Any, moving: Sequence[int]) -> Any:
     return jaxprs.trace(pull, avals).jaxpr
 
 
+def _has_rules(eqn: Any) -> bool:
+    return any(e.primitive.name in jaxprs.CUSTOM_CALLS for e in jaxprs.nested_equations(eqn))
+
+
 def _layouts(eqn: Any, moving: Sequence[int], counts: Sequence[int]) -> list[Layout]:
     """`counts` says how many buffers each operand, then each result, has."""
-    custom = any(e.primitive.name in jaxprs.CUSTOM_CALLS for e in jaxprs.nested_equations(eqn))
-    pullback = functools.cache(lambda: _pullback_jaxpr(eqn, moving)) if custom else None
+    pullback = functools.cache(lambda: _pullback_jaxpr(eqn, moving)) if _has_rules(eqn) else None
     try:
         found = batch_axes.independent_axes(eqn, moving, pullback)
     except differentials.NO_RULE:
@@ -99,6 +102,7 @@ def call(
             needs_cotangents,
             fusable,
             bool(eqn.effects),
+            _has_rules(eqn),
         )
     )
     return [values.of_buffers(s, own, aval) for own, aval in zip(outputs, avals)]
