@@ -23,18 +23,23 @@ _MAX_NODES = 1500  # of kernels whose derivative XLA compiles in seconds
 def _by_jax(function: jaxprs.Closed, planned: Planner, *args: Any) -> list[Any]:
     request = planned.request
     leaves = [i for argument in request.arguments for i in argument]
-    fun = differentials.restricted(function, args, leaves, range(request.outputs))
+    whole = differentials.restricted(function, args, leaves, range(len(function.jaxpr.outvars)))
     argnums, moving = tuple(range(len(leaves))), [args[i] for i in leaves]
-    results = function(*args)
-    passed = [results[i] for i in request.passed]
-    gradient = jax.grad(lambda *x: fun(*x)[0], argnums)
+
+    # The values go through the derivative too, since a custom_vjp by itself has no forward mode.
+    def fun(*x: Any) -> tuple[Any, list[Any]]:
+        results = whole(*x)
+        outputs = results[: request.outputs] if request.kind == "jacobian" else results[0]
+        return outputs, [results[i] for i in request.passed]
+
+    first: Any = jax.jacrev if request.kind == "jacobian" else jax.grad
+    derivative = first(fun, argnums, has_aux=True)
+    if request.kind == "hessian":
+        second: Any = jax.jacfwd if planned.program.exact else jax.jacrev
+        derivative = second(derivative, argnums, has_aux=True)
+    rows, passed = derivative(*moving)
     if request.kind == "grad":
-        return passed + list(gradient(*moving))
-    if request.kind == "jacobian":
-        rows = jax.jacrev(fun, argnums)(*moving)
-    else:
-        # A custom_vjp has no forward mode.
-        rows = (jax.jacfwd if planned.program.exact else jax.jacrev)(gradient, argnums)(*moving)
+        return passed + list(rows)
     if not request.sparse:
         return passed + [
             row[leaves.index(i)] for own in request.arguments for row in rows for i in own
@@ -47,7 +52,11 @@ def _by_jax(function: jaxprs.Closed, planned: Planner, *args: Any) -> list[Any]:
 
 def _scalarised(planned: Planner) -> Twin:
     steps = schedule(planned.program, planned.buffers, keep_rules=True)
-    return lambda *args: planned.run(steps, {}, args)
+    restated = {
+        stage: lambda args, call=call: call.fun(*args)
+        for stage, call in planned.program.restated.items()
+    }
+    return lambda *args: planned.run(steps, restated, args)
 
 
 def _positions(wanted: Pattern, given: Pattern) -> np.ndarray:

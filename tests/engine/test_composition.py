@@ -89,3 +89,36 @@ def test_kernels_stay_native_under_vmap_and_scan():
     g = sj.grad(lambda x: ENERGIES["plain"](x, 0.7), backend="native")
     for program in (jax.vmap(g), lambda xs: lax.map(g, xs)):
         assert "custom_call @simjac" in jax.jit(program).lower(np.ones((3, 900))).as_text()
+
+
+@jax.custom_vjp
+def pulls_twice(y):
+    return y
+
+
+@jax.custom_jvp
+def pushes_twice(y):
+    return y
+
+
+# Neither rule calls its function for the value, so a second derivative sees the plain identity.
+pulls_twice.defvjp(lambda y: (y, None), lambda _, cotangent: (2 * cotangent,))
+pushes_twice.defjvp(lambda primals, tangents: (primals[0], 2 * tangents[0]))
+LOOPS = {
+    "none": lambda step, y: step(0, y),
+    "scan": lambda step, y: lax.scan(lambda y, i: (step(i, y), None), y, jnp.arange(20))[0],
+    "while": lambda step, y: lax.fori_loop(0, 20 + (y[0] < 0), step, y),
+}
+
+
+@pytest.mark.parametrize(
+    ("rule", "loop"),
+    [(pulls_twice, "none"), (pulls_twice, "scan"), (pushes_twice, "scan"), (pushes_twice, "while")],
+)
+def test_a_rule_is_applied_once(rule, loop):
+    """The gradient is 2 x, whose derivative has no second factor of 2 from the rule."""
+    step = lambda i, y: jnp.where(i == 0, rule(y), y)
+    f = lambda x: jnp.sum(LOOPS[loop](step, x) ** 2) / 2
+    assert_close(sj.grad(f)(X), 2 * X)
+    for second in (sj.hessian(f), jax.jacfwd(sj.grad(f)), sj.jacobian(sj.jacobian(f))):
+        assert_close(second(X), 2 * np.eye(len(X)))
