@@ -1,7 +1,7 @@
 """The native back end: kernels compiled by LLVM, which XLA calls through its FFI.
 
 runs, coverage   group stores into runs, and find those that nothing else touches
-schedule         divide the work into tasks for XLA's threads, with bins and slabs
+schedule         divide the work into tasks for XLA's threads, with costs, bins and slabs
 order, loop      an LLVM function for each loop, from loads, ops, functions, rows, columns and sums
 runtime          what all kernels share: the FFI handler, the workers, the slow paths
 host, call       compile for this processor, and bind the result to JAX

@@ -9,7 +9,7 @@ import numpy as np
 from simjac._engine.emit.native.ir import Function, Value, stored
 from simjac._engine.emit.native.runtime import plus, words
 from simjac._engine.emit.native.tables import BLOCKS_AHEAD, Records, Words, stride_of
-from simjac._engine.graph.nodes import Node
+from simjac._engine.graph.nodes import Buffer, Node
 
 
 class View(NamedTuple):
@@ -128,6 +128,15 @@ class Block:
     def strays(self, indices: Value, step: int) -> Value:
         """Whether any index is not `step` more than the one before it."""
         return indices.compare("ne", indices.lane(0).splat(self.width) + self.iota * step).any()
+
+
+def row_bounds(buffer: Buffer, offset: int, length: int) -> tuple[int, int]:
+    """The least and the greatest int32 index at which a row is wholly inside its buffer."""
+    return max(-offset, -(2**31)), min(buffer.size - length - offset, 2**31 - 1)
+
+
+def any_outside(indices: Value, least: int, most: int) -> Value:
+    return ((indices < least) | (indices > most)).any()
 
 
 def from_memory(vector: Value) -> Value:

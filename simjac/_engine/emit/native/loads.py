@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
-from simjac._engine.emit.native.block import Block, from_memory
+from simjac._engine.emit.native.block import Block, any_outside, from_memory, row_bounds
 from simjac._engine.emit.native.ir import Value, pieces, stored, transpose
 from simjac._engine.emit.native.tables import usual_step
 from simjac._engine.graph.nodes import Buffer, Node
@@ -58,8 +58,7 @@ class Loads:
         block, count = self._block, len(row)
         (buffer, offset), scalar = row[0].data, stored(row[0].dtype)
         start = self._buffers[buffer].at(offset, scalar)
-        # The indices at which the whole row is inside the buffer.
-        least, most = max(-offset, -(2**31)), min(buffer.size - count - offset, 2**31 - 1)
+        least, most = row_bounds(buffer, offset, count)
 
         def clamped() -> list[Value]:
             columns = block.code.allocate(scalar, count * block.width)
@@ -97,7 +96,7 @@ class Loads:
         if count == 1:
             source = indices.intrinsic("smax", least).intrinsic("smin", most)
             return by_lane()
-        return block.code.rarely(((indices < least) | (indices > most)).any(), clamped, by_lane)
+        return block.code.rarely(any_outside(indices, least, most), clamped, by_lane)
 
 
 def _clamp(position: Value, size: int) -> Value:

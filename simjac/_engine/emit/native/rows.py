@@ -11,7 +11,7 @@ from functools import partial
 
 import numpy as np
 
-from simjac._engine.emit.native.block import Block, Sink, View
+from simjac._engine.emit.native.block import Block, Sink, View, any_outside, row_bounds
 from simjac._engine.emit.native.ir import Value, pieces, stored, transpose
 from simjac._engine.emit.native.runs import Run, Terms
 from simjac._engine.emit.native.runtime import row_offset
@@ -81,7 +81,7 @@ class Rows:
         is_irregular = self._block.skip > 0
         for run in self._runs:
             if run in self._unsafe:
-                is_irregular |= self._overhangs(run)
+                is_irregular |= any_outside(self._starts(run), *_bounds(run))
         self._block.code.rarely(is_irregular, irregular, self._from_registers)
 
     def _index(self, run: Run) -> np.ndarray | Value:
@@ -96,13 +96,6 @@ class Rows:
     def _starts(self, run: Run) -> Value:
         index = self._index(run)
         return index if isinstance(index, Value) else self._block.vector(index)
-
-    def _overhangs(self, run: Run) -> Value:
-        """Whether the row of any lane is not wholly inside its output."""
-        bounds = (-run.offset, run.buffer.size - run.width - run.offset)
-        least, most = np.clip(bounds, -(2**31), 2**31 - 1).tolist()
-        starts = self._starts(run)
-        return ((starts < least) | (starts > most)).any()
 
     def _transposed(self, piece: Piece) -> list[Value]:
         return transpose([self._block.total(terms) for terms in piece])
@@ -209,8 +202,10 @@ def _is_scattered(run: Run) -> bool:
     return _mostly(jumps) or jumps.sum() * _STREAM_BYTES > len(jumps) * run.width * itemsize
 
 
+def _bounds(run: Run) -> tuple[int, int]:
+    return row_bounds(run.buffer, run.offset, run.width)
+
+
 def _is_inside(run: Run) -> bool:
-    if run.table is None:
-        return False
-    least, most = int(run.table.min()) + run.offset, int(run.table.max()) + run.offset
-    return least >= 0 and most + run.width <= run.buffer.size
+    least, most = _bounds(run)
+    return run.table is not None and least <= run.table.min() and run.table.max() <= most

@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from simjac._engine.emit.native import costs
 from simjac._engine.emit.native.tables import usual_step
 from simjac._engine.graph.kernel import Loop
-from simjac._engine.graph.nodes import DROP, FLOAT_FUNCTIONS, Buffer, Node
+from simjac._engine.graph.nodes import DROP, Buffer, Node
 
 # Runs are joined if they are adjacent in all but this share of the lanes.
 _IRREGULAR_SHARE = 1 / 8
@@ -15,13 +16,6 @@ _SAMPLES = 7
 # The most stack that a loop may need if every value is spilled.
 _STACK_BYTES = 2**20
 _WIDEST_BYTES = 64
-# Rough cycles until a result is ready, and until the next such operation can start.
-_CYCLES = {
-    **dict.fromkeys(FLOAT_FUNCTIONS, (80, 15)),
-    **dict.fromkeys(("add", "sub", "mul", "integer_pow"), (4, 0.5)),
-    "div": (13, 5),
-    "sqrt": (20, 9),
-}
 
 Terms = tuple[Node, ...]
 
@@ -102,22 +96,11 @@ def _width(loop: Loop, vector_bytes: int) -> int:
     """A power of 2, at most the number of lanes: the last vector overlaps the one before it."""
     sizes = {node.dtype.itemsize for node in loop.nodes if node.dtype.kind == "f"}
     itemsize = max(sizes, default=4)
-    if _is_one_long_chain(loop):
-        # Two registers to a vector hide each other's latency.
+    if costs.latency(loop) > 1.3 * (costs.work(loop) + len(loop.stores)):
+        # The loop is one long chain, and two registers to a vector hide each other's waits.
         vector_bytes = min(2 * vector_bytes, _WIDEST_BYTES)
     affordable = _STACK_BYTES // (itemsize * (len(loop.nodes) + len(loop.stores) + 1))
     return 1 << max(min(vector_bytes // itemsize, loop.lanes, affordable), 1).bit_length() - 1
-
-
-def _is_one_long_chain(loop: Loop) -> bool:
-    """Whether the processor would mostly wait for one result after another."""
-    ready: dict[Node, float] = {}
-    work = float(len(loop.stores))
-    for node in loop.nodes:
-        latency, spacing = _CYCLES.get(node.op, (1, 0.5))
-        ready[node] = latency + max((ready[arg] for arg in node.args), default=0)
-        work += spacing
-    return max(ready.values()) > 1.3 * work
 
 
 def _chains(runs: list[Run], lanes: int) -> list[list[Run]]:

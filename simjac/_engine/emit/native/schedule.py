@@ -15,17 +15,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from simjac._engine.emit.native import runtime
+from simjac._engine.emit.native import costs, runtime
 from simjac._engine.emit.native.coverage import mark_exclusive
 from simjac._engine.emit.native.runs import Layout
 from simjac._engine.emit.native.slabs import Blocks, Fill, Slabs, Task
 from simjac._engine.emit.native.tables import Words
 from simjac._engine.graph.kernel import Kernel
-from simjac._engine.graph.nodes import FLOAT_FUNCTIONS, Buffer
+from simjac._engine.graph.nodes import Buffer
 
 # Costs are rough numbers of cycles. A task must be worth waking a thread for.
 _TASK_COST = 100_000
-_FUNCTION_COST = 12
 _COPY_COST = 2
 _MOST_TASKS = 32
 _MOST_COPIES = 8
@@ -55,8 +54,8 @@ class Schedule(NamedTuple):
 
 def schedule(kernel: Kernel, layouts: Sequence[Layout]) -> Schedule:
     planner = _Planner(kernel, layouts)
-    costs = list(map(_block_cost, layouts))
-    work = sum(layout.blocks * cost for layout, cost in zip(layouts, costs))
+    block_costs = list(map(_block_cost, layouts))
+    work = sum(layout.blocks * cost for layout, cost in zip(layouts, block_costs))
     most = _power_of_two(min(work / _TASK_COST, _MOST_TASKS))
     if most == 1:
         return planner.by_lanes(1)
@@ -71,7 +70,7 @@ def schedule(kernel: Kernel, layouts: Sequence[Layout]) -> Schedule:
     large = [buffer for buffer in planner.shared if _COPY_COST * buffer.size * most > work / 100]
     runs = [run for layout in layouts for run in layout.runs if run.buffer in large]
     if large and all(run.table is not None for run in runs):
-        slabs = Slabs(layouts, costs, large, 2 * most)
+        slabs = Slabs(layouts, block_costs, large, 2 * most)
         if slabs.time <= ((work + copy_cost) / 2 if can_halve else 0.8 * work):
             if _keeps_digits(phases := slabs.phases(), layouts):
                 return planner.of_phases(phases, large)
@@ -81,7 +80,7 @@ def schedule(kernel: Kernel, layouts: Sequence[Layout]) -> Schedule:
 def _keeps_digits(phases: list[list[Task]], layouts: Sequence[Layout]) -> bool:
     """A float32 sum is held in float64 during a step, and rounded at the end of each."""
     summed = [buffer.dtype for layout in layouts for buffer in layout.sums]
-    longest = max(len(task) for phase in phases for task in phase)
+    longest = max(sum(isinstance(s, Blocks) for s in task) for phase in phases for task in phase)
     return np.float32 not in summed or longest <= _MOST_ROUNDINGS
 
 
@@ -90,11 +89,9 @@ def _power_of_two(limit: float) -> int:
 
 
 def _block_cost(layout: Layout) -> float:
-    nodes = layout.loop.nodes
-    functions = sum(node.op in FLOAT_FUNCTIONS for node in nodes)
-    loads = sum(node.op == "load" for node in nodes) * layout.width / 2
+    loads = sum(node.op == "load" for node in layout.loop.nodes) * layout.width / 2
     stores = sum(run.width * (layout.width if run.step is None else 3) for run in layout.runs)
-    return len(nodes) / 2 + _FUNCTION_COST * functions + loads + stores
+    return costs.work(layout.loop) + loads + stores
 
 
 def _cuts(size: int, parts: int) -> np.ndarray:
@@ -189,7 +186,8 @@ class _Planner:
         return self._fill(buffer, self.slots[buffer], np.concatenate(found))
 
     def _fill(self, buffer: Buffer, slot: int, spans: np.ndarray) -> Iterator[Step]:
-        if len(spans) and not (buffer in self.bases and slot == self.slots[buffer]):
+        has_base = buffer in self.bases and slot == self.slots[buffer]
+        if len(spans) and not has_base:
             arguments = np.append([slot, np.signbit(self.fills[buffer])], spans)
             yield Step(runtime.number_of("fill", buffer.dtype), 0, len(spans), self._add(arguments))
 
