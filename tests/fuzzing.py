@@ -13,6 +13,8 @@ def fuzz(check):
     first = seed = int(sys.argv[2]) if len(sys.argv) > 2 else 1000
     failures = 0
     while time.monotonic() <= deadline:
+        if seed % 20 == 0:
+            jax.clear_caches()
         try:
             check(seed)
         except Exception as error:

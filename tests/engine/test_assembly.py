@@ -25,7 +25,7 @@ NODES = 40
 def at_any_size():
     """Meshes small enough for JAX's dense derivative would otherwise not be worth it."""
     with (
-        mock.patch.multiple(compact, _KERNEL_COST=-np.inf, _FEW=0.4),
+        mock.patch.multiple(compact, _KERNEL_COST=0, _COPY_COST=-np.inf, _FEW=0.4),
         mock.patch.object(symmetry, "_LEAST_ENTRIES", 1),
     ):
         yield
@@ -175,4 +175,4 @@ def test_two_stages_at_full_size():
 
 
 if __name__ == "__main__":
-    fuzz(lambda seed: (seed % 50 or jax.clear_caches(), check(seed)))
+    fuzz(check)

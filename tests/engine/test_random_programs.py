@@ -52,8 +52,6 @@ def test_random_program(seed):
 
 
 def check_new_seed(seed):
-    if seed % 20 == 0:
-        jax.clear_caches()
     options = dict(order=ORDERS[seed % 5], backend="xla" if seed % 7 == 0 else "auto")
     program = Program(seed, steps=4 + seed % 3, long=seed % 2 == 1)
     program.check_jacobian(**options)

@@ -56,14 +56,12 @@ def summed_first(
     """
     by_rows = pattern.height * _moves(pattern.width)
     cost = lambda own: by_rows * sum(len(placement.blocks) for placement in own)
-    if cost(placements) <= _KERNEL_COST:
-        return placements, []
     writes = _writes([placement.blocks for placement in placements])
     direct: list[Placement] = []
     shared: list[Placement] = []
     for placement in placements:
         (shared if writes[placement.blocks].max() > 1 else direct).append(placement)
-    if not shared:
+    if cost(shared) <= _KERNEL_COST:
         return placements, []
     if sum(len(placement.blocks) for placement in direct) >= (1 - _FEW) * len(writes):
         families = _families(pattern, shared)
