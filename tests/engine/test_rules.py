@@ -152,3 +152,41 @@ def test_a_mapped_callback_that_vmap_would_map_again():
     outside = lambda row: jax.pure_callback(np.sin, row, row, vmap_method="sequential")
     f = lambda x: jnp.sum(x * lax.map(outside, lax.stop_gradient(x)))
     assert_close(sj.grad(f)(X), np.sin(X))
+
+
+@jax.custom_jvp
+def hidden_sin(y, k):
+    """Its body has no derivative, and it also passes an integer on."""
+    return lax.stop_gradient(jnp.sin(y)), k
+
+
+@jax.custom_jvp
+def linear(y):
+    return y
+
+
+hidden_sin.defjvp(
+    lambda p, t: (hidden_sin(*p), (linear(jnp.cos(p[0]) * t[0]), np.zeros((), jax.dtypes.float0)))
+)
+linear.defjvp(lambda primals, tangents: (linear(*primals), linear(*tangents)))
+
+
+def implicit_sin(y):
+    solve = lambda *_: lax.stop_gradient(jnp.sin(y))
+    return lax.custom_root(lambda z: z - jnp.sin(y), y, solve, lambda _, b: b)
+
+
+@pytest.mark.parametrize(
+    "sin",
+    [
+        lambda y: hidden_sin(y, 1)[0],
+        jax.checkpoint(lambda y: lax.cond(y.sum() > 0, lambda: hidden_sin(y, 1)[0], lambda: y)),
+        implicit_sin,
+    ],
+)
+def test_a_hessian_keeps_a_true_rule_in_a_long_scan(sin):
+    """jax 0.10.2 loses it, so the reference has no rule."""
+    path = lambda sin: lambda x: lax.scan(lambda y, _: (y + 0.1 * sin(y), None), x, length=20)[0]
+    found = sj.hessian(lambda x: jnp.sum(jax.vmap(path(sin))(x) ** 3), sparse=True)(X)
+    expected = jax.hessian(lambda x: jnp.sum(path(jnp.sin)(x) ** 3))(X)
+    assert_close(summed(found), expected.reshape(found.shape))

@@ -18,7 +18,7 @@ from simjac._engine.lanes import folding, opaque, primitives, values
 from simjac._engine.lanes.grid import Grid
 from simjac._engine.lanes.scalariser import Scalariser
 from simjac._engine.lanes.values import Complex, Value
-from simjac._engine.trace import batch_axes, differentials, jaxprs, rewrites, small_solves
+from simjac._engine.trace import batch_axes, differentials, jaxprs, rewrites, sealed, small_solves
 
 # Their own derivatives are efficient whole, and would be no sparser written out.
 _OPERATORS = batch_axes.MATRIX | batch_axes.CUMULATIVE | frozenset(
@@ -108,6 +108,8 @@ class Interpreter:
         if wanted and name in _OPERATORS:
             eqn, plain = differentials.with_registered_rules(eqn, self.program.rules), eqn
             self.program.has_private_rules |= eqn is not plain
+            if self.order > level and name in ("scan", "cond"):
+                return opaque.call(self.s, eqn, args, fun=jaxprs.as_function(sealed.seal(eqn)))
         elif wanted:
             try:
                 linearized = differentials.linearized(eqn, moving, None)
