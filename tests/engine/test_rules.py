@@ -190,3 +190,14 @@ def test_a_hessian_keeps_a_true_rule_in_a_long_scan(sin):
     found = sj.hessian(lambda x: jnp.sum(jax.vmap(path(sin))(x) ** 3), sparse=True)(X)
     expected = jax.hessian(lambda x: jnp.sum(path(jnp.sin)(x) ** 3))(X)
     assert_close(summed(found), expected.reshape(found.shape))
+
+
+@pytest.mark.parametrize("backend", ["native", "xla"])
+@pytest.mark.parametrize(
+    "y", [lambda x: x[0] * x, lambda x: x[1] * jnp.tile(x, 3)[::-1] + 1e-3 * np.arange(9)]
+)
+def test_a_sort_whose_entries_share_a_factor(y, backend):
+    """The two sides of its Hessian go through different indices, so neither is the other's copy."""
+    x = jnp.array([0.7, 0.3, 0.5])
+    found = sj.hessian(lambda x: jnp.sum(jnp.sin(jnp.sort(y(x)))), backend=backend)(x)
+    assert_close(found, jax.hessian(lambda x: jnp.sum(jnp.sin(y(x))))(x))

@@ -155,10 +155,11 @@ class _Maker:
                         stores.append(Store(buffer, *place, self.value_of(buffer.dtype, values)))
             loops.append(Loop(lanes, stores))
         fills = {buffer: self.pick(0.0, -0.0) for buffer in shapes}
-        bases = {b: self.base(b, fill, loops) for b, fill in fills.items() if rng.random() < 0.25}
+        bases = {b: self.base(b, loops) for b in shapes if rng.random() < 0.25}
+        fills |= dict.fromkeys(bases, 0.0)
         return Kernel(list(shapes), list(fills.values()), loops, bases)
 
-    def base(self, buffer, fill, loops):
+    def base(self, buffer, loops):
         """Ones, except where the loops write."""
         one = self.build.const(1, buffer.dtype)
         marks = [
@@ -166,7 +167,7 @@ class _Maker:
             for loop in loops
         ]
         (written,) = interpret(Kernel([buffer], [0.0], marks), self.arrays)
-        return self.input(np.where(written, fill, 1).astype(buffer.dtype))
+        return self.input((written == 0).astype(buffer.dtype))
 
 
 def random_kernel(seed, functions=False):

@@ -41,8 +41,8 @@ class Kernel:
     Each output starts at its entry of `fills`, 0.0 or -0.0. Where that is -0.0 the signs of zeros
     carry meaning and must follow IEEE addition; where it is 0.0 they are free. No buffer is empty.
 
-    An output in `bases` starts as that input instead, which must hold the fill wherever the loops
-    write. So a large buffer can be completed in place.
+    An output in `bases` starts as that input instead, which must be zero wherever the loops write.
+    So a large buffer can be completed in place. Its fill is 0.0.
     """
 
     outputs: list[Buffer]

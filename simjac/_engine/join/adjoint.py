@@ -11,6 +11,7 @@ import numpy as np
 
 from simjac._engine.eliminate.eliminator import Eliminator
 from simjac._engine.eliminate.labels import ONE, Label
+from simjac._engine.eliminate.locality import rules_are_local
 from simjac._engine.graph.nodes import INDEX, Buffer, Node
 from simjac._engine.graph.program import Call, Linearisation, Program, Term
 from simjac._engine.join import calls
@@ -95,6 +96,7 @@ class Adjoints:
         self._sweeps += 1
         # Part of a differential, or a rule that is not the true one, need not be a gradient field.
         is_field = self._program.exact and not any(n.linear for n in (*labels, *dict(seeds)))
+        is_field = is_field and rules_are_local(node for node, _ in seeds)
         for load, label in labels.items():
             buffer, offset = load.data
             origin = (self._sweeps, load) if is_field else None
