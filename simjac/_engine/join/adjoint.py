@@ -12,7 +12,7 @@ import numpy as np
 from simjac._engine.eliminate.eliminator import Eliminator
 from simjac._engine.eliminate.labels import ONE, Label
 from simjac._engine.eliminate.locality import rules_are_local
-from simjac._engine.graph.nodes import INDEX, Buffer, Node
+from simjac._engine.graph.nodes import INDEX, Buffer, Node, reachable
 from simjac._engine.graph.program import Call, Linearisation, Program, Term
 from simjac._engine.join import calls
 from simjac._engine.join.waves import by_lanes, waves
@@ -97,9 +97,11 @@ class Adjoints:
         # Part of a differential, or a rule that is not the true one, need not be a gradient field.
         is_field = self._program.exact and not any(n.linear for n in (*labels, *dict(seeds)))
         is_field = is_field and rules_are_local(node for node, _ in seeds)
+        # In x . y(x) the adjoint of y is x itself, so its column has a term that its row lacks.
+        weights = set(reachable(seed.node for _, seed in seeds if seed.node))
         for load, label in labels.items():
             buffer, offset = load.data
-            origin = (self._sweeps, load) if is_field else None
+            origin = (self._sweeps, load) if is_field and load not in weights else None
             share = _Share(load.args[0], offset, label, lanes, origin)
             self._shares.setdefault(buffer, []).append(share)
 
