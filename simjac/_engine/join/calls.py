@@ -1,6 +1,7 @@
 """The derivatives of opaque calls, which JAX's own rules give."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -64,12 +65,13 @@ def restate(program: Program, stage: Call, about: Linearisation) -> None:
     """
     if not stage.has_rules:
         return
-    call, is_reversible = about.call, directions(about)[1]
+    # Finding out traces the call twice, and most plans are never differentiated again.
+    call, is_reversible = about.call, functools.cache(lambda: directions(about)[1])
 
     def fun(*args: Any) -> Sequence[Any]:
         whole = differentials.restricted(call.fun, args, about.moving, range(len(call.outputs)))
         moving = [args[i] for i in about.moving]
-        return (jax.vjp(whole, *moving) if is_reversible else jax.jvp(whole, moving, moving))[0]
+        return (jax.vjp(whole, *moving) if is_reversible() else jax.jvp(whole, moving, moving))[0]
 
     program.restated[stage] = dataclasses.replace(call, fun=fun)
 
