@@ -88,7 +88,7 @@ def spectrum(
     """
     values = np.sort(_series("values", getattr(values, "eigenvalues", values)))
     if not np.isfinite(values).all():
-        raise ValueError("The values hold NaN or inf; the frequency of an unstable mode is NaN.")
+        raise ValueError("The values hold NaN or inf; leave those out.")
     if rtol is None:
         rtol = 1e-4 if values.dtype == np.float32 else 1e-6
     levels = np.split(values, np.flatnonzero(np.diff(values) > rtol * np.abs(values).max()) + 1)

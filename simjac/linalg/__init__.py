@@ -1,10 +1,10 @@
 """Eigenproblems and matrix functions whose derivatives are right, or say that they are not."""
 
+from simjac._refusal import DegeneracyWarning
 from simjac.linalg._eigh import eigh, eigvalsh
 from simjac.linalg._eigsh import eigsh
 from simjac.linalg._functions import matrix_function, projector, spectral_sum
 from simjac.linalg._polar import polar
-from simjac.linalg._refusal import DegeneracyWarning
 
 __all__ = [
     "DegeneracyWarning",

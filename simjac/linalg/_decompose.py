@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.core import ShapedArray
-from jax.interpreters import ad
 from jax.scipy.linalg import solve_triangular
 
 from simjac._engine.extend import defoperator
+from simjac._refusal import or_nan, report
 from simjac.linalg._clusters import gaps, pair_scale, same_cluster, tolerances
 from simjac.linalg._jacobi import givens_q, jacobi_eigh
 from simjac.linalg._matrices import (
@@ -23,8 +23,7 @@ from simjac.linalg._matrices import (
     matmul,
     on_diagonal,
 )
-from simjac.linalg._primitives import define, if_any
-from simjac.linalg._refusal import or_nan, report
+from simjac.linalg._primitives import define, freeze, if_any
 from simjac.linalg._signs import fix_signs, generic_matrix
 
 
@@ -189,14 +188,8 @@ def _abstract(a: Any, *others: Any, **params: Any) -> list[ShapedArray]:
     return [values, ShapedArray(a.shape, a.dtype), values]
 
 
-def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[Any, Any]:
-    """The basis is frozen: derivatives come from the series that is built on it."""
-    results = decompose_p.bind(*primals, **params)
-    return results, [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
-
-
 decompose_p = define("decompose", _evaluate, _abstract)
-ad.primitive_jvps[decompose_p] = _jvp
+freeze(decompose_p)  # derivatives come from the series that is built on the basis
 defoperator(
     decompose_p,
     lambda **params: None,

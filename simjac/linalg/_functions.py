@@ -17,12 +17,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from simjac._refusal import or_nan, report
 from simjac.linalg._clusters import separated, tolerances
 from simjac.linalg._decompose import Spectrum, decompose
 from simjac.linalg._divided import divided_differences, indicator_differences, sort_indices
 from simjac.linalg._matrices import adjoint, as_matrices, diagonal, diagonal_matrix, matmul
 from simjac.linalg._perturbation import in_basis, inverse_root
-from simjac.linalg._refusal import or_nan, report
 from simjac.linalg._scalar_function import capture
 from simjac.linalg._series import Order, expand
 

@@ -16,6 +16,7 @@ from jax.core import ShapedArray
 from jax.interpreters import ad
 
 from simjac._engine.extend import defoperator
+from simjac._refusal import or_nan, report
 from simjac.linalg._clusters import (
     Tolerances,
     gaps,
@@ -36,7 +37,6 @@ from simjac.linalg._matrices import (
     on_diagonal,
 )
 from simjac.linalg._primitives import define, if_any
-from simjac.linalg._refusal import or_nan, report
 
 _WAY_OUT = (
     "For a function of a whole cluster, use sj.linalg.matrix_function, spectral_sum, projector or "

@@ -28,7 +28,7 @@ def inverse_root(s: Array, order: int) -> Array:
     return total
 
 
-def _blocks(spectrum: Spectrum) -> tuple[Array, Array]:
+def clusters_and_gaps(spectrum: Spectrum) -> tuple[Array, Array]:
     """The mask of the clusters, and the inverse gaps between them."""
     w, v, scale = spectrum
     cluster = same_cluster(w, scale, tolerances(len(w), w.dtype).cluster)
@@ -37,7 +37,7 @@ def _blocks(spectrum: Spectrum) -> tuple[Array, Array]:
 
 def first_order(spectrum: Spectrum, e: Array, s: Array | None) -> tuple[Array, Array]:
     """L and Z - 1, to first order."""
-    cluster, inverse_gap = _blocks(spectrum)
+    cluster, inverse_gap = clusters_and_gaps(spectrum)
     if s is not None:
         half = spectrum.w.astype(e.dtype) / 2
         e = e - s * (half[:, None] + half[None, :])
@@ -53,7 +53,7 @@ def higher_order(spectrum: Spectrum, e: Array, s: Array | None, order: int) -> t
     A column meets only the gaps to its own eigenvalue. So an isolated eigenvector stays exact,
     however close the other eigenvalues are to each other.
     """
-    cluster, inverse_gap = _blocks(spectrum)
+    cluster, inverse_gap = clusters_and_gaps(spectrum)
     w = spectrum.w.astype(e.dtype)[None, :]
     identity = jnp.eye(e.shape[-1], dtype=e.dtype)
 

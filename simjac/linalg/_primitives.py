@@ -1,22 +1,15 @@
 """What the primitives of this package share."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
+from jax.interpreters import ad, batching, mlir
 
-
-def batch_first(args: Sequence[Array], dims: Sequence[int | None]) -> list[Array]:
-    """Gives every operand the mapped axis, as its first."""
-    size = next(x.shape[d] for x, d in zip(args, dims) if d is not None)
-    return [
-        jnp.broadcast_to(x, (size, *jnp.shape(x))) if d is None else jnp.moveaxis(x, d, 0)
-        for x, d in zip(args, dims)
-    ]
+from simjac._operands import batch_first
 
 
 def if_any(needed: Array, slow: Callable[[], Any], otherwise: Any, fused: bool) -> Any:
@@ -41,3 +34,13 @@ def define(name: str, evaluate: Callable[..., Any], abstract: Callable[..., Any]
 
     batching.primitive_batchers[primitive] = batch
     return primitive
+
+
+def freeze(primitive: Primitive) -> None:
+    """Gives its results zero tangents."""
+
+    def jvp(primals: Any, tangents: Any, **params: Any) -> tuple[Any, Any]:
+        results = primitive.bind(*primals, **params)
+        return results, [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
+
+    ad.primitive_jvps[primitive] = jvp

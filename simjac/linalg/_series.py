@@ -18,7 +18,8 @@ from jax.core import ShapedArray
 from jax.interpreters import ad, batching
 
 from simjac._engine.extend import defoperator
-from simjac.linalg._primitives import batch_first, define
+from simjac._operands import batch_first, replaced
+from simjac.linalg._primitives import define
 
 
 class Order(NamedTuple):
@@ -87,11 +88,6 @@ def _mapped(program: _Program, size: int, axes: Any) -> _Program:
     )
 
 
-def _with(args: Sequence[Any], places: Sequence[int], values: Sequence[Any]) -> list[Any]:
-    changed = dict(zip(places, values))
-    return [changed.get(i, x) for i, x in enumerate(args)]
-
-
 def _jvp(primals: Any, tangents: Any, *, program: _Program) -> tuple[Any, Any]:
     count = len(primals)
     moving = [i for i, t in enumerate(tangents) if type(t) is not ad.Zero]
@@ -100,7 +96,7 @@ def _jvp(primals: Any, tangents: Any, *, program: _Program) -> tuple[Any, Any]:
     def series(order: Order, *args: Array) -> Sequence[Array]:
         higher = Order(order.matrices + matrix_moves, order.total + 1)
         return jax.jvp(
-            lambda *values: list(program.series(higher, *_with(args[:count], moving, values))),
+            lambda *values: list(program.series(higher, *replaced(args[:count], moving, values))),
             tuple(args[i] for i in moving),
             args[count:],
         )[1]
@@ -122,10 +118,10 @@ def _transpose(cotangents: Any, *args: Any, program: _Program) -> list[Any]:
         return [None] * count
 
     def series(order: Order, *operands: Array) -> Sequence[Array]:
-        fixed = _with([None] * count, known, operands)
+        fixed = replaced([None] * count, known, operands)
 
         def forward(*values: Array) -> list[Array]:
-            results = program.series(order, *_with(fixed, linear, values))
+            results = program.series(order, *replaced(fixed, linear, values))
             return [results[i] for i in used]
 
         return jax.linear_transpose(forward, *avals)(list(operands[len(known) :]))
@@ -135,7 +131,7 @@ def _transpose(cotangents: Any, *args: Any, program: _Program) -> list[Any]:
         *(cotangents[i] for i in used),
         program=replace(program, series=series, results=avals),
     )
-    return _with([None] * count, linear, pulled)
+    return replaced([None] * count, linear, pulled)
 
 
 def _batch(args: Any, dims: Any, *, program: _Program) -> tuple[Any, list[int]]:

@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from simjac._operands import known
+
 QUATERNION = "a quaternion (w, x, y, z)"
 
 
@@ -42,9 +44,8 @@ def require_batches(caller: str, **batches: tuple[int, ...]) -> None:
 
 def refuse(bad: jax.Array, message: str) -> None:
     """Raises where `bad` is known and true. Under jit the caller must give NaN instead."""
-    known = bad.to_concrete_value() if isinstance(bad, jax.core.Tracer) else bad
-    if known is not None and np.any(known):
-        where = f" (first at index {np.argwhere(known)[0].tolist()})" if np.ndim(known) else ""
+    if (found := known(bad)) is not None and np.any(found):
+        where = f" (first at index {np.argwhere(found)[0].tolist()})" if np.ndim(found) else ""
         raise ValueError(message.format(where=where))
 
 

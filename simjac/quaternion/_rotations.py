@@ -29,7 +29,7 @@ _ATAN_SERIES_BELOW = 1 / 16
 _UPWARDS = (1.0, 0.0313, 0.0119, 0.0043)
 
 
-def _series(coefficients: Sequence[float], x: jax.Array) -> jax.Array:
+def power_series(coefficients: Sequence[float], x: jax.Array) -> jax.Array:
     total = jnp.full_like(x, coefficients[-1])
     for coefficient in coefficients[-2::-1]:
         total = total * x + coefficient
@@ -102,8 +102,8 @@ def exp(rotvec: ArrayLike) -> jax.Array:
     square = jnp.sum(half * half, axis=-1, keepdims=True)
     small = square < _SIN_SERIES_BELOW
     near, angle = jnp.where(small, square, 0), jnp.sqrt(jnp.where(small, 1, square))
-    cos = jnp.where(small, _series(_COS, near), jnp.cos(angle))
-    sin_over_angle = jnp.where(small, _series(_SIN_OVER_X, near), jnp.sin(angle) / angle)
+    cos = jnp.where(small, power_series(_COS, near), jnp.cos(angle))
+    sin_over_angle = jnp.where(small, power_series(_SIN_OVER_X, near), jnp.sin(angle) / angle)
     return jnp.concatenate([cos, sin_over_angle * half], axis=-1)
 
 
@@ -120,7 +120,7 @@ def log(q: ArrayLike) -> jax.Array:
     small = square < _ATAN_SERIES_BELOW * cos * cos
     secant = 1 / jnp.where(small, cos, 1)
     sin = jnp.sqrt(jnp.where(small, 1, square))
-    near = secant * _series(_ATAN_OVER_X, square * secant * secant)
+    near = secant * power_series(_ATAN_OVER_X, square * secant * secant)
     return 2 * jnp.where(small, near, jnp.arctan2(sin, cos) / sin) * axis
 
 

@@ -130,9 +130,3 @@ def system(caller: str, x: Any, masses: Any, points: Any, radius: Any) -> tuple[
     batch = sites[0].shape[: -2 if is_body(x) else -1]
     spread = jax.tree.map(lambda a: jnp.broadcast_to(a, batch + a.shape[-2:]), layout.x)
     return layout._replace(x=spread), System(spread, *sites)
-
-
-def over_batch(function: Callable[..., Any], batch: tuple[int, ...]) -> Callable[..., Any]:
-    for _ in batch:
-        function = jax.vmap(function)
-    return function

@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from simjac._operands import known
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
@@ -20,11 +22,6 @@ class Fault:
     message: str = field(metadata={"static": True})  # `details` fill its braces
     details: tuple[Any, ...] = ()
     error: type[Exception] = field(default=ValueError, metadata={"static": True})
-
-
-def known(x: Any) -> Any:
-    """The value of x, which `grad` and `jvp` keep, or None under `jit` and `vmap`."""
-    return x.to_concrete_value() if isinstance(x, jax.core.Tracer) else x
 
 
 def _first_error(caller: str, faults: Sequence[Fault]) -> Exception | None:

@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from simjac._operands import known
 from simjac.simulate._arguments import System, system
 from simjac.simulate._chart import positions, spacing
-from simjac.simulate._faults import known
 from simjac.simulate._harmonic import count_missing
 from simjac.simulate._inertia import weighting
 from simjac.simulate._potential import Potential

@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from simjac import linalg
+from simjac._operands import over_batch
 from simjac.quaternion._arguments import nan_where, require_batches
-from simjac.simulate._arguments import over_batch, system
+from simjac.simulate._arguments import system
 from simjac.simulate._faults import Fault, enforce
 from simjac.simulate._harmonic import Harmonic, analyse, ceiling, require_dense, vibrational
 from simjac.simulate._potential import trace
@@ -98,8 +99,8 @@ def harmonic_free_energy(
     failed = enforce(caller, [Fault(~valid, message, (kT, hbar))])
 
     potential = trace(caller, energy, layout.restore, layout.member)
-    model, faults = over_batch(partial(analyse, potential, tol), layout.batch)(particles)
-    spectrum, unstable = over_batch(_spectrum, layout.batch)(model)
+    model, faults = over_batch(partial(analyse, potential, tol), len(layout.batch))(particles)
+    spectrum, unstable = over_batch(_spectrum, len(layout.batch))(model)
     failed = failed | enforce(caller, faults + unstable)
     left_out = model.n_zero + model.n_massless
     total = model.energy + _vibrational_part(bool(quantum), spectrum, left_out, kT, hbar)

@@ -19,6 +19,7 @@ from jax.experimental.sparse import BCOO
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from simjac._operands import replaced
 from simjac.simulate._chart import Configuration, move, units, zero_step
 from simjac.simulate._potential import Potential
 from simjac.simulate._solves import pseudo_solve
@@ -90,7 +91,7 @@ def _unbalanced(at: Minimum, hessian: BCOO, stiffness: jax.Array, moving: list[i
         flat = flat - pseudo_solve(hessian, at.scale, at.motions, force)
 
     def push(chosen: list[jax.Array]) -> jax.Array:
-        values = _replaced(at.potential.values, moving, chosen)
+        values = replaced(at.potential.values, moving, chosen)
         return jnp.vdot(flat, Potential(at.potential.program, values).value_and_gradient(at.x)[1])
 
     chosen = [at.potential.values[i] for i in moving]
@@ -99,11 +100,6 @@ def _unbalanced(at: Minimum, hessian: BCOO, stiffness: jax.Array, moving: list[i
         jnp.abs(slope * jnp.where(value == 0, 1, value)) > limit
         for value, slope in zip(chosen, jax.grad(push)(chosen))
     ]
-
-
-def _replaced(items: Any, places: list[int], new: Any) -> list[Any]:
-    changes = dict(zip(places, new))
-    return [changes.get(i, item) for i, item in enumerate(items)]
 
 
 def _differential(
@@ -122,7 +118,7 @@ def _differential(
         tangents = [t * f for t, f in zip(tangents, factors)] + tangents[len(factors) :]
 
     def by_inputs(chosen: list[jax.Array]) -> jax.Array:
-        return tree.unflatten(_replaced(leaves, moving, chosen)).residual(step, stiffness)
+        return tree.unflatten(replaced(leaves, moving, chosen)).residual(step, stiffness)
 
     def by_step(change: jax.Array) -> jax.Array:
         return jax.jvp(lambda u: at.residual(u, stiffness), (step,), (change,))[1]

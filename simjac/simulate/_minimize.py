@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
+from simjac._operands import over_batch
 from simjac.quaternion._arguments import as_floats, nan_where
 from simjac.rigid._body import is_body
-from simjac.simulate._arguments import Layout, array_layout, body_layout, count, over_batch
+from simjac.simulate._arguments import Layout, array_layout, body_layout, count
 from simjac.simulate._chart import Configuration, singularities, spacing
 from simjac.simulate._descent import Search, descend, evaluate
 from simjac.simulate._faults import Fault, enforce
@@ -122,5 +123,5 @@ def minimize(
     budget = jnp.asarray(min(count("minimize", "max_steps", max_steps, 1), 2**30), jnp.int32)
     layout = _layout(energy, start, params)
     potential = trace("minimize", energy, layout.restore, layout.member, params)
-    x, faults = over_batch(partial(_minimize, potential, budget), layout.batch)(layout.x)
+    x, faults = over_batch(partial(_minimize, potential, budget), len(layout.batch))(layout.x)
     return layout.restore(jax.tree.map(partial(nan_where, enforce("minimize", faults)), x))

@@ -10,10 +10,11 @@ import numpy as np
 from jax.experimental.sparse import BCOO
 
 from simjac import linalg
+from simjac._operands import known, over_batch
 from simjac.quaternion._arguments import nan_where
-from simjac.simulate._arguments import count, over_batch, system
+from simjac.simulate._arguments import count, system
 from simjac.simulate._chart import positions
-from simjac.simulate._faults import Fault, enforce, known
+from simjac.simulate._faults import Fault, enforce
 from simjac.simulate._forecast import forecast_missing
 from simjac.simulate._harmonic import (
     Harmonic,
@@ -145,12 +146,12 @@ def normal_modes(
         require_dense(caller, particles, "Pass a small k, for the lowest modes alone.")
 
     potential = trace(caller, energy, layout.restore, layout.member)
-    model, faults = over_batch(partial(analyse, potential, tol), layout.batch)(particles)
+    model, faults = over_batch(partial(analyse, potential, tol), len(layout.batch))(particles)
     failed = enforce(caller, faults)
     forecast = partial(forecast_missing, potential, x, masses, points, radius)
     wanted = _how_many(model, size, forecast) if k is None else k
     solve = partial(_sparse if is_sparse else _dense, wanted, degenerate)
-    w, v, available = over_batch(solve, layout.batch)(model)
+    w, v, available = over_batch(solve, len(layout.batch))(model)
 
     if k is None:
         message = (

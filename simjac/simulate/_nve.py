@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 
 from simjac import quaternion
+from simjac._operands import over_batch
 from simjac.quaternion._arguments import nan_where, require_batches
 from simjac.rigid import RigidBody
-from simjac.simulate._arguments import Layout, System, count, over_batch, system
+from simjac.simulate._arguments import Layout, System, count, system
 from simjac.simulate._chart import Configuration, all_finite, positions, singularities, spacing
 from simjac.simulate._faults import Fault, enforce
 from simjac.simulate._inertia import inertia_of, mass_fault, massless_fault
@@ -237,7 +238,7 @@ def nve(
         raise ValueError(f"nve needs dt to be one number, but found shape {dt.shape}.")
     spread = lambda a: jnp.broadcast_to(a, batch + a.shape[len(layout.batch) :])
     potential = trace("nve", energy, layout.restore, layout.member)
-    integrate = over_batch(partial(_integrate, options, potential, dt), batch)
+    integrate = over_batch(partial(_integrate, options, potential, dt), len(batch))
     last, frames, faults = integrate(jax.tree.map(spread, particles), momenta)
     last, frames = jax.tree.map(partial(nan_where, enforce("nve", faults)), (last, frames))
 

@@ -13,20 +13,14 @@ from math import factorial
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from scipy.special import bernoulli
 
+from simjac.quaternion._rotations import power_series
+
 LARGEST_TURN = 1.5  # radians in one step; the series for c is exact to rounding up to here
-_C = np.array([abs(b) / factorial(2 * k + 2) for k, b in enumerate(bernoulli(24)[2::2])])[::-1]
-_C_SLOPE = np.polyder(_C)[-4:]  # only steers Newton's method, so a few terms do
+_C = [abs(b) / factorial(2 * k + 2) for k, b in enumerate(bernoulli(24)[2::2].tolist())]
+_C_SLOPE = [k * _C[k] for k in range(1, 5)]  # only steers Newton's method, so a few terms do
 _NEWTON_STEPS = 4
-
-
-def _polynomial(coefficients: np.ndarray, x: jax.Array) -> jax.Array:
-    total = jnp.zeros_like(x)
-    for coefficient in coefficients.tolist():
-        total = total * x + coefficient
-    return total
 
 
 def times(matrix: jax.Array, vector: jax.Array) -> jax.Array:
@@ -46,7 +40,7 @@ def free_turn(tensor: jax.Array, impulse: jax.Array) -> tuple[jax.Array, jax.Arr
 
     def improve(turn: jax.Array, _: None) -> tuple[jax.Array, jax.Array]:
         moment, square = times(tensor, turn), jnp.sum(turn * turn)
-        along, c = jnp.sum(turn * moment), _polynomial(_C, square)
+        along, c = jnp.sum(turn * moment), power_series(_C, square)
         twice = along * turn - square * moment
         residual = moment + jnp.cross(turn, moment) / 2 + c * twice - impulse
         outer = turn[:, None] * moment[None, :]
@@ -54,7 +48,7 @@ def free_turn(tensor: jax.Array, impulse: jax.Array) -> tuple[jax.Array, jax.Arr
             tensor
             + (jnp.cross(turn, tensor) - jnp.cross(moment, eye)).T / 2
             + c * (along * eye + 2 * (outer - outer.T) - square * tensor)
-            + 2 * _polynomial(_C_SLOPE, square) * twice[:, None] * turn[None, :]
+            + 2 * power_series(_C_SLOPE, square) * twice[:, None] * turn[None, :]
         )
         change = _solve(jacobian, residual)
         return turn - change, jnp.sum(change * change)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.sparse import BCOO
 
-from simjac.linalg._refusal import report
+from simjac._refusal import report
 from simjac.sparse._entries import Sparse, as_sparse, coordinates, over_batch, with_buffers, wrapped
 from simjac.sparse._search import first_copies, is_sorted, locate, row_bounds
 
@@ -83,6 +83,21 @@ def lookup(a: Any, row: Any, col: Any) -> jax.Array:
     return _lookup(*_prepare(a, row, col))
 
 
+def _columns(a: Sparse, position: jax.Array) -> jax.Array:
+    stored = a.indices.at[position].get(mode="clip")
+    return wrapped(stored[..., 1] if isinstance(a, BCOO) else stored, a.shape[1])
+
+
+def _first_entries(a: Sparse, start: jax.Array, stop: jax.Array, count: int) -> jax.Array:
+    """Where the first `count` entries of each span are stored, passing over padding within it."""
+    is_padding = lambda at: (at < stop[..., None]) & (_columns(a, at) == a.shape[1])
+    return jax.lax.while_loop(
+        lambda at: is_padding(at).any(),
+        lambda at: at + (jnp.cumsum(is_padding(at), axis=-1) > 0),
+        start[..., None] + jnp.arange(count, dtype=start.dtype),
+    )
+
+
 @partial(jax.jit, static_argnums=2)
 def _rows(a: Sparse, i: jax.Array, size: int) -> tuple[jax.Array, ...]:
     def read(one: Sparse) -> tuple[jax.Array, ...]:
@@ -96,10 +111,8 @@ def _rows(a: Sparse, i: jax.Array, size: int) -> tuple[jax.Array, ...]:
             one = with_buffers(one, one.data[order], jnp.stack([rows, cols], axis=1)[order])
         bounds = row_bounds(one, wrapped(i, one.shape[0]).ravel())
         start, stop = (bound.reshape(i.shape) for bound in bounds)
-        position = start[..., None] + jnp.arange(size + 1, dtype=start.dtype)
-        stored = one.indices.at[position].get(mode="clip")
-        columns = wrapped(stored[..., 1] if isinstance(one, BCOO) else stored, n)
-        valid = (position < stop[..., None]) & (columns < n)
+        position = _first_entries(one, start, stop, size + 1)
+        columns, valid = _columns(one, position), position < stop[..., None]
         too_long = valid[..., size]
         position, columns, valid = position[..., :size], columns[..., :size], valid[..., :size]
         values = _take(one.data, jnp.where(valid, position, one.nse))

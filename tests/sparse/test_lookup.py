@@ -115,6 +115,17 @@ def test_a_row_longer_than_size_is_an_error_unless_truncated():
     assert row(a, 4, 3, truncate=True)[1].tolist() == [4, 5, -2]
 
 
+def test_padding_within_a_row_takes_no_place():
+    a = BCSR(
+        (np.arange(1.0, 8), np.array([0, 3, 3, 2, 3, 1, 3]), np.array([0, 4, 7])), shape=(2, 3)
+    )
+    columns, values, _ = row(a, jnp.arange(2), 2)
+    assert columns.tolist() == [[0, 2], [1, 3]] and values.tolist() == [[1, 4], [6, 0]]
+    assert row(a, 1, 1)[1].tolist() == [6]
+    with pytest.raises(ValueError, match="more entries than size=1"):
+        row(a, 0, 1)
+
+
 def test_batches_of_matrices():
     dense = np.random.default_rng(3).integers(0, 2, (3, *SHAPE)) * 1.5
     for kind in (BCOO, BCSR):

@@ -12,13 +12,13 @@ import scipy.sparse
 from jax import Array
 from jax.experimental.sparse import JAXSparse
 
+from simjac._refusal import check_mode
 from simjac.linalg._clusters import same_cluster, tolerances
 from simjac.linalg._decompose import Spectrum, settle_basis
 from simjac.linalg._eigsh.matrices import take_apart
 from simjac.linalg._eigsh.primitives import Request, pairs_p
 from simjac.linalg._eigsh.series import series
 from simjac.linalg._matrices import adjoint, matmul
-from simjac.linalg._refusal import check_mode
 from simjac.linalg._series import expand
 from simjac.linalg._signs import fix_signs, generic_matrix
 from simjac.sparse._entries import as_sparse, with_buffers

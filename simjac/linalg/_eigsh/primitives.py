@@ -15,6 +15,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching
 
 from simjac._engine.extend import defoperator
+from simjac._operands import batch_first
+from simjac._refusal import or_nan, report
 from simjac.linalg._clusters import tolerances
 from simjac.linalg._eigsh.host import on_host
 from simjac.linalg._eigsh.matrices import Form
@@ -22,8 +24,7 @@ from simjac.linalg._eigsh.pencil import Pencil
 from simjac.linalg._eigsh.response import respond
 from simjac.linalg._eigsh.search import resolution
 from simjac.linalg._eigsh.strategy import select
-from simjac.linalg._primitives import batch_first, define
-from simjac.linalg._refusal import or_nan, report
+from simjac.linalg._primitives import define, freeze
 
 Forms = tuple[Form, ...]
 # For each vmap, from the outermost in: its size, and which operands have its axis.
@@ -108,15 +109,10 @@ def _pairs(
     return _one_at_a_time(solve, operands, axes, traced)
 
 
-def _pairs_jvp(primals: Any, tangents: Any, **params: Any) -> tuple[Any, Any]:
-    results = pairs_p.bind(*primals, **params)
-    return results, [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
-
-
 # -> w, v, M v, the scale of each w, whether k cuts its cluster, and the shift that found it
 pairs_p = define("eigsh_pairs", _pairs, _pairs_shapes)
 pairs_p.def_impl(partial(_pairs, traced=False))
-ad.primitive_jvps[pairs_p] = _pairs_jvp
+freeze(pairs_p)
 batching.primitive_batchers[pairs_p] = partial(_add_axis, pairs_p)
 defoperator(pairs_p, lambda **params: None)
 

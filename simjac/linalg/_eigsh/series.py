@@ -12,13 +12,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from simjac.linalg._clusters import gaps, same_cluster, tolerances
 from simjac.linalg._decompose import Spectrum
 from simjac.linalg._eigsh.matrices import split
 from simjac.linalg._eigsh.primitives import Forms, cut_p, solve_p
 from simjac.linalg._guard import guard
 from simjac.linalg._matrices import adjoint, hermitian_part, matmul
-from simjac.linalg._perturbation import first_order, inverse_root
+from simjac.linalg._perturbation import clusters_and_gaps, first_order, inverse_root
 from simjac.linalg._series import Order
 from simjac.linalg._signs import anchors
 
@@ -40,9 +39,8 @@ def _higher_order(
     spectrum: Spectrum, solve: Product, e: Product, s: Product | None, mass: Product, order: int
 ) -> Terms:
     """A column meets only its own cluster, so one that k cuts does no harm to the others."""
-    w, v, scale = spectrum
-    cluster = same_cluster(w, scale, tolerances(len(w), w.dtype).cluster)
-    inverse_gap = jnp.where(cluster, 0, 1 / gaps(w)).astype(v.dtype)
+    w, v, _ = spectrum
+    cluster, inverse_gap = clusters_and_gaps(spectrum)
     shift, moved = jnp.zeros_like(inverse_gap), jnp.zeros_like(v)
     for _ in range(order):  # each pass gains one order
         y = v + moved

@@ -1,0 +1,32 @@
+"""Small operations on the operands of a function, for the engine and the domain modules alike."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+
+def replaced(items: Iterable[Any], places: Iterable[int], new: Iterable[Any]) -> list[Any]:
+    changes = dict(zip(places, new))
+    return [changes.get(i, item) for i, item in enumerate(items)]
+
+
+def known(x: Any) -> Any:
+    """The value of x, which `grad` and `jvp` keep, or None under `jit` and `vmap`."""
+    return x.to_concrete_value() if isinstance(x, jax.core.Tracer) else x
+
+
+def over_batch(fun: Callable[..., Any], ndim: int) -> Callable[..., Any]:
+    for _ in range(ndim):
+        fun = jax.vmap(fun)
+    return fun
+
+
+def batch_first(args: Sequence[jax.Array], dims: Sequence[int | None]) -> list[jax.Array]:
+    """Gives every operand the mapped axis, as its first."""
+    size = next(x.shape[d] for x, d in zip(args, dims) if d is not None)
+    return [
+        jnp.broadcast_to(x, (size, *jnp.shape(x))) if d is None else jnp.moveaxis(x, d, 0)
+        for x, d in zip(args, dims)
+    ]
