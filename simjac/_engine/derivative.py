@@ -18,11 +18,17 @@ from simjac._engine.eliminate.eliminator import Order
 from simjac._engine.executable import Executable
 from simjac._engine.lanes.values import is_complex
 from simjac._engine.planner import Kind, Request
-from simjac._engine.trace import arguments
+from simjac._engine.trace import arguments, shards
 from simjac._engine.trace.arguments import Arguments, Traced
 
 _BACKENDS = ("auto", "native", "xla")
 _MAX_SIGNATURES = 256  # kept for one function
+_NEEDS_VALUES = (
+    "The function needs the values of its arguments, as in a Python `if`, so it was left to JAX's "
+    "own slower derivative. Use jnp.where or jax.lax.cond to have it compiled."
+)
+
+_Planned = tuple[Traced, Executable | None]
 
 
 def _checked_order(order: Any) -> Order:
@@ -52,10 +58,6 @@ def _check_permutation(order: tuple[int, ...], count: int) -> None:
             f"entries ({found}). Take them from sj.explain(...).vertices, for the same function, "
             "arguments and derivative."
         )
-
-
-class _NotScalar(Exception):
-    """A Hessian was asked of something other than one scalar."""
 
 
 class Derivative:
@@ -89,10 +91,11 @@ class Derivative:
         self._f, self._with_value, self._has_aux = f, with_value, has_aux
         limit = limits.resolve(memory_limit)
         self._request = Request(kind, (), 0, (), sparse, _checked_order(order), backend, limit)
-        self._plans: OrderedDict[Hashable, tuple[Traced, Executable]] = OrderedDict()
+        self._plans: OrderedDict[Hashable, _Planned] = OrderedDict()
         self._lock = threading.RLock()
 
-    def _check(self, traced: Traced, leaves: Sequence[Any], outputs: Sequence[Any]) -> None:
+    def _is_direct(self, traced: Traced, leaves: Sequence[Any], outputs: Sequence[Any]) -> bool:
+        """Whether one plan can give the derivative. A Hessian of several outputs takes two."""
         kind = self._request.kind
         scalar = jax.tree_util.treedef_is_leaf(traced.output_tree) and [
             o.shape for o in outputs
@@ -111,16 +114,16 @@ class Derivative:
                 f"Found complex {'outputs' if gives else 'inputs'}, which this derivative does not "
                 "take. Split them into their real and imaginary parts."
             )
-        if kind == "hessian" and not scalar:
-            raise _NotScalar
+        return kind != "hessian" or scalar
 
-    def _plan(self, call: Arguments) -> tuple[Traced, Executable]:
+    def _plan(self, call: Arguments) -> _Planned:
         traced = arguments.trace(self._f, call, self._has_aux)
         jaxpr, count = traced.function.jaxpr, traced.output_tree.num_leaves
         operand = {leaf: len(traced.captured) + i for i, leaf in enumerate(traced.traced)}
         groups = tuple(tuple(operand[leaf] for leaf in own.floats) for own in call.differentiated)
         leaves = [jaxpr.invars[i].aval for own in groups for i in own]
-        self._check(traced, leaves, [var.aval for var in jaxpr.outvars[:count]])
+        if not self._is_direct(traced, leaves, [var.aval for var in jaxpr.outvars[:count]]):
+            return traced, None
         passed = tuple(range(0 if self._with_value else count, len(jaxpr.outvars)))
         request = self._request._replace(arguments=groups, outputs=count, passed=passed)
         executable = cache.executable(traced.function, request)
@@ -130,12 +133,12 @@ class Derivative:
 
     def _planned(
         self, args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> tuple[list[Any], Traced, Executable]:
+    ) -> tuple[list[Any], Traced, Executable | None]:
         """The leaves of the call, and its plan."""
         leaves, tree = jax.tree.flatten((tuple(args), kwargs))
         key = lambda traced: (tree, arguments.signature(leaves, traced), cache.context())
 
-        def known(traced: Iterable[int]) -> tuple[Traced, Executable] | None:
+        def known(traced: Iterable[int]) -> _Planned | None:
             try:
                 return self._plans.get(key(traced))
             except (TypeError, ValueError, OverflowError):  # a leaf may not hash, compare or trace
@@ -145,7 +148,7 @@ class Derivative:
         if all(map(arguments.is_array, leaves)):
             if found := known(range(len(leaves))):
                 return leaves, *found
-        call = Arguments(args, kwargs, self._argnums)
+        call = Arguments(args, leaves, tree, self._argnums)
         with self._lock:
             for choice in call.choices():
                 if found := known(choice):
@@ -159,21 +162,22 @@ class Derivative:
         return leaves, traced, executable
 
     def executable(self, *args: Any) -> Executable:
-        try:
-            return self._planned(args, {})[2]
-        except _NotScalar:
-            return self._twice.executable(*args)
+        return self._planned(args, {})[2] or self._twice.executable(*args)
 
     def __call__(self, *args: Any, **kwargs: Any) -> tuple[Any, Any, Any]:
         try:
             leaves, traced, executable = self._planned(args, kwargs)
-        except _NotScalar:
-            return self._twice(*args, **kwargs)
         except arguments.NEEDS_VALUES as error:
             if self._request.sparse:
                 error.add_note("sparse=True needs a function that jax.jit can trace.")
                 raise
-            return self._eagerly(args, kwargs)
+            return self._by_jax(args, kwargs, _NEEDS_VALUES)
+        except shards.AcrossDevices as error:
+            if self._request.sparse:
+                raise
+            return self._by_jax(args, kwargs, f"{error} It was left to JAX's own derivative.")
+        if executable is None:
+            return self._twice(*args, **kwargs)
         results = iter(executable.jitted(*traced.captured, *[leaves[i] for i in traced.traced]))
         value = _unflatten(traced.output_tree, results) if self._with_value else None
         extras = traced.aux_constants
@@ -216,9 +220,9 @@ class Derivative:
         options |= dict(has_aux=True, sparse=request.sparse, order=request.order)
         return Derivative(inner, "jacobian", argnums, **options)
 
-    def _eagerly(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, Any, Any]:
-        """Python control flow on the differentiated values has no graph to plan."""
-
+    def _by_jax(
+        self, args: Sequence[Any], kwargs: dict[str, Any], reason: str
+    ) -> tuple[Any, Any, Any]:
         def both(*given: Any) -> tuple[Any, Any]:
             output = self._f(*given, **kwargs)
             output, aux = output if self._has_aux else (output, None)
@@ -227,11 +231,7 @@ class Derivative:
         modes: dict[str, Any] = {"grad": jax.grad, "jacobian": jax.jacrev, "hessian": jax.hessian}
         mode = modes[self._request.kind](both, self._of_argnums(self._argnums), has_aux=True)
         derivative, (value, aux) = mode(*args)
-        warnings.warn(
-            "The function needs the values of its arguments, as in a Python `if`, so it was left "
-            "to JAX's own slower derivative. Use jnp.where or jax.lax.cond to have it compiled.",
-            stacklevel=4,
-        )
+        warnings.warn(reason, stacklevel=4)
         return value, aux, derivative
 
 

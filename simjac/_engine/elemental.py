@@ -13,6 +13,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from simjac._engine.registry import Rule, register
+from simjac._operands import batch_first, over_batch
 
 _CORE = r"\((?:\w+(?:,\w+)*)?\)"
 Dims = tuple[str, ...]
@@ -27,12 +28,6 @@ def _parse(signature: str) -> tuple[tuple[Dims, ...], Dims]:
         )
     *inputs, output = (tuple(re.findall(r"\w+", core)) for core in re.findall(_CORE, text))
     return tuple(inputs), output
-
-
-def _over_batch(fun: Callable[..., Any], ndim: int) -> Callable[..., Any]:
-    for _ in range(ndim):
-        fun = jax.vmap(fun)
-    return fun
 
 
 def _contract(
@@ -76,7 +71,7 @@ def _differential(
     tangents: Sequence[Any],
 ) -> jax.Array:
     core = partial(_contract, name, partials, out.shape[batch_ndim:])
-    total = _over_batch(core, batch_ndim)(list(primals), list(tangents))
+    total = over_batch(core, batch_ndim)(list(primals), list(tangents))
     return jnp.zeros(out.shape, out.dtype) if total is None else total.astype(out.dtype)
 
 
@@ -92,7 +87,7 @@ class _Definition:
         return self.name
 
     def __call__(self, *args: Any) -> jax.Array:
-        return jnp.asarray(_over_batch(self.fun, jnp.ndim(args[0]) - self.core_ndim)(*args))
+        return jnp.asarray(over_batch(self.fun, jnp.ndim(args[0]) - self.core_ndim)(*args))
 
 
 # A primitive, not a custom_jvp: jax 0.10.2 loses a custom_jvp at second order inside scan.
@@ -117,12 +112,7 @@ def _jvp(primals: Any, tangents: Any, *, definition: _Definition) -> tuple[Any, 
 
 
 def _batch(args: Any, dims: Any, *, definition: _Definition) -> tuple[Any, int]:
-    size = next(a.shape[d] for a, d in zip(args, dims) if d is not None)
-    args = [
-        jnp.broadcast_to(a, (size, *jnp.shape(a))) if d is None else jnp.moveaxis(a, d, 0)
-        for a, d in zip(args, dims)
-    ]
-    return elemental_p.bind(*args, definition=definition), 0
+    return elemental_p.bind(*batch_first(args, dims), definition=definition), 0
 
 
 elemental_p.def_impl(_evaluate)
@@ -137,6 +127,7 @@ register(
         origin="the rule of sj.elemental",
         expand=lambda *avals, definition: definition,
         exact=lambda definition: definition.exact,
+        core_ndim=lambda definition: definition.core_ndim,
     ),
 )
 

@@ -19,7 +19,7 @@ from simjac._engine.emit import lapack, native, runtime, schedule, xla
 from simjac._engine.graph.kernel import Kernel
 from simjac._engine.graph.program import Call
 from simjac._engine.planner import Pattern, Request, plan
-from simjac._engine.trace import differentials, jaxprs
+from simjac._engine.trace import differentials, jaxprs, shards
 from simjac._engine.twin import twin
 
 # Below these a loop over the batch spends more on its calls than in them.
@@ -114,16 +114,26 @@ class Executable:
     def differentiable(self) -> Callable[..., list[Any]]:
         """The same function as plain JAX code, with the user's rules in it."""
         with self._lock:
-            return jax.jit(twin(self.function, self.planned, self.steps))
+            return shards.on_each_device(jax.jit(twin(self.function, self.planned, self.steps)))
+
+    def bind(self, *args: Any) -> list[Any]:
+        return derivative_p.bind(*args, executable=self, shown=self._shown)
+
+    @functools.cached_property
+    def _shown(self) -> Any:
+        """JAX takes a program's devices from the meshes that it finds in jaxpr parameters."""
+        jaxpr = self.function.jaxpr
+        return jaxpr if jaxprs.contains(jaxpr, {"shard_map", "sharding_constraint"}) else None
 
     @functools.cached_property
     def jitted(self) -> Callable[..., list[Any]]:
-        if self.function.jaxpr.effects:
-            # JAX must see a print or a callback to keep it and to order it.
+        jaxpr = self.function.jaxpr
+        if jaxpr.effects or any(any(shards.collectives(eqn)) for eqn in jaxpr.eqns):
+            # JAX must see an effect to keep it and to order it, and a collective to map it.
             return jax.jit(self.on_cpu if self.backend == "native" else self.on_any_device)
 
         def derivative(*args: Any) -> list[Any]:
-            return derivative_p.bind(*args, executable=self)
+            return self.bind(*args)
 
         return jax.jit(derivative)
 
@@ -132,37 +142,29 @@ derivative_p = Primitive("simjac_derivative")
 derivative_p.multiple_results = True
 
 
-def _abstract(*avals: Any, executable: Executable) -> list[Any]:
-    return [jaxprs.varying_like(result.aval, avals) for result in executable.planned.results]
+def _abstract(*avals: Any, executable: Executable, **_: Any) -> list[Any]:
+    return [shards.varying_like(result.aval, avals) for result in executable.planned.results]
 
 
-def _jvp(primals: Any, tangents: Any, *, executable: Executable) -> tuple[Any, Any]:
-    results = derivative_p.bind(*primals, executable=executable)
-    moving = [i for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
-    kept = [i for i, result in enumerate(results) if jaxprs.is_inexact(result)]
-    fun = differentials.restricted(executable.differentiable, primals, moving, kept)
-    changes = jax.jvp(fun, [primals[i] for i in moving], [tangents[i] for i in moving])[1]
-    found = dict(zip(kept, changes))
-    zero = lambda result: ad.Zero(jax.typeof(result).to_tangent_aval())
-    return results, [found[i] if i in found else zero(r) for i, r in enumerate(results)]
+def _jvp(primals: Any, tangents: Any, *, executable: Executable, **_: Any) -> tuple[Any, Any]:
+    results = executable.bind(*primals)
+    return results, differentials.jvp(executable.differentiable, primals, tangents)[1]
 
 
-def _batch(args: Any, dims: Any, *, executable: Executable) -> tuple[Any, Any]:
+def _batch(args: Any, dims: Any, *, executable: Executable, **_: Any) -> tuple[Any, Any]:
     mapped = [i for i, dim in enumerate(dims) if dim is not None]
     stacks = [jnp.moveaxis(args[i], dims[i], 0) for i in mapped]
     tiny = executable.flops < _MIN_LOOPED_FLOPS and len(stacks[0]) > _MAX_LOOPED_TINY_BATCH
-    every = range(len(executable.planned.results))
     if executable.backend == "xla" or tiny or executable.mostly_calls:
-        fun = differentials.restricted(executable.differentiable, args, mapped, every)
+        fun = differentials.restricted(executable.differentiable, args, mapped)
         results = jax.vmap(fun)(*stacks)
     else:
-        bound = functools.partial(derivative_p.bind, executable=executable)
-        fun = differentials.restricted(bound, args, mapped, every)
+        fun = differentials.restricted(executable.bind, args, mapped)
         results = lax.map(lambda row: fun(*row), stacks)
     return results, [0] * len(results)
 
 
-def _evaluate(*args: Any, executable: Executable) -> list[Any]:
+def _evaluate(*args: Any, executable: Executable, **_: Any) -> list[Any]:
     with jax.disable_jit(False):
         return executable.jitted(*args)
 
@@ -172,9 +174,9 @@ def _lowering(method: Callable[..., list[Any]]) -> Any:
         lambda *args, executable: method(executable, *args), multiple_results=True
     )
 
-    def rule(context: Any, *args: Any, executable: Executable) -> Any:
+    def rule(context: Any, *args: Any, executable: Executable, **_: Any) -> Any:
         # The plan was traced for one device, with no mark of what `shard_map` varies.
-        ins, outs = (list(map(jaxprs.unvarying, a)) for a in (context.avals_in, context.avals_out))
+        ins, outs = (list(map(shards.marked, a)) for a in (context.avals_in, context.avals_out))
         return lower(context.replace(avals_in=ins, avals_out=outs), *args, executable=executable)
 
     return rule
@@ -191,7 +193,7 @@ registry.register(
     registry.Rule(
         name="",
         origin="the rule for simjac's own derivatives",
-        expand=lambda *avals, executable: executable.differentiable,
+        expand=lambda *avals, executable, **_: executable.differentiable,
         transparent=True,
     ),
 )

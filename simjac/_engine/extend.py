@@ -1,15 +1,8 @@
 """The engine's door for domain modules: all that they may import of it."""
 
-from simjac._engine.api import grad, hessian, jacobian, value_and_grad
-from simjac._engine.elemental import defelemental, elemental
+from simjac._engine.api import grad, hessian, value_and_grad
+from simjac._engine.elemental import elemental
 from simjac._engine.registry import defoperator
+from simjac._engine.trace.fingerprint import fingerprint
 
-__all__ = [
-    "defelemental",
-    "defoperator",
-    "elemental",
-    "grad",
-    "hessian",
-    "jacobian",
-    "value_and_grad",
-]
+__all__ = ["defoperator", "elemental", "fingerprint", "grad", "hessian", "value_and_grad"]

@@ -23,7 +23,7 @@ from simjac._engine.join.storage import Storage
 from simjac._engine.lanes import values
 from simjac._engine.lanes.interpreter import VALUES_ONLY, Interpreter
 from simjac._engine.lanes.scalariser import Budget, Scalariser
-from simjac._engine.trace import jaxprs
+from simjac._engine.trace import jaxprs, shards
 
 Kind = Literal["value", "grad", "jacobian", "hessian"]
 
@@ -103,6 +103,7 @@ class Planner:
         args = [values.of_buffers(self._s, *pair) for pair in zip(self.inputs, self._operands)]
         interpreter = Interpreter(self._s, 2 if request.kind == "hessian" else 1)
         outputs = interpreter.run(function, args, VALUES_ONLY if request.kind == "value" else 1)
+        self._refuse_a_matrix_across_devices()
         algebra = Algebra(self.program.nodes, self.program.nodes.widest_active_dtype)
         self.eliminator = Eliminator(algebra, request.order, breadth)
         self._storage = Storage(self.program, algebra)
@@ -139,6 +140,14 @@ class Planner:
                 limits.check(what, rows * columns, size, request.memory_limit, "Use sparse=True")
             remedy = "Differentiate it in pieces"
             limits.check("The flattened input or output", max(rows, columns), 0, 1, remedy)
+
+    def _refuse_a_matrix_across_devices(self) -> None:
+        if self.program.collective and self.request.kind in ("jacobian", "hessian"):
+            raise shards.AcrossDevices(
+                f"No matrix can be planned through {self.program.collective}, which reads other "
+                "members of a mapped axis. Compute it outside the function, or differentiate "
+                "outside the shard_map, pmap or vmap."
+            )
 
     def _passed(self, value: values.Value, aval: Any) -> Result:
         if values.is_constant(value):

@@ -28,7 +28,9 @@ class Rule:
             primitive, and lets the engine fuse its value into kernels.
         batch_ndim: `(*avals) -> int`, the number of leading axes of every operand and result
             along which the primitive acts independently. Given one, the primitive is an operator
-            edge of the coarse graph unless it can be expanded.
+            edge of the coarse graph, whose code `expand` lets the engine compile to kernels.
+        core_ndim: `() -> int`, for a primitive that is no operator edge: it acts independently
+            along all but this many last axes of its first operand.
         needs_cotangents: eliminate the primitive after everything downstream of it, so that its
             transpose sees the true cotangents.
         exact: `() -> bool`, whether the rule is the true derivative of the value, so that a
@@ -44,6 +46,7 @@ class Rule:
     needs_cotangents: bool = False
     exact: Callable[..., bool] = lambda **params: False
     transparent: bool = False
+    core_ndim: Callable[..., int] | None = None
 
     def shown(self, params: dict[str, Any]) -> str | None:
         return self.name(**params) if callable(self.name) else self.name

@@ -12,7 +12,7 @@ from simjac._engine.emit.schedule import Step, schedule
 from simjac._engine.graph.kernel import Kernel
 from simjac._engine.lanes import values
 from simjac._engine.planner import Pattern, Planner, fine_plan
-from simjac._engine.trace import differentials, jaxprs
+from simjac._engine.trace import differentials, jaxprs, sealed
 
 Twin = Callable[..., list[Any]]
 
@@ -23,7 +23,7 @@ _MAX_NODES = 1500  # of kernels whose derivative XLA compiles in seconds
 def _by_jax(function: jaxprs.Closed, planned: Planner, *args: Any) -> list[Any]:
     request = planned.request
     leaves = [i for argument in request.arguments for i in argument]
-    whole = differentials.restricted(function, args, leaves, range(len(function.jaxpr.outvars)))
+    whole = differentials.restricted(function.mapped(sealed.in_scans), args, leaves)
     argnums, moving = tuple(range(len(leaves))), [args[i] for i in leaves]
 
     # The values go through the derivative too, since a custom_vjp by itself has no forward mode.

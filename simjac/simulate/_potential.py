@@ -1,18 +1,17 @@
 """A user's energy, split into a program that is planned once and the values that it runs on."""
 
-import hashlib
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental.sparse import BCOO
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
-from simjac._engine.extend import hessian, value_and_grad
+from simjac._engine.extend import fingerprint, hessian, value_and_grad
+from simjac._operands import replaced
 from simjac.simulate._chart import Configuration, move, positions, zero_step
 
 # A closed-over float array up to this size is likely a parameter, and changing it must not cost a
@@ -53,38 +52,6 @@ class Potential:
         return BCOO((matrix.data, indices), shape=matrix.shape)
 
 
-def _digest(value: Any) -> Hashable:
-    array = np.asarray(value)
-    return array.shape, array.dtype.str, hashlib.blake2b(array.tobytes()).digest()
-
-
-def _structure(item: Any, owner: Hashable) -> Hashable:
-    """A key that is equal only for programs that compute the same.
-
-    Custom derivative rules are new objects in each trace, so `owner` stands for them.
-    """
-    if isinstance(item, tuple | list):
-        return tuple(_structure(part, owner) for part in item)
-    if not isinstance(item, Jaxpr | ClosedJaxpr):
-        return _digest(item) if isinstance(item, np.ndarray) else item
-    jaxpr: Any = getattr(item, "jaxpr", item)
-    number = {v: i for i, v in enumerate([*jaxpr.constvars, *jaxpr.invars])}
-
-    def operands(atoms: Any) -> Hashable:
-        return tuple(
-            (a.aval, _digest(a.val)) if isinstance(a, Literal) else number[a] for a in atoms
-        )
-
-    parts: list[Hashable] = [tuple(v.aval for v in number)]
-    for eqn in jaxpr.eqns:
-        params = eqn.params
-        if eqn.primitive.name in ("custom_jvp_call", "custom_vjp_call"):
-            params = {"call_jaxpr": params["call_jaxpr"], "rule": owner}
-        parts.append((eqn.primitive, operands(eqn.invars), _structure(list(params.items()), owner)))
-        number.update({v: len(number) + i for i, v in enumerate(eqn.outvars)})
-    return *parts, operands(jaxpr.outvars), tuple(map(_digest, getattr(item, "consts", ())))
-
-
 @dataclass(frozen=True)
 class _Request:
     key: Hashable
@@ -109,16 +76,10 @@ def _is_opaque(value: Any) -> bool:
     )
 
 
-def _split(items: Any, chosen: Callable[[Any], bool]) -> tuple[list[Any], list[Any], Any]:
-    """The chosen items, the others, and a function that puts new ones in the chosen places."""
+def _split(items: Any, chosen: Callable[[Any], bool]) -> tuple[list[Any], Any]:
+    """The chosen items, and a function that puts new ones in their places."""
     places = [i for i, item in enumerate(items) if chosen(item)]
-    others = [None if i in places else item for i, item in enumerate(items)]
-
-    def merge(new: Any) -> list[Any]:
-        replaced = dict(zip(places, new))
-        return [replaced.get(i, item) for i, item in enumerate(others)]
-
-    return [items[i] for i in places], others, merge
+    return [items[i] for i in places], partial(replaced, items, places)
 
 
 def trace(
@@ -131,12 +92,12 @@ def trace(
     """Reads `energy(restore(x), *params)`; x gives only shapes.
 
     Programs are cached by their structure, so a new lambda round the same code, as in a loop
-    over parameters, is not planned or compiled again.
+    over parameters, is not planned or compiled again, unless it calls a custom rule.
     """
     if not callable(energy):
         raise TypeError(f"{caller} needs the energy as a function, but found {energy!r}.")
     leaves, tree = jax.tree.flatten(params)
-    given, settings, with_given = _split(leaves, lambda v: _is_opaque(v) or _is_float(v))
+    given, with_given = _split(leaves, lambda v: _is_opaque(v) or _is_float(v))
     dtype = positions(x).dtype
 
     def scalar(x: Configuration, given: list[Any]) -> jax.Array:
@@ -151,7 +112,7 @@ def trace(
         return jnp.asarray(value, dtype)
 
     closed = jax.make_jaxpr(scalar)(x, given)
-    hoisted, _, with_hoisted = _split(
+    hoisted, with_hoisted = _split(
         closed.consts, lambda c: _is_opaque(c) or (_is_float(c) and np.size(c) <= _PARAMETER_SIZE)
     )
 
@@ -159,9 +120,12 @@ def trace(
         return jax.core.eval_jaxpr(closed.jaxpr, with_hoisted(hoisted), *jax.tree.leaves(x), *given)
 
     traced = jax.make_jaxpr(pure)(x, given, hoisted)
-    owner = energy, tuple(_digest(s) if hasattr(s, "dtype") else s for s in settings)
     try:
-        request = _Request((jax.tree.structure(x), _structure(traced, owner)), traced)
+        key = fingerprint(traced, depth=1)
+        # The energy stands for any rules that its custom rules call, which are slow to read.
+        if key != fingerprint(traced, depth=0):
+            key = key, energy
+        request = _Request((jax.tree.structure(x), key), traced)
         hash(request)
     except TypeError:  # something in the program has no hash, so it cannot be recognised again
         return Potential(_Program(traced), [*given, *hoisted])

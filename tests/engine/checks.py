@@ -1,6 +1,9 @@
 """Comparisons that the engine's tests share."""
 
+import jax
 import numpy as np
+
+import simjac as sj
 
 
 def summed(matrix):
@@ -21,3 +24,12 @@ def assert_close(found, expected, tolerance=1e-10, floor=0):
     assert np.isfinite(expected).all() and np.shape(found) == np.shape(expected)
     scale = np.abs(expected).max(initial=floor)
     np.testing.assert_allclose(found, expected, rtol=tolerance, atol=tolerance * scale)
+
+
+def check_hessian(energy, x, *args, **options):
+    """By a product with a random vector. Returns the matrix, dense."""
+    found = summed(sj.hessian(energy, sparse=True, **options)(x, *args))
+    v = np.random.default_rng(0).normal(size=x.shape)
+    product = lambda x, *args: jax.jvp(lambda x: jax.grad(energy)(x, *args), (x,), (v,))[1]
+    assert_close(found @ v.ravel(), jax.jit(product)(x, *args).ravel(), floor=1)
+    return found

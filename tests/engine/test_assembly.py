@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from engine.checks import assert_close, summed
+from engine.checks import assert_close, check_hessian, summed
 from fuzzing import fuzz
 
 import simjac as sj
@@ -101,10 +101,8 @@ def test_an_element_adds_one_triangle(make, in_place, entries):
     first, last = kernels(f, x)
     assert [len(loop.stores) for loop in first.loops] == [entries]
     assert bool(last.bases) == in_place
-    found = summed(sj.hessian(f, sparse=True)(x))
+    found = check_hessian(f, x)
     np.testing.assert_array_equal(found, found.T)
-    v = np.random.default_rng(0).normal(size=x.shape)
-    assert_close(found @ v.ravel(), jax.jvp(jax.grad(f), (x,), (v,))[1].ravel())
 
 
 PAIRS = np.transpose(np.triu_indices(NODES, 1))[::3]
@@ -169,9 +167,7 @@ def test_a_result_completed_in_place_composes():
 
 def test_two_stages_at_full_size():
     f, x, *_ = fields.embedded_atom()
-    v = np.random.default_rng(0).normal(size=x.shape)
-    found = sj.hessian(f, sparse=True)(x) @ v.ravel()
-    assert_close(found, jax.jvp(jax.grad(f), (x,), (v,))[1].ravel())
+    check_hessian(f, x)
 
 
 if __name__ == "__main__":

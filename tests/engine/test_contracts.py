@@ -83,9 +83,10 @@ def test_imports_run_one_way():
             assert parts[:2] != ["jax", "_src"], path
             if parts[0] != "simjac" or place == ("__init__.py",):
                 continue
+            assert place != ("_operands.py",), name
             if place[0] != "_engine":
                 assert parts[1] != "_engine" or parts[2] == "extend", (path, name)
                 continue
-            assert parts[1] == "_engine", (path, name)
+            assert parts[1] in ("_engine", "_operands"), (path, name)
             if place[1] in stages and parts[2] in stages:
                 assert stages.index(parts[2]) <= stages.index(place[1]), (path, name)

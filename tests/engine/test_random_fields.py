@@ -7,10 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from engine.checks import assert_close, summed
+from engine.checks import check_hessian
 from fuzzing import fuzz
-
-import simjac as sj
 
 NODES = 70
 ENDS = np.random.default_rng(0).integers(NODES, size=(2, 4 * NODES))
@@ -49,13 +47,6 @@ def random_energy(seed):
         return jnp.sum(pick([a * b, a * b, a * x, a * a / 2, a + b * b, jnp.cos(a) * b]))
 
     return energy
-
-
-def check_hessian(energy, x, *args, **options):
-    found = sj.hessian(energy, sparse=True, **options)(x, *args)
-    v = np.random.default_rng(0).normal(size=x.shape)
-    product = lambda x, *args: jax.jvp(lambda x: jax.grad(energy)(x, *args), (x,), (v,))[1]
-    assert_close(summed(found) @ v.ravel(), jax.jit(product)(x, *args).ravel(), floor=1)
 
 
 def check(seed):

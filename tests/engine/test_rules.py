@@ -201,3 +201,51 @@ def test_a_sort_whose_entries_share_a_factor(y, backend):
     x = jnp.array([0.7, 0.3, 0.5])
     found = sj.hessian(lambda x: jnp.sum(jnp.sin(jnp.sort(y(x)))), backend=backend)(x)
     assert_close(found, jax.hessian(lambda x: jnp.sum(jnp.sin(y(x))))(x))
+
+
+NESTINGS = {
+    "several outputs": lambda m, f: m.hessian(lambda x: f(x)[None]),
+    "forward over grad": lambda m, f: jax.jacfwd(m.grad(f)),
+    "reverse over hessian": lambda m, f: jax.jacrev(m.hessian(f)),
+    "its own": lambda m, f: m.jacobian(m.grad(f)),
+}
+
+
+def stepped(sin, length, is_masked=False):
+    def f(x):
+        end = lax.scan(lambda y, _: (y + 0.1 * sin(y), None), x, length=length)[0]
+        return jnp.sum(jnp.where(x > 0.5, end**3, x) if is_masked else end**3)
+
+    return f
+
+
+@pytest.mark.parametrize("nesting", NESTINGS.values(), ids=NESTINGS)
+@pytest.mark.parametrize(("length", "is_masked"), [(3, False), (20, False), (20, True)])
+def test_nested_derivatives_keep_a_true_rule_in_a_scan(nesting, length, is_masked):
+    found, expected = (
+        nesting(m, stepped(sin, length, is_masked))(X[0])
+        for m, sin in ((sj, implicit_sin), (jax, jnp.sin))
+    )
+    assert_close(found, expected)
+
+
+def test_a_rule_that_prints_is_kept_in_a_scan(capfd):
+    @jax.custom_jvp
+    def sin(y):
+        jax.debug.print("step")
+        return lax.stop_gradient(jnp.sin(y))
+
+    sin.defjvps(lambda t, _, y: jnp.cos(y) * t)
+    assert_close(sj.hessian(stepped(sin, 20))(X[0]), jax.hessian(stepped(jnp.sin, 20))(X[0]))
+    jax.effects_barrier()
+    assert "step" in capfd.readouterr().out
+
+
+def test_a_rule_in_a_scan_may_get_its_value_and_tangent_from_one_call():
+    both = jax.custom_jvp(lambda y, t: (jnp.sin(y), jnp.cos(y) * t))
+    both.defjvp(lambda primals, tangents: jax.jvp(both.fun, primals, tangents))
+    sin = jax.custom_jvp(jnp.sin)
+    sin.defjvp(lambda primals, tangents: both(*primals, *tangents))
+    for name in ("grad", "hessian"):
+        expected = getattr(jax, name)(stepped(jnp.sin, 20))(X[0])
+        assert_close(getattr(sj, name)(stepped(sin, 20))(X[0]), expected)

@@ -84,10 +84,7 @@ def test_integer_powers(dtype):
 def test_only_negative_zero_is_masked(dtype):
     def selected(build, x):
         masked = build.apply("is_masked", x)
-        return [
-            masked,
-            build.apply("select", masked, build.const(5, x.dtype), build.apply("stop", x)),
-        ]
+        return [masked, build.apply("select", masked, build.const(5, x.dtype), x)]
 
     x = awkward(np.dtype(dtype))
     masked, chosen = elementwise(selected, x)

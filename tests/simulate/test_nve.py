@@ -172,3 +172,14 @@ def test_bad_input():
         simulate(BENT, 0.005, spin=np.ones((2, 4)))
     with pytest.raises(TypeError, match="make it static"):
         jax.jit(lambda n: oscillators(1.0, TETRAHEDRON, n))(3)
+
+
+def test_a_value_that_only_a_custom_rule_reads_is_not_stale():
+    slopes = []
+    ramp = jax.custom_jvp(lambda x: 0 * x)
+    ramp.defjvps(lambda t, _, x: slopes[-1] * t)
+    energy, x = lambda x: jnp.sum(ramp(x)), np.eye(3)
+    for slope in (1.0, 2.0):
+        slopes.append(slope)
+        run = nve(energy, x, None, MASSES, 0 * x, None, 1e-3, 2)
+        assert_allclose(run.momentum, np.full((3, 3), -2e-3 * slope), rtol=1e-12)

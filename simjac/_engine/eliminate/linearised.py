@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from simjac._engine.eliminate import partials
 from simjac._engine.eliminate.labels import Algebra, Label
-from simjac._engine.graph.nodes import Node, reachable
+from simjac._engine.graph.nodes import Node
 
 Edges = list[dict[int, Label]]
 _MAX_AFFINE_TERMS = 16
@@ -73,8 +73,7 @@ def linearise(
     algebra: Algebra, outputs: Sequence[Sequence[tuple[Node, Label]]], differentiation: int
 ) -> LinearisedGraph:
     """Each output is a weighted sum of nodes."""
-    operands = lambda node: [node.args[i] for i in partials.followed(node, differentiation)]
-    found = reachable((node for output in outputs for node, _ in output), operands)
+    found = partials.under((node for output in outputs for node, _ in output), differentiation)
     loads = [node for node in found if node.op == "load"]
     nodes = loads + [node for node in found if node.op != "load"]
     ids = {node: i for i, node in enumerate(nodes)}

@@ -1,12 +1,12 @@
 """The elemental partials of the scalar operations. Ties and kinks follow JAX."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from simjac._engine.eliminate.labels import Algebra, Label
 from simjac._engine.graph.builder import Builder
-from simjac._engine.graph.nodes import Node
+from simjac._engine.graph.nodes import Node, reachable
 
 
 class _Term:
@@ -90,6 +90,11 @@ def followed(node: Node, differentiation: int) -> list[int]:
         # A differential is linear in other differentials; its other operands are coefficients.
         slots = [i for i, arg in enumerate(node.args) if arg.linear == node.linear]
     return [i for i in slots if node.args[i].active]
+
+
+def under(roots: Iterable[Node], differentiation: int) -> list[Node]:
+    """The roots, and every node with a path of edges to one."""
+    return reachable(roots, lambda node: [node.args[i] for i in followed(node, differentiation)])
 
 
 def partial(algebra: Algebra, node: Node, slot: int) -> Label | None:

@@ -58,6 +58,4 @@ def run_safely(fun: Callable[..., list[Any]], args: Sequence[Any]) -> list[Any]:
     traced = jaxprs.closed(jax.make_jaxpr(fun)(*args))
     equations = traced.jaxpr.eqns
     shared = sum(bool(_piece_size(e)) for eqn in equations for e in jaxprs.nested_equations(eqn))
-    if shared >= _usable_cores() > 1:
-        equations = list(map(_in_pieces, equations))
-    return jaxprs.Closed(traced.jaxpr.replace(eqns=equations), traced.consts)(*args)
+    return (traced.mapped(_in_pieces) if shared >= _usable_cores() > 1 else traced)(*args)

@@ -17,8 +17,7 @@ Compiled = Callable[[Sequence[Any]], Sequence[Any]]
 
 
 def _with_pullback(about: Linearisation, args: Sequence[Any]) -> tuple[Sequence[Any], Any]:
-    every = range(len(about.call.outputs))
-    whole = differentials.restricted(about.call.fun, args, about.moving, every)
+    whole = differentials.restricted(about.call.fun, args, about.moving)
 
     def split(*moving: Any) -> tuple[list[Any], Sequence[Any]]:
         results = whole(*moving)

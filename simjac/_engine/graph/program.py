@@ -114,6 +114,7 @@ class Program:
     exact: bool = True
     # Whether a rule that plain JAX does not know was used.
     has_private_rules: bool = False
+    collective: str = ""  # where differentiated values cross an outer mapped axis, if they do
     # What a further differentiation sees of a call with rules; see `join.calls.restate`.
     restated: dict[Call, Call] = field(default_factory=dict)
     # Insertion-ordered sets, for `explain`.

@@ -44,9 +44,7 @@ def _by_rows(
     storage: Storage, pattern: Pattern, placements: list[Placement], value: Callable[[Label], Node]
 ) -> list[Term]:
     """Terms that put blocks among entries that are sorted by row."""
-    if not placements:
-        return []
-    terms, (starts, steps) = [], pattern.by_rows()
+    terms, (starts, steps) = [], pattern.by_rows
     for placement in placements:
         start, step = starts[placement.blocks], steps[placement.blocks]
         for row in range(pattern.height):

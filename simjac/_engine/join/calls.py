@@ -69,7 +69,7 @@ def restate(program: Program, stage: Call, about: Linearisation) -> None:
     call, is_reversible = about.call, functools.cache(lambda: directions(about)[1])
 
     def fun(*args: Any) -> Sequence[Any]:
-        whole = differentials.restricted(call.fun, args, about.moving, range(len(call.outputs)))
+        whole = differentials.restricted(call.fun, args, about.moving)
         moving = [args[i] for i in about.moving]
         return (jax.vjp(whole, *moving) if is_reversible() else jax.jvp(whole, moving, moving))[0]
 

@@ -84,7 +84,7 @@ def total(
                     part, np.searchsorted(every, own), len(every), axis, -0.0 if masked else 0.0
                 )
             result = part if result is None else result + part
-        return jnp.zeros((len(rows), len(columns))) if result is None else result
+        return result
 
     return _block(storage, rows, columns, add, [block.buffer for block in blocks], masked)
 

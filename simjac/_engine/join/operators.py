@@ -66,7 +66,7 @@ class Operator:
                     zeros = [jnp.zeros(source.size, source.dtype) for source in self.sources]
                     return pullback([z if v is None else v for v, z in zip(vectors, zeros)])
                 moving = [i for i, vector in enumerate(vectors) if vector is not None]
-                part = differentials.restricted(fun, primals, moving, range(len(self.targets)))
+                part = differentials.restricted(fun, primals, moving)
                 return jax.jvp(part, [primals[i] for i in moving], [vectors[i] for i in moving])[1]
 
             if slots == 1:

@@ -3,6 +3,8 @@
 import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -30,7 +32,8 @@ class Placement(NamedTuple):
         return spread
 
 
-class Pattern(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Pattern:
     """Full blocks of one size, sorted by row and then column; `rows` and `columns` count blocks."""
 
     height: int
@@ -46,6 +49,7 @@ class Pattern(NamedTuple):
     def cells(self) -> list[Cell]:
         return list(itertools.product(range(self.height), range(self.width)))
 
+    @cached_property
     def by_rows(self) -> tuple[np.ndarray, np.ndarray]:
         """With entries sorted by row: where each block starts, and the step to its next row."""
         first = np.flatnonzero(np.diff(self.rows, prepend=-1))
@@ -55,7 +59,7 @@ class Pattern(NamedTuple):
         return starts.astype(INDEX), (lengths * self.width).astype(INDEX)
 
     def sorted_indices(self) -> np.ndarray:
-        starts, steps = self.by_rows()
+        starts, steps = self.by_rows
         runs = np.empty((self.size // self.width, self.width, 2), INDEX)
         columns = (self.columns * self.width)[:, None] + np.arange(self.width, dtype=INDEX)
         for row in range(self.height):

@@ -30,8 +30,8 @@ class Stored(NamedTuple):
     by_columns: bool = False
 
     def transposed(self) -> "Stored":
-        height, width, rows, columns = self.pattern
-        flipped = Pattern(width, height, columns, rows)
+        own = self.pattern
+        flipped = Pattern(own.width, own.height, own.columns, own.rows)
         return Stored(flipped, self.buffer, self.masked, not self.by_columns)
 
     @property

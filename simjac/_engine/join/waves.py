@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from simjac._engine.eliminate import partials
-from simjac._engine.graph.nodes import Buffer, reachable
+from simjac._engine.graph.nodes import Buffer
 from simjac._engine.graph.program import Call, Program, Stage, Sum, Term
 
 
@@ -15,8 +15,7 @@ def differentiated_terms(stage: Sum) -> list[Term]:
 def _sources(stage: Stage, differentiation: int) -> Iterable[Buffer]:
     if isinstance(stage, Call):
         return [stage.inputs[i] for i in stage.differentiated_inputs()]
-    operands = lambda node: [node.args[i] for i in partials.followed(node, differentiation)]
-    found = reachable((term.value for term in differentiated_terms(stage)), operands)
+    found = partials.under((term.value for term in differentiated_terms(stage)), differentiation)
     return [node.data[0] for node in found if node.op == "load"]
 
 

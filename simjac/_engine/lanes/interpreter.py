@@ -1,6 +1,6 @@
 """Walks a jaxpr, and chooses for each equation how it enters the graph.
 
-In order: fold constants; inline a call; a registered rule; a custom_jvp or custom_vjp; a rewrite;
+In order: inline a call; fold constants; a registered rule; a custom_jvp or custom_vjp; a rewrite;
 a handler; JAX's own JVP, scalarised; and last an opaque call, which is an operator edge.
 """
 
@@ -18,7 +18,15 @@ from simjac._engine.lanes import folding, opaque, primitives, values
 from simjac._engine.lanes.grid import Grid
 from simjac._engine.lanes.scalariser import Scalariser
 from simjac._engine.lanes.values import Complex, Value
-from simjac._engine.trace import batch_axes, differentials, jaxprs, rewrites, sealed, small_solves
+from simjac._engine.trace import (
+    batch_axes,
+    differentials,
+    jaxprs,
+    rewrites,
+    sealed,
+    shards,
+    small_solves,
+)
 
 # Their own derivatives are efficient whole, and would be no sparser written out.
 _OPERATORS = batch_axes.MATRIX | batch_axes.CUMULATIVE | frozenset(
@@ -75,7 +83,7 @@ class Interpreter:
         name = eqn.primitive.name
         size = max((var.aval.size for var in eqn.outvars), default=0)
         if not size and not eqn.effects:
-            return [] if not eqn.outvars else [np.zeros(0)] * len(eqn.outvars)
+            return [np.zeros(0)] * len(eqn.outvars)
         if size * _PLANNING_BYTES > self.program.memory_limit or size > limits.MAX_INDEX:
             remedy = "Use a neighbour list, or differentiate the function in pieces"
             what = f"The result of {opaque.describe(eqn)}"
@@ -90,6 +98,8 @@ class Interpreter:
         moving = [i for i, own in enumerate(found) if any(node.active for node in own)]
         if not any(jaxprs.is_inexact(var.aval) for var in eqn.outvars):
             moving = []
+        if moving and shards.exchanges_floats(eqn):
+            self.program.collective = opaque.describe(eqn)
         wanted = bool(moving) and not linear and level <= self.order
         if rule is not None or name in jaxprs.CUSTOM_CALLS:
             results = self._ruled(eqn, args, level, rule, moving if wanted else [], linear)
@@ -108,9 +118,8 @@ class Interpreter:
         if wanted and name in _OPERATORS:
             eqn, plain = differentials.with_registered_rules(eqn, self.program.rules), eqn
             self.program.has_private_rules |= eqn is not plain
-            if self.order > level and name in ("scan", "cond"):
-                return opaque.call(self.s, eqn, args, fun=jaxprs.as_function(sealed.seal(eqn)))
-        elif wanted:
+            return opaque.call(self.s, eqn, args, fun=jaxprs.as_function(sealed.in_scans(eqn)))
+        if wanted:
             try:
                 linearized = differentials.linearized(eqn, moving, None)
             except differentials.NO_RULE:

@@ -238,7 +238,7 @@ def _identity(s: Scalariser, eqn: Any, args: Sequence[Any]) -> Results:
 # Those that act on the real and imaginary parts of a complex array separately.
 REAL_LINEAR: dict[str, Handler] = {
     **dict.fromkeys(movement.MOVES, _move),
-    **dict.fromkeys(("copy", "copy_p", "device_put", "name", "optimization_barrier"), _identity),
+    **dict.fromkeys(("copy", "device_put", "name", "optimization_barrier"), _identity),
     **dict.fromkeys(("scatter", "scatter-add", "scatter-sub"), _scatter),
     **{op: _operation(op) for op in ("neg", "add", "sub")},
     "add_any": _operation("add"),

@@ -46,9 +46,11 @@ class Argument(NamedTuple):
 
 
 class Arguments:
-    """The leaves of a call."""
+    """A call, whose `(args, kwargs)` flatten to `leaves` and `tree`."""
 
-    def __init__(self, args: Sequence[Any], kwargs: dict[str, Any], argnums: Sequence[int]) -> None:
+    def __init__(
+        self, args: Sequence[Any], leaves: list[Any], tree: Any, argnums: Sequence[int]
+    ) -> None:
         if any(not -len(args) <= i < len(args) for i in argnums):
             raise TypeError(
                 f"argnums={tuple(argnums)} does not fit a call with {len(args)} positional "
@@ -57,8 +59,7 @@ class Arguments:
         positions = [i % len(args) for i in argnums]
         if len(set(positions)) < len(argnums):
             raise ValueError(f"argnums={tuple(argnums)} names an argument twice; name each once.")
-        self.tree: Any
-        self.leaves, self.tree = jax.tree.flatten((tuple(args), kwargs))
+        self.leaves, self.tree = leaves, tree
         self.differentiated = [self._argument(i, args[i]) for i in positions]
 
     def _argument(self, argnum: int, arg: Any) -> Argument:

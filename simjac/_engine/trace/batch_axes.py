@@ -120,8 +120,8 @@ def _array_rule(eqn: Any, axes: Axes) -> int | None:
         return result[0]
     if name in MATRIX or name == "tridiagonal_solve":
         _require(axis < eqn.invars[0].aval.ndim - (2 if name in MATRIX else 1))
-    elif name == "elemental":
-        _require(axis < eqn.invars[0].aval.ndim - params["definition"].core_ndim)
+    elif (rule := registry.rule_for(eqn.primitive)) and rule.core_ndim:
+        _require(axis < eqn.invars[0].aval.ndim - rule.core_ndim(**params))
     elif name in CUMULATIVE:
         _require(axis != params["axis"])
     elif name == "fft":

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.interpreters import ad
 
 from simjac._engine import registry
 from simjac._engine.trace import jaxprs
@@ -16,18 +17,29 @@ Function = Callable[..., Sequence[Any]]
 
 
 def restricted(
-    fun: Function, args: Sequence[Any], moving: Sequence[int], kept: Sequence[int]
+    fun: Function, args: Sequence[Any], moving: Sequence[int], kept: Sequence[int] | None = None
 ) -> Function:
-    """`fun` as a function of the arguments numbered `moving`, to the results numbered `kept`."""
+    """`fun` as a function of the arguments numbered `moving`, to the results `kept`, or all."""
 
     def part(*values: Any) -> list[Any]:
         full = list(args)
         for i, value in zip(moving, values):
             full[i] = value
         results = fun(*full)
-        return [results[i] for i in kept]
+        return list(results) if kept is None else [results[i] for i in kept]
 
     return part
+
+
+def jvp(fun: Function, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, list[Any]]:
+    """`jax.jvp` as a primitive's rule needs it, with `ad.Zero` for what does not move."""
+    moving = [i for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
+    part = restricted(fun, primals, moving)
+    results, changes = jax.jvp(part, [primals[i] for i in moving], [tangents[i] for i in moving])
+    return results, [
+        change if jaxprs.is_inexact(result) else ad.Zero(jax.typeof(result).to_tangent_aval())
+        for result, change in zip(results, changes)
+    ]
 
 
 def _linearize(fun: Function, primals: Sequence[Any], by_transpose: bool) -> tuple[Any, Any, Any]:
@@ -57,7 +69,7 @@ def linearized(eqn: Any, moving: Sequence[int], differential: Function | None) -
                 given = dict(zip(moving, tangents))
                 spread = [given.get(i) for i in range(count)]
                 return [*fun(*primals), *differential(primals, spread, **eqn.params)]
-            part = restricted(fun, primals, moving, range(len(eqn.outvars)))
+            part = restricted(fun, primals, moving)
             _, pushforward, results = _linearize(part, [primals[i] for i in moving], by_transpose)
             return [*results, *pushforward(*tangents)]
 

@@ -1,4 +1,4 @@
-"""Reads jaxprs. Everything that differs between JAX versions is here."""
+"""Reads jaxprs, in the same way on every supported JAX."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -12,10 +12,10 @@ from jax.extend import core, source_info_util
 _CALL_BODIES = {
     "jit": "jaxpr",
     "remat2": "jaxpr",
-    "checkpoint": "jaxpr",
     "closed_call": "call_jaxpr",
     "call": "call_jaxpr",
     "eval_jaxpr": "call_jaxpr",
+    "simjac_sealed": "body",
 }
 CUSTOM_CALLS = frozenset({"custom_jvp_call", "custom_vjp_call"})
 
@@ -29,6 +29,10 @@ class Closed:
 
     def __call__(self, *args: Any) -> list[Any]:
         return jax.core.eval_jaxpr(self.jaxpr, self.consts, *args)
+
+    def mapped(self, change: Callable[[Any], Any]) -> "Closed":
+        """With `change` applied to each equation."""
+        return Closed(self.jaxpr.replace(eqns=list(map(change, self.jaxpr.eqns))), self.consts)
 
 
 def closed(jaxpr: Any) -> Closed:
@@ -48,10 +52,9 @@ def trace(fun: Callable[..., Any], avals: Sequence[Any]) -> Closed:
     return closed(jax.make_jaxpr(fun)(*map(spec, avals)))
 
 
-def live_equations(jaxpr: Any, used: Sequence[bool] | None = None) -> list[Any]:
-    """The equations that the used outputs, or an effect, need."""
-    outputs = jaxpr.outvars if used is None else [v for v, u in zip(jaxpr.outvars, used) if u]
-    live = {var for var in outputs if not isinstance(var, core.Literal)}
+def live_equations(jaxpr: Any) -> list[Any]:
+    """The equations that the outputs, or an effect, need."""
+    live = {var for var in jaxpr.outvars if not isinstance(var, core.Literal)}
     kept = []
     for eqn in reversed(jaxpr.eqns):
         if eqn.effects or any(var in live for var in eqn.outvars):
@@ -139,20 +142,3 @@ def with_tracers_as_operands(function: Closed) -> tuple[Closed, list[Any]]:
     return trace(
         opened, [*map(jax.typeof, captured), *(v.aval for v in function.jaxpr.invars)]
     ), captured
-
-
-def varying_like(result: Any, operands: Sequence[Any]) -> Any:
-    """The type of a result that, inside `shard_map`, differs between devices as its operands do."""
-    aval = jax.core.ShapedArray(result.shape, result.dtype)
-    meshes = [operand.sharding.mesh for operand in operands if operand.sharding.mesh.manual_axes]
-    if not meshes:
-        return aval
-    varying = frozenset().union(*(operand.manual_axis_type.varying for operand in operands))
-    return aval.update(
-        sharding=jax.NamedSharding(meshes[0], jax.P(*[None] * aval.ndim)),
-        manual_axis_type=aval.manual_axis_type.update(varying=varying),
-    )
-
-
-def unvarying(aval: Any) -> Any:
-    return aval.update(manual_axis_type=aval.manual_axis_type.update(varying=frozenset()))

@@ -56,7 +56,9 @@ def _compile(kernel: Kernel, target: host.Target) -> Call:
             raise TypeError(f"a kernel for arrays {expected} was given {found}")
         if any(jax.dtypes.canonicalize_dtype(each.dtype) != each.dtype for each in results):
             raise TypeError("a kernel with 64-bit results needs jax_enable_x64")
-        handler = jax.ffi.ffi_call(name, results, input_output_aliases=aliases)
+        handler = jax.ffi.ffi_call(
+            name, results, input_output_aliases=aliases, vmap_method="sequential"
+        )
         return list(handler(*inputs, *constants)[:count])
 
     return call

@@ -64,7 +64,6 @@ _PLAIN: dict[str, Callable[..., Value]] = {
     "mul": operator.mul, "and": operator.and_, "or": operator.or_, "xor": operator.xor,
     "not": operator.invert, "sign": _sign, "div": _divide, "rem": _integer_remainder,
     "select": Value.select,
-    "stop": lambda x: x,
     "max": lambda x, y: x.intrinsic("maximum" if x.is_float else "smax", y),
     "min": lambda x, y: x.intrinsic("minimum" if x.is_float else "smin", y),
     "floor": lambda x: x.intrinsic("floor"),

@@ -1,0 +1,80 @@
+"""What is traced and planned again, and what is not."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+from engine.checks import assert_close
+
+import simjac as sj
+from simjac._engine.derivative import Derivative
+
+X = jnp.linspace(0.3, 1.4, 4)
+
+
+def forward_rule(slope):
+    f = jax.custom_jvp(lambda x: x)
+    f.defjvps(lambda t, _, x: slope() * t)
+    return f
+
+
+def backward_rule(slope):
+    f = jax.custom_vjp(lambda x: x)
+    f.defvjp(lambda x: (f(x), None), lambda _, g: (slope() * g,))
+    return f
+
+
+def rule_with_zeros(slope):
+    f = jax.custom_jvp(lambda x: x)
+    f.defjvp(lambda p, t: (f(*p), slope() * t[0]), symbolic_zeros=True)
+    return f
+
+
+def plan(f):
+    return Derivative(lambda x: jnp.sum(f(x)), "grad", 0).executable(X).planned
+
+
+@pytest.mark.parametrize("ruled", [forward_rule, backward_rule])
+def test_equal_rules_share_a_plan(ruled):
+    assert plan(ruled(lambda: 2.0)) is plan(ruled(lambda: 2.0))
+
+
+@pytest.mark.parametrize("ruled", [forward_rule, backward_rule, rule_with_zeros])
+def test_a_value_that_only_the_rule_reads_is_not_stale(ruled):
+    slopes = [2.0]
+    f = ruled(lambda: slopes[-1])
+    energy = lambda x: jnp.sum(f(x))
+    for slope in (2.0, 3.0):
+        slopes.append(slope)
+        assert sj.grad(energy)(X).tolist() == [slope] * 4
+
+
+@pytest.mark.parametrize("depth", [1, 2, 4])
+def test_a_rule_that_only_a_higher_derivative_reads(depth):
+    def exp(level, scale):
+        """Each rule calls a new function with the same body and source, and one is scaled."""
+        f = jax.custom_jvp(lambda x: jnp.exp(x))
+        factor = scale if level == depth else 1.0
+        f.defjvps(lambda t, _, x: factor * exp(level + 1, scale)(x) * t)
+        return f
+
+    for scale in (2.0, 3.0):
+        derivative = sj.grad(exp(0, scale))
+        for _ in range(depth):
+            derivative = jax.jacfwd(derivative)
+        assert_close(derivative(0.0), scale)
+        if depth == 1:
+            assert_close(sj.hessian(exp(0, scale))(0.0), scale)
+
+
+def test_a_rule_that_raises_is_harmless_until_it_is_needed():
+    f = forward_rule(lambda: 1 / 0)
+    assert_close(sj.grad(lambda x, y: jnp.sum(x * f(y)))(X, X), X)
+
+
+def test_a_hessian_of_several_outputs_is_not_traced_again():
+    traces = []
+    hessian = sj.hessian(lambda x: traces.append(x) or x**3)
+    hessian(X)
+    traces.clear()
+    assert_close(hessian(2 * X), jax.hessian(lambda x: x**3)(2 * X))
+    assert not traces
