@@ -5,6 +5,7 @@ So `sj.grad(f)(x)` in a loop, or under several transformations, traces each time
 
 import copy
 import functools
+import operator
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
@@ -21,6 +22,12 @@ from simjac._engine.trace.fingerprint import fingerprint
 
 _MAX_PLANS, _MAX_BYTES = 32, 2**28
 _NODE_BYTES = 400
+_settings = operator.attrgetter(
+    "jax_enable_x64",
+    "jax_default_matmul_precision",
+    "jax_default_prng_impl",
+    "jax_threefry_partitionable",
+)
 
 _recent: OrderedDict[Hashable, Executable] = OrderedDict()
 # The same plans, with their custom rules compared by code.
@@ -30,8 +37,7 @@ _lock = threading.Lock()
 
 def context() -> Hashable:
     """All that a plan depends on, apart from the function and the request."""
-    config = jax.config
-    return registry.revision(), config.jax_enable_x64, config.jax_default_matmul_precision  # type: ignore[attr-defined]
+    return registry.revision(), _settings(jax.config)
 
 
 def _bytes(executable: Executable) -> int:

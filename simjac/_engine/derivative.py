@@ -18,7 +18,7 @@ from simjac._engine.eliminate.eliminator import Order
 from simjac._engine.executable import Executable
 from simjac._engine.lanes.values import is_complex
 from simjac._engine.planner import Kind, Request
-from simjac._engine.trace import arguments, shards
+from simjac._engine.trace import arguments, jaxprs, shards
 from simjac._engine.trace.arguments import Arguments, Traced
 
 _BACKENDS = ("auto", "native", "xla")
@@ -154,8 +154,7 @@ class Derivative:
                 if found := known(choice):
                     return leaves, *found
             traced, executable = self._plan(call)
-            # A tracer is stale by the next call, and an unhashable argument may have changed.
-            if not traced.captured and _is_hashable(key(traced.traced)):
+            if _lasts(traced, leaves, key(traced.traced)):
                 self._plans[key(traced.traced)] = traced, executable
                 if len(self._plans) > _MAX_SIGNATURES:
                     self._plans.popitem(last=False)
@@ -172,7 +171,7 @@ class Derivative:
                 error.add_note("sparse=True needs a function that jax.jit can trace.")
                 raise
             return self._by_jax(args, kwargs, _NEEDS_VALUES)
-        except shards.AcrossDevices as error:
+        except jaxprs.Unplannable as error:
             if self._request.sparse:
                 raise
             return self._by_jax(args, kwargs, f"{error} It was left to JAX's own derivative.")
@@ -235,12 +234,14 @@ class Derivative:
         return value, aux, derivative
 
 
-def _is_hashable(key: Any) -> bool:
+def _lasts(traced: Traced, leaves: Sequence[Any], key: Any) -> bool:
+    """By the next call a tracer is stale, and an object or the size of an axis may have changed."""
     try:
         hash(key)
     except TypeError:
         return False
-    return True
+    is_mapped = shards.names_an_outer_axis(traced.function.jaxpr)
+    return not (traced.captured or is_mapped or any(map(arguments.may_change, leaves)))
 
 
 def _unflatten(tree: Any, leaves: Iterator[Any]) -> Any:

@@ -113,8 +113,17 @@ class Executable:
     @functools.cached_property
     def differentiable(self) -> Callable[..., list[Any]]:
         """The same function as plain JAX code, with the user's rules in it."""
+        return self._twin(for_values=False)
+
+    @functools.cached_property
+    def mappable(self) -> Callable[..., list[Any]]:
+        """The same, with this plan's own values wherever JAX's might differ."""
+        return self._twin(for_values=True)
+
+    def _twin(self, for_values: bool) -> Callable[..., list[Any]]:
         with self._lock:
-            return shards.on_each_device(jax.jit(twin(self.function, self.planned, self.steps)))
+            found = twin(self.function, self.planned, self.steps, for_values)
+        return shards.on_each_device(jax.jit(found))
 
     def bind(self, *args: Any) -> list[Any]:
         return derivative_p.bind(*args, executable=self, shown=self._shown)
@@ -125,12 +134,18 @@ class Executable:
         jaxpr = self.function.jaxpr
         return jaxpr if jaxprs.contains(jaxpr, {"shard_map", "sharding_constraint"}) else None
 
+    def _in_the_open(self) -> Callable[..., list[Any]]:
+        """JAX must see an effect to keep it and to order it, and a collective to map it."""
+        run = self.on_cpu if self.backend == "native" else self.on_any_device
+        ruled = jax.custom_jvp(lambda *args: run(*args))
+        ruled.defjvp(lambda primals, tangents: jax.jvp(self.differentiable, primals, tangents))
+        return ruled
+
     @functools.cached_property
     def jitted(self) -> Callable[..., list[Any]]:
         jaxpr = self.function.jaxpr
-        if jaxpr.effects or any(any(shards.collectives(eqn)) for eqn in jaxpr.eqns):
-            # JAX must see an effect to keep it and to order it, and a collective to map it.
-            return jax.jit(self.on_cpu if self.backend == "native" else self.on_any_device)
+        if jaxpr.effects or shards.names_an_outer_axis(jaxpr):
+            return jax.jit(self._in_the_open())
 
         def derivative(*args: Any) -> list[Any]:
             return self.bind(*args)
@@ -156,7 +171,7 @@ def _batch(args: Any, dims: Any, *, executable: Executable, **_: Any) -> tuple[A
     stacks = [jnp.moveaxis(args[i], dims[i], 0) for i in mapped]
     tiny = executable.flops < _MIN_LOOPED_FLOPS and len(stacks[0]) > _MAX_LOOPED_TINY_BATCH
     if executable.backend == "xla" or tiny or executable.mostly_calls:
-        fun = differentials.restricted(executable.differentiable, args, mapped)
+        fun = differentials.restricted(executable.mappable, args, mapped)
         results = jax.vmap(fun)(*stacks)
     else:
         fun = differentials.restricted(executable.bind, args, mapped)

@@ -23,7 +23,7 @@ from simjac._engine.join.storage import Storage
 from simjac._engine.lanes import values
 from simjac._engine.lanes.interpreter import VALUES_ONLY, Interpreter
 from simjac._engine.lanes.scalariser import Budget, Scalariser
-from simjac._engine.trace import jaxprs, shards
+from simjac._engine.trace import jaxprs
 
 Kind = Literal["value", "grad", "jacobian", "hessian"]
 
@@ -143,7 +143,7 @@ class Planner:
 
     def _refuse_a_matrix_across_devices(self) -> None:
         if self.program.collective and self.request.kind in ("jacobian", "hessian"):
-            raise shards.AcrossDevices(
+            raise jaxprs.Unplannable(
                 f"No matrix can be planned through {self.program.collective}, which reads other "
                 "members of a mapped axis. Compute it outside the function, or differentiate "
                 "outside the shard_map, pmap or vmap."

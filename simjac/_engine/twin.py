@@ -79,19 +79,24 @@ def _in_small_pieces(function: jaxprs.Closed, planned: Planner) -> Twin:
     return twin
 
 
-def twin(function: jaxprs.Closed, planned: Planner, steps: Sequence[Step]) -> Twin:
+def twin(
+    function: jaxprs.Closed, planned: Planner, steps: Sequence[Step], for_values: bool
+) -> Twin:
     """JAX's own derivative compiles far sooner than a scalarised one, so it serves where it can.
 
     It lacks the engine's masks, so where there are any it serves only if the kernels are large.
+    `for_values` is stricter, since there the twin's results replace the plan's: JAX's reverse mode
+    also drops a read that is out of range.
     """
     if any(pattern.is_traced for pattern in planned.patterns):
         return _scalarised(planned)
     nodes = sum(len(loop.nodes) for s in steps if isinstance(s, Kernel) for loop in s.loops)
     sides = [side for pattern in planned.patterns for side in pattern.shape]
     side = max(sides or [result.aval.size**0.5 for result in planned.results], default=0)
+    is_large, has_masks = nodes > _MAX_NODES, planned.eliminator.masks
     if (
         (planned.request.kind == "grad" or side <= _MAX_DENSE_SIDE)
-        and (nodes > _MAX_NODES or not planned.eliminator.masks)
+        and (is_large and not has_masks if for_values else is_large or not has_masks)
         and not planned.program.has_private_rules
         and not any(values.is_complex(result.aval) for result in planned.results)
     ):
@@ -103,4 +108,4 @@ def twin(function: jaxprs.Closed, planned: Planner, steps: Sequence[Step]) -> Tw
         else:
             if [v.aval.dtype for v in own.jaxpr.outvars] == [r.aval.dtype for r in planned.results]:
                 return lambda *args: own(*args)
-    return _in_small_pieces(function, planned) if nodes > _MAX_NODES else _scalarised(planned)
+    return _in_small_pieces(function, planned) if is_large else _scalarised(planned)

@@ -78,3 +78,44 @@ def test_a_hessian_of_several_outputs_is_not_traced_again():
     traces.clear()
     assert_close(hessian(2 * X), jax.hessian(lambda x: x**3)(2 * X))
     assert not traces
+
+
+def test_an_object_is_read_again():
+    class Spring:
+        stiffness = 1.0
+
+    spring, force = Spring(), sj.grad(lambda x, spring: spring.stiffness * x**2)
+    assert force(1.0, spring) == 2
+    spring.stiffness = 5.0
+    assert force(1.0, spring) == 10
+
+
+def test_the_random_settings_are_part_of_a_plan():
+    noise = lambda: jax.random.normal(jax.random.key(0), (4,))
+    for is_on in (True, False):
+        with jax.threefry_partitionable(is_on):
+            assert_close(sj.grad(lambda x: x @ noise())(X), noise())
+
+
+@pytest.mark.parametrize(
+    ("factor", "n"),
+    [(lambda n: 2**-n, 3), (lambda n: 1 / n**6, 10**4), (lambda n: 1 / (n * n), 2**32)],
+)
+def test_python_integers_do_not_overflow(factor, n):
+    assert_close(sj.grad(lambda x, n: x * factor(n))(1.0, n), factor(n))
+
+
+def test_python_floats_do_not_underflow_in_single_precision():
+    slope = sj.grad(lambda x, hbar, mass: x * (hbar**2 / mass * 1e38))
+    with jax.enable_x64(False):
+        slope(1.0, 1.0, 1e3)
+        assert_close(slope(1.0, 1.05e-34, 9.1e-31), 1.05e-34**2 / 9.1e-31 * 1e38, 1e-6)
+
+
+def test_other_numbers_share_a_trace():
+    traces = []
+    slope = sj.grad(lambda x, i, dt: traces.append(x) or x[2 * i + 1] * (0.5 * dt))
+    with jax.enable_x64(False):
+        for i, dt in ((0, 1e-15), (1, 2e-15)):
+            assert_close(slope(jnp.ones(4), i, dt)[2 * i + 1], dt / 2, 1e-6)
+    assert len(traces) == 1

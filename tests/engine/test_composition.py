@@ -7,6 +7,7 @@ import pytest
 from engine.checks import assert_close, summed
 from engine.programs import doubled_backward, straight_through
 from jax import lax
+from jax.experimental import io_callback
 
 import simjac as sj
 from simjac._engine import twin
@@ -122,3 +123,30 @@ def test_a_rule_is_applied_once(rule, loop):
     assert_close(sj.grad(f)(X), 2 * X)
     for second in (sj.hessian(f), jax.jacfwd(sj.grad(f)), sj.jacobian(sj.jacobian(f))):
         assert_close(second(X), 2 * np.eye(len(X)))
+
+
+@pytest.mark.parametrize("count", [2, 100])
+def test_vmap_follows_a_read_that_is_clamped(count):
+    slope = sj.grad(lambda x: jnp.sum(x[np.array([0, 7])] ** 2))
+    assert jax.vmap(slope)(jnp.tile(jnp.arange(1.0, 4), (count, 1)))[0].tolist() == [2, 0, 6]
+
+
+def test_vmap_of_large_kernels_keeps_the_masks(monkeypatch):
+    monkeypatch.setattr(twin, "_MAX_NODES", 0)
+    slope = sj.grad(lambda x: jnp.where(x > 0, jnp.sqrt(x), 0), backend="xla")
+    assert jax.vmap(slope)(jnp.array([4.0, -1])).tolist() == [0.25, 0]
+
+
+@pytest.mark.parametrize("call", [jax.debug.callback, lambda f, x: io_callback(f, None, x)])
+def test_a_function_with_an_effect_composes(call):
+    seen = []
+
+    def f(x):
+        call(lambda x: seen.append(x), lax.stop_gradient(x))
+        return jnp.sum(x**3)
+
+    assert_close(sj.grad(f)(X), 3 * X**2)
+    jax.effects_barrier()
+    assert len(seen) == 1
+    assert_close(jax.vmap(sj.grad(f))(X[None])[0], 3 * X**2)
+    assert_close(jax.jacfwd(sj.grad(f))(X), np.diag(6 * X))

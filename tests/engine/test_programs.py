@@ -65,3 +65,9 @@ def test_gradient_and_hessian(name):
     for gradient, hessian in every_way(X):
         assert_close(gradient, expected[0])
         assert_close(summed(hessian), expected[1].reshape(X.size, X.size))
+
+
+@pytest.mark.parametrize(("unit", "x"), [(1.66e-24, 6e23), (6.022e23, 3e-26)])
+def test_constants_are_not_folded_out_of_range(unit, x):
+    found = sj.grad(lambda x: (x * unit) ** 2)(np.float32(x))
+    assert_close(found, 2 * x * unit**2, 1e-6)

@@ -249,3 +249,56 @@ def test_a_rule_in_a_scan_may_get_its_value_and_tangent_from_one_call():
     for name in ("grad", "hessian"):
         expected = getattr(jax, name)(stepped(jnp.sin, 20))(X[0])
         assert_close(getattr(sj, name)(stepped(sin, 20))(X[0]), expected)
+
+
+def with_backward(backward):
+    f = jax.custom_vjp(lambda x: x)
+    f.defvjp(lambda x: (x, x), lambda x, g: (backward(x, g),))
+    return lambda x: jnp.sum(1.5 * f(x))
+
+
+@pytest.mark.parametrize(
+    "backward",
+    [
+        lambda x, g: g + 0.1 * x,
+        lambda x, g: 2 * x,
+        lambda x, g: g + jnp.maximum(x, 0),
+        lambda x, g: jnp.where(x > 0.6, g, 1.0),
+        lambda x, g: g.astype(int).astype(float),
+        lambda x, g: g.at[0].set(x[0]),
+        lambda x, g: lax.cond(x.sum() > 0, lambda: x, lambda: g),
+        lambda x, g: lax.scan(lambda c, _: (c + g, None), x, length=3)[0],
+    ],
+)
+def test_a_backward_pass_keeps_its_constant_term(backward):
+    f = with_backward(backward)
+    assert_close(sj.grad(f)(X), backward(X, jnp.full_like(X, 1.5)))
+
+
+@pytest.mark.parametrize(
+    "backward",
+    [
+        lambda x, g: jnp.where(x > 0.6, g * jnp.exp(x), 0),
+        lambda x, g: jnp.zeros_like(x).at[1:].add(g[:-1] / x[1:]) + 0 * x,
+        lambda x, g: jnp.pad(g[1:], ((0, 1), (0, 0))),
+        lambda x, g: lax.cond(x.sum() > 0, lambda: g, lambda: jnp.zeros_like(g)),
+        lambda x, g: lax.scan(lambda c, _: (c * x + g, None), jnp.zeros_like(g), length=3)[0],
+        lambda x, g: jax.vjp(lambda x: jax.nn.softmax(x[::-1] * x), x)[1](g)[0],
+    ],
+)
+def test_a_linear_backward_pass_is_fused(backward):
+    f = with_backward(backward)
+    assert_close(sj.grad(f)(X), backward(X, jnp.full_like(X, 1.5)), floor=1)
+    assert not sj.explain(f, X).fallbacks
+
+
+def test_a_function_with_a_ref_is_left_to_jax():
+    def f(x):
+        ref = jax.new_ref(jnp.zeros(3))
+        ref[0] = x[0] ** 2
+        return ref[...] * x
+
+    with pytest.warns(UserWarning, match="through a Ref"):
+        assert_close(sj.jacobian(f)(X[0]), np.diag([3 * X[0, 0] ** 2, 0, 0]))
+    with pytest.raises(TypeError, match="through a Ref"):
+        sj.jacobian(f, sparse=True)(X[0])

@@ -45,6 +45,12 @@ class Algebra:
     def __init__(self, nodes: Builder, dtype: np.dtype) -> None:
         self.nodes = nodes
         self.dtype = dtype
+        self._most_scale = float(np.finfo(dtype).max) ** 0.2
+
+    def _is_moderate(self, node: Node) -> bool:
+        """Whether it is a constant that can be moved in a product without leaving the range."""
+        size = abs(float(node.data)) if node.op == "const" else np.inf
+        return size == 0 or 1 / self._most_scale < size < self._most_scale
 
     def of(self, node: Node | None, scale: float = 1.0, mask: Node | None = None) -> Label | None:
         if mask is not None and mask.op == "const":
@@ -55,9 +61,9 @@ class Algebra:
             node = self.nodes.convert(node, self.dtype)
             if node.op == "neg":
                 node, scale = node.args[0], -scale
-            if node.op == "mul" and node.args[0].op == "const":
+            if node.op == "mul" and self._is_moderate(node.args[0]):
                 node, scale = node.args[1], scale * float(node.args[0].data)
-            if node.op == "const":
+            if self._is_moderate(node):
                 scale, node = scale * float(node.data), None
         return Label(scale, node, mask) if scale else None
 

@@ -127,5 +127,6 @@ def partial(algebra: Algebra, node: Node, slot: int) -> Label | None:
             return algebra.of((b * a.call("pow", a, b - 1)).node, mask=b.call("ne", b, 0).node)
         return algebra.of((a.call("select", a.call("eq", a, 0), 1, a).call("log") * y).node)
     assert op in ("max", "min"), op
-    share = y.call("select", y.call("eq", args[1 - slot], y), 0.5, 1)
-    return algebra.of(share.node, mask=y.call("eq", args[slot], y).node)
+    # Not by comparing with y, which XLA may have computed from operands that it rounded otherwise.
+    wins = y.call("ge" if op == "max" else "le", args[slot], args[1 - slot])
+    return algebra.of(y.call("select", y.call("eq", a, b), 0.5, 1).node, mask=wins.node)

@@ -56,6 +56,5 @@ def _in_pieces(eqn: Any) -> Any:
 
 def run_safely(fun: Callable[..., list[Any]], args: Sequence[Any]) -> list[Any]:
     traced = jaxprs.closed(jax.make_jaxpr(fun)(*args))
-    equations = traced.jaxpr.eqns
-    shared = sum(bool(_piece_size(e)) for eqn in equations for e in jaxprs.nested_equations(eqn))
+    shared = sum(bool(_piece_size(eqn)) for eqn in jaxprs.all_equations(traced.jaxpr))
     return (traced.mapped(_in_pieces) if shared >= _usable_cores() > 1 else traced)(*args)

@@ -11,6 +11,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
+from jax.ref import AbstractRef
 
 from simjac._engine import limits, registry
 from simjac._engine.graph.nodes import Node
@@ -21,6 +22,7 @@ from simjac._engine.lanes.values import Complex, Value
 from simjac._engine.trace import (
     batch_axes,
     differentials,
+    extrema,
     jaxprs,
     rewrites,
     sealed,
@@ -33,8 +35,6 @@ _OPERATORS = batch_axes.MATRIX | batch_axes.CUMULATIVE | frozenset(
     "cond conv_general_dilated custom_linear_solve dot_general fft reduce_prod scan shard_map "
     "tridiagonal_solve while".split()
 )  # fmt: skip
-# Ties share the derivative equally, which no chain of binary operations does.
-_EXTREMA = frozenset({"reduce_max", "reduce_min"})
 _PLANNING_BYTES = 16  # for each element of an intermediate array
 # The level of code that nothing will differentiate, not even a transformation round the plan.
 VALUES_ONLY = math.inf
@@ -54,6 +54,9 @@ class Interpreter:
 
     def run(self, function: jaxprs.Closed, args: Sequence[Value], level: float = 1) -> list[Value]:
         jaxpr = function.jaxpr
+        made = (var for eqn in jaxpr.eqns for var in eqn.outvars)
+        if any(isinstance(var.aval, AbstractRef) for var in (*jaxpr.constvars, *made)):
+            raise jaxprs.Unplannable("No plan goes through a Ref. Use x.at[i].set(y) instead.")
         known: dict[Any, Value] = dict(zip(jaxpr.invars, args))
         for var, const in zip(jaxpr.constvars, function.consts):
             known[var] = values.constant(const, var.aval)
@@ -110,15 +113,21 @@ class Interpreter:
                 linearized = differentials.linearized(eqn, moving, None)
                 return self._carried(linearized, eqn, args, moving, level)
             return self._inline(rewritten, eqn, args, level)
-        if not (wanted and name in _EXTREMA):
-            if (results := self._scalarised(eqn, args)) is not None:
-                return results
-        if moving and name not in _EXTREMA and (wanted or linear and name in _OPERATORS):
+        # Ties share the derivative equally, which no chain of binary operations does.
+        if wanted and name in extrema.REDUCTIONS:
+            return self._extremum(eqn, args, moving, level)
+        if (results := self._scalarised(eqn, args)) is not None:
+            return results
+        if moving and (wanted or linear and name in _OPERATORS):
             self.program.fallbacks[name, jaxprs.source_line(eqn)] = None
+        if wanted and name in extrema.SCATTERS:
+            return self._extremum(eqn, args, moving, level)
         if wanted and name in _OPERATORS:
             eqn, plain = differentials.with_registered_rules(eqn, self.program.rules), eqn
             self.program.has_private_rules |= eqn is not plain
-            return opaque.call(self.s, eqn, args, fun=jaxprs.as_function(sealed.in_scans(eqn)))
+            fun = jaxprs.as_function(sealed.in_scans(eqn))
+            backward = differentials.needs_cotangents(eqn)
+            return opaque.call(self.s, eqn, args, fun=fun, needs_cotangents=backward)
         if wanted:
             try:
                 linearized = differentials.linearized(eqn, moving, None)
@@ -182,6 +191,16 @@ class Interpreter:
             for var, mine, kept in zip(eqn.outvars, inlined, opaque.call(self.s, eqn, args))
         ]
 
+    def _extremum(
+        self, eqn: Any, args: Sequence[Value], moving: Sequence[int], level: float
+    ) -> list[Value]:
+        by_pairs = extrema.by_pairs(eqn)
+        linearized = differentials.linearized(eqn, moving, by_pairs)
+        if by_pairs is not None:
+            return self._carried(linearized, eqn, args, moving, level)
+        at = [opaque.pinned(self.s, arg, var.aval) for arg, var in zip(args, eqn.invars)]
+        return self._carried(linearized, eqn, args, moving, level, at)
+
     def _carried(
         self,
         linearized: jaxprs.Closed,
@@ -189,15 +208,18 @@ class Interpreter:
         args: Sequence[Value],
         moving: Sequence[int],
         level: float,
+        at: Sequence[Value] | None = None,
     ) -> list[Value]:
-        """The results, each tied to its differential."""
+        """The results, each tied to its differential, whose coefficients read `at` if given."""
 
         def mark(op: str) -> Callable[..., Node]:
             return lambda *operands: self.s.nodes.raw(op, operands, operands[0].dtype, level)
 
         tangents = [values.map_parts(self.s, mark("tangent"), args[i]) for i in moving]
-        both = self.run(linearized, [*args, *tangents], level + 1)
+        both = self.run(linearized, [*(at or args), *tangents], level + 1)
         results, changes = both[: len(eqn.outvars)], iter(both[len(eqn.outvars) :])
+        if at:
+            results = list(self._equation(eqn, args, level + 1))
         for i, var in enumerate(eqn.outvars):
             if jaxprs.is_inexact(var.aval):
                 change = next(changes)

@@ -6,13 +6,14 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
+from jax import lax
 
 from simjac._engine.graph.program import Call, Layout
 from simjac._engine.lanes import values
+from simjac._engine.lanes.grid import Grid
 from simjac._engine.lanes.scalariser import Scalariser
 from simjac._engine.lanes.values import Value
-from simjac._engine.trace import batch_axes, differentials, jaxprs
+from simjac._engine.trace import batch_axes, jaxprs
 
 
 def describe(eqn: Any) -> str:
@@ -29,35 +30,27 @@ def _flops(eqn: Any) -> int:
     return 2 * size * math.prod(eqn.invars[0].aval.shape[axis] for axis in contracted)
 
 
-def _pullback_jaxpr(eqn: Any, moving: Sequence[int]) -> Any:
-    inexact = [i for i, var in enumerate(eqn.outvars) if jaxprs.is_inexact(var.aval)]
-    count = len(eqn.invars)
-
-    def pull(*args: Any) -> Any:
-        fun = differentials.restricted(jaxprs.as_function(eqn), args[:count], moving, inexact)
-        return jax.vjp(fun, *[args[i] for i in moving])[1](list(args[count:]))
-
-    avals = [var.aval for var in (*eqn.invars, *(eqn.outvars[i] for i in inexact))]
-    return jaxprs.trace(pull, avals).jaxpr
-
-
 def _has_rules(eqn: Any) -> bool:
     return any(e.primitive.name in jaxprs.CUSTOM_CALLS for e in jaxprs.nested_equations(eqn))
 
 
 def _layouts(eqn: Any, moving: Sequence[int], counts: Sequence[int]) -> list[Layout]:
     """`counts` says how many buffers each operand, then each result, has."""
-    pullback = functools.cache(lambda: _pullback_jaxpr(eqn, moving)) if _has_rules(eqn) else None
-    try:
-        found = batch_axes.independent_axes(eqn, moving, pullback)
-    except differentials.NO_RULE:
-        # No reverse mode, as in a while loop, so no custom_vjp whose pullback could mix a batch.
-        found = batch_axes.independent_axes(eqn, moving, None)
+    found = batch_axes.independent_axes(eqn, moving, _has_rules(eqn))
     layouts = []
     for i, (var, count) in enumerate(zip((*eqn.invars, *eqn.outvars), counts)):
         axes = [(operands + results)[i] for operands, results in found]
         layouts += [Layout(var.aval.shape, tuple(a for a in axes if a is not None))] * count
     return layouts
+
+
+def pinned(s: Scalariser, value: Value, aval: Any) -> Value:
+    """The value with no derivative, stored so that neither a kernel nor XLA computes it again."""
+    if values.is_constant(value) or not jaxprs.is_inexact(aval):
+        return value
+    pin = lambda flat: lax.optimization_barrier(lax.stop_gradient(flat))
+    buffers = [s.program.compute(pin, [b], b.size, b.dtype) for b in values.to_buffers(s, value)]
+    return values.of_buffers(s, buffers, aval)
 
 
 def call(
@@ -72,6 +65,7 @@ def call(
 ) -> list[Value]:
     """The results of `eqn`, loaded from a call. `fun` and `results` replace it by other code."""
     operands = [values.to_buffers(s, arg) for arg in args]
+    s.copies.update((arg, own[0]) for arg, own in zip(args, operands) if isinstance(arg, Grid))
     inputs = list(itertools.chain(*operands))
     linear = any(buffer.linear for buffer in inputs)
     moving = [i for i, own in enumerate(operands) if any(buffer.active for buffer in own)]

@@ -8,6 +8,7 @@ import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -65,6 +66,8 @@ class Scalariser:
         self.program = program
         self.nodes = program.nodes
         self.budget = budget
+        # The buffers in which grids were handed to calls.
+        self.copies: WeakKeyDictionary[Grid, Buffer] = WeakKeyDictionary()
         self._by_serial: dict[int, Node] = {}
         self._stored: dict[tuple[Node, ...], Node] = {}
         self._lanes_read: dict[Node, int] = {}

@@ -1,12 +1,16 @@
 """Flattens a user's call, and traces the function on it."""
 
+import functools
+import inspect
 from collections.abc import Callable, Iterable, Sequence
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental.sparse import JAXSparse
+from jax.extend.core import Literal
 
 from simjac._engine.trace import jaxprs
 
@@ -24,8 +28,23 @@ def is_array(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array | jax.ShapeDtypeStruct | bool | int | float | complex)
 
 
+def may_change(leaf: Any) -> bool:
+    """Whether it is an object with attributes, which is equal to itself whatever they hold."""
+    is_code = inspect.isroutine(leaf) or isinstance(leaf, type | functools.partial | ModuleType)
+    return not is_array(leaf) and type(leaf).__hash__ is object.__hash__ and not is_code
+
+
 def _aval(leaf: Any) -> Any:
     return leaf if isinstance(leaf, jax.ShapeDtypeStruct) else jax.typeof(leaf)
+
+
+def _is_extreme(leaf: Any) -> bool:
+    """Whether it is a Python float whose cube float32 cannot hold, as many are in SI units."""
+    return (
+        type(leaf) is float
+        and (0 < abs(leaf) < 1e-12 or abs(leaf) > 1e12)
+        and _aval(leaf).dtype == np.float32
+    )
 
 
 def signature(leaves: Sequence[Any], traced: Iterable[int]) -> tuple[Any, ...]:
@@ -33,7 +52,7 @@ def signature(leaves: Sequence[Any], traced: Iterable[int]) -> tuple[Any, ...]:
     parts: list[tuple[Any, Any]] = [(type(leaf), leaf) for leaf in leaves]
     for i in traced:
         aval = _aval(leaves[i])
-        parts[i] = aval.shape, (aval.dtype, aval.weak_type)
+        parts[i] = aval.shape, (aval.dtype, aval.weak_type, _is_extreme(leaves[i]))
     return tuple(parts)
 
 
@@ -139,6 +158,31 @@ def _trace(
     return Traced(closed, captured, traced, call.differentiated, *seen)
 
 
+def _may_overflow(eqn: Any, kind: Any) -> bool:
+    """Whether it multiplies Python's numbers, which JAX types weakly and gives a narrower range."""
+    name = eqn.primitive.name
+    if name not in ("mul", "div", "pow", "integer_pow", "square", "shift_left"):
+        return False
+    result = eqn.outvars[0].aval
+    is_mild = name == "mul" and any(
+        isinstance(var, Literal) and 2**-10 < abs(var.val) < 2**10 for var in eqn.invars
+    )
+    is_quotient = name == "div" and kind is jnp.integer
+    return result.weak_type and jnp.issubdtype(result.dtype, kind) and not (is_mild or is_quotient)
+
+
+def _changes_meaning(function: jaxprs.Closed, leaves: Sequence[Any]) -> bool:
+    """Whether tracing these leaves may have given another function than JAX would differentiate."""
+    has_count = any(isinstance(leaf, int | np.integer) for leaf in leaves)
+    has_extreme = any(map(_is_extreme, leaves))
+    return (has_count or has_extreme) and any(
+        # A traced trip count turns `fori_loop` into a `while`, which has no reverse mode.
+        (has_count and (eqn.primitive.name == "while" or _may_overflow(eqn, jnp.integer)))
+        or (has_extreme and _may_overflow(eqn, jnp.floating))
+        for eqn in jaxprs.all_equations(function.jaxpr)
+    )
+
+
 def trace(f: Callable[..., Any], call: Arguments, has_aux: bool) -> Traced:
     """Traces as many leaves as `f` allows, so that one plan serves as many calls as it can."""
     *earlier, last = call.choices()
@@ -147,9 +191,7 @@ def trace(f: Callable[..., Any], call: Arguments, has_aux: bool) -> Traced:
             found = _trace(f, call, traced, has_aux)
         except Exception:  # whatever `f` raises on a tracer; a real fault recurs below
             continue
-        # A traced trip count turns `fori_loop` into a `while`, which has no reverse mode.
-        has_count = any(isinstance(call.leaves[i], int | np.integer) for i in traced)
-        if not (has_count and jaxprs.contains(found.function.jaxpr, {"while"})):
+        if not _changes_meaning(found.function, [call.leaves[i] for i in traced]):
             return found
     return _trace(f, call, last, has_aux)
 

@@ -4,6 +4,7 @@ One axis is followed at a time, through differentiable values only: a loop's pre
 read the whole batch, as it carries no derivative. Anything not known to keep the axis mixes it.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -12,7 +13,7 @@ from typing import Any
 from jax.extend.core import Literal
 
 from simjac._engine import registry
-from simjac._engine.trace import jaxprs
+from simjac._engine.trace import differentials, jaxprs
 
 # The followed axis of each value, or None for a value that carries no derivative.
 Axes = list[int | None]
@@ -174,6 +175,8 @@ def _equation(eqn: Any, axes: Axes) -> Axes:
         return _loop(lambda c: _inside(params["body_jaxpr"], rest[:consts] + c), rest[consts:])
     if name == "scan":
         consts, carried = jaxprs.scan_groups(eqn)
+        if not carried and set(axes[:consts]) <= {None} and set(axes[consts:]) <= {None, 0}:
+            return [0] * count
         slices = [a if a is None else _without(a, [0]) for a in axes[consts + carried :]]
         step = lambda c: _inside(params["jaxpr"], axes[:consts] + c + slices)
         results = _loop(step, axes[consts : consts + carried])
@@ -214,17 +217,23 @@ def mixed_axes(jaxpr: Any) -> list[int]:
     return [d for d, n in enumerate(jaxpr.invars[-1].aval.shape) if n > 1 and not stays(d)]
 
 
-def independent_axes(
-    eqn: Any, moving: Sequence[int], pullback: Callable[[], Any] | None
-) -> list[tuple[Axes, Axes]]:
+def _derivative(eqn: Any, moving: Sequence[int]) -> tuple[Any, bool]:
+    """Its jaxpr, and whether that runs in reverse, which a `while` cannot."""
+    try:
+        return differentials.applied(eqn, moving, reverse=True).jaxpr, True
+    except differentials.NO_RULE:
+        return differentials.applied(eqn, moving, reverse=False).jaxpr, False
+
+
+def independent_axes(eqn: Any, moving: Sequence[int], has_rules: bool) -> list[tuple[Axes, Axes]]:
     """Each axis that stays apart, as it lies in every operand and in every result.
 
-    A user's rule may mix what its function does not. So where there is one, `pullback` gives the
-    jaxpr of (operands, cotangents of the inexact results) -> cotangents of the moving operands.
+    A user's rule may mix what its function does not, so where there is one it is followed too.
     """
+    derivative = functools.cache(lambda: _derivative(eqn, moving))
     shapes = [eqn.invars[i].aval.shape for i in moving]
     inexact = [i for i, var in enumerate(eqn.outvars) if jaxprs.is_inexact(var.aval)]
-    found = []
+    found: list[tuple[Axes, Axes]] = []
     for first, size in enumerate(shapes[0]):
         options = [
             sorted((d for d, n in enumerate(shape) if n == size), key=lambda d: d != first)
@@ -235,10 +244,16 @@ def independent_axes(
             operands: Axes = [guess.get(i) for i in range(len(eqn.invars))]
             try:
                 results = _equation(eqn, operands)
-                if pullback is not None:
-                    back = follow(pullback(), operands + [results[i] for i in inexact])
-                    _require(all(axis in (None, guess[i]) for axis, i in zip(back, moving)))
-            except _Mixed:
+                for taken in found:
+                    pairs = zip(itertools.chain(*taken), operands + results)
+                    _require(all(a is None or a != b for a, b in pairs))
+                if has_rules:
+                    jaxpr, reverse = derivative()
+                    ends = list(guess.values()), [results[i] for i in inexact]
+                    given, wanted = ends[::-1] if reverse else ends
+                    reached = follow(jaxpr, operands + given)[len(inexact) :]
+                    _require(all(axis in (None, own) for axis, own in zip(reached, wanted)))
+            except (_Mixed, *differentials.NO_RULE):
                 continue
             found.append((operands, results))
             break
@@ -248,6 +263,6 @@ def independent_axes(
 def has_small_blocks(eqn: Any, moving: Sequence[int]) -> bool:
     """Whether the equation's Jacobian is sparse even if it is left whole."""
     shape = eqn.invars[moving[0]].aval.shape
-    blocks = math.prod(shape[own[moving[0]]] for own, _ in independent_axes(eqn, moving, None))
+    blocks = math.prod(shape[own[moving[0]]] for own, _ in independent_axes(eqn, moving, False))
     side = sum(eqn.invars[i].aval.size for i in moving) / blocks
     return blocks >= _MIN_BLOCKS and side <= _MAX_BLOCK_SIDE

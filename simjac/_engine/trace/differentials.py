@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.interpreters import ad
 
 from simjac._engine import registry
-from simjac._engine.trace import jaxprs
+from simjac._engine.trace import jaxprs, linearity
 
 # What JAX raises where a primitive lacks a rule, or a rule cannot run in the direction asked for.
 NO_RULE = (RuntimeError, TypeError, ValueError, AssertionError)
@@ -50,6 +50,8 @@ def _linearize(fun: Function, primals: Sequence[Any], by_transpose: bool) -> tup
     if not by_transpose:
         return jax.linearize(split, *primals, has_aux=True)
     moving, pullback, results = jax.vjp(split, *primals, has_aux=True)
+    if not linearity.has_no_constant_term(jax.make_jaxpr(pullback)(moving)):
+        raise TypeError("a backward pass is not linear in its cotangents")
     pushforward = jax.linear_transpose(pullback, moving)
     return moving, lambda *tangents: pushforward(tangents)[0], results
 
@@ -79,6 +81,37 @@ def linearized(eqn: Any, moving: Sequence[int], differential: Function | None) -
         return traced(True)
     result = traced(False)
     return traced(True) if _is_reverse_only(result) else result
+
+
+def applied(eqn: Any, moving: Sequence[int], reverse: bool) -> jaxprs.Closed:
+    """(operands, tangents of the moving ones) -> (inexact results, their tangents).
+
+    In reverse: (operands, cotangents of those results) -> (the results, the moving cotangents).
+    """
+    avals = [var.aval for var in eqn.invars]
+    kept = [i for i, var in enumerate(eqn.outvars) if jaxprs.is_inexact(var.aval)]
+
+    def apply(*args: Any) -> Any:
+        fun = restricted(jaxprs.as_function(eqn), args[: len(avals)], moving, kept)
+        primals, vectors = [args[i] for i in moving], list(args[len(avals) :])
+        if not reverse:
+            return jax.jvp(fun, primals, vectors)
+        results, pullback = jax.vjp(fun, *primals)
+        return results, pullback(vectors)
+
+    seeds = [eqn.outvars[i].aval for i in kept] if reverse else [avals[i] for i in moving]
+    return jaxprs.trace(apply, avals + seeds)
+
+
+def needs_cotangents(eqn: Any) -> bool:
+    """Whether it holds a `custom_vjp` whose backward pass can only be run as written."""
+    for inner in jaxprs.nested_equations(eqn):
+        if inner.primitive.name == "custom_vjp_call":
+            try:
+                linearized(inner, jaxprs.ruled_operands(inner), None)
+            except NO_RULE:
+                return True
+    return False
 
 
 def _is_reverse_only(function: jaxprs.Closed) -> bool:

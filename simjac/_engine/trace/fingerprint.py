@@ -31,25 +31,6 @@ def _parameter(value: Any, depth: int | None) -> Any:
     return type(value), repr(value) if isinstance(value, float) else value
 
 
-def _traced_rule(eqn: Any) -> jaxprs.Closed:
-    avals = [var.aval for var in eqn.invars]
-    own = range(eqn.params["num_consts"], len(avals))
-    moving = [i for i in own if jaxprs.is_inexact(avals[i])]
-    kept = [i for i, var in enumerate(eqn.outvars) if jaxprs.is_inexact(var.aval)]
-    is_forward = eqn.primitive.name == "custom_jvp_call"
-
-    def apply(*args: Any) -> Any:
-        fun = differentials.restricted(jaxprs.as_function(eqn), args[: len(avals)], moving, kept)
-        primals, vectors = [args[i] for i in moving], list(args[len(avals) :])
-        if is_forward:
-            return jax.jvp(fun, primals, vectors)
-        results, pullback = jax.vjp(fun, *primals)
-        return results, pullback(vectors)
-
-    seeds = [avals[i] for i in moving] if is_forward else [eqn.outvars[i].aval for i in kept]
-    return jaxprs.trace(apply, avals + seeds)
-
-
 def _custom_call(eqn: Any, depth: int) -> Hashable | None:
     """None if the rule's code cannot stand for it."""
     body = _parameter(eqn.params["call_jaxpr"], depth)
@@ -59,7 +40,9 @@ def _custom_call(eqn: Any, depth: int) -> Hashable | None:
     if eqn.params["symbolic_zeros"]:
         return None
     try:
-        return body, fingerprint(_traced_rule(eqn), depth - 1)
+        reverse = eqn.primitive.name == "custom_vjp_call"
+        rule = differentials.applied(eqn, jaxprs.ruled_operands(eqn), reverse)
+        return body, fingerprint(rule, depth - 1)
     except Exception:  # a rule may raise anything, and may never be needed
         return None
 

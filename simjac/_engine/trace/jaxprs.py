@@ -20,6 +20,10 @@ _CALL_BODIES = {
 CUSTOM_CALLS = frozenset({"custom_jvp_call", "custom_vjp_call"})
 
 
+class Unplannable(TypeError):
+    """The function has no plan, though JAX may have a dense derivative of it."""
+
+
 @dataclass(frozen=True, eq=False)
 class Closed:
     """A jaxpr and the values of its constants."""
@@ -68,6 +72,12 @@ def call_body(eqn: Any) -> Closed | None:
     return None if key is None else closed(eqn.params[key])
 
 
+def ruled_operands(eqn: Any) -> list[int]:
+    """Those that the rule of a custom call covers."""
+    own = range(eqn.params["num_consts"], len(eqn.invars))
+    return [i for i in own if is_inexact(eqn.invars[i].aval)]
+
+
 def as_function(eqn: Any) -> Callable[..., list[Any]]:
     """The equation alone, as a function to a list of results."""
     primitive = eqn.primitive
@@ -88,6 +98,10 @@ def nested_equations(eqn: Any) -> Iterator[Any]:
         yield current
         for inner in core.jaxprs_in_params(current.params):
             stack.extend(inner.eqns)
+
+
+def all_equations(jaxpr: Any) -> Iterator[Any]:
+    return (inner for eqn in jaxpr.eqns for inner in nested_equations(eqn))
 
 
 def map_inner(eqn: Any, change: Callable[[Any], Any]) -> Any:
@@ -125,7 +139,7 @@ def source_line(eqn: Any) -> str:
 
 
 def contains(jaxpr: Any, names: Collection[str]) -> bool:
-    return any(e.primitive.name in names for eqn in jaxpr.eqns for e in nested_equations(eqn))
+    return any(eqn.primitive.name in names for eqn in all_equations(jaxpr))
 
 
 def with_tracers_as_operands(function: Closed) -> tuple[Closed, list[Any]]:

@@ -51,11 +51,7 @@ def on_each_device(fun: Callable[..., Sequence[Any]]) -> Callable[..., list[Any]
     return local
 
 
-class AcrossDevices(TypeError):
-    """The derivative would need columns that other members of a mapped axis hold."""
-
-
-def collectives(eqn: Any, bound: Sequence[Any] = ()) -> Iterator[Any]:
+def _collectives(eqn: Any, bound: Sequence[Any] = ()) -> Iterator[Any]:
     """The equations in it that name the axis of an outer `shard_map`, `pmap` or `vmap`."""
     name, params = eqn.primitive.name, eqn.params
     axes = params["axes"] if name in _REDUCTIONS else params.get("axis_name", ())
@@ -64,11 +60,15 @@ def collectives(eqn: Any, bound: Sequence[Any] = ()) -> Iterator[Any]:
     bound = [*bound, *params["mesh"].axis_names] if name == "shard_map" else bound
     for jaxpr in core.jaxprs_in_params(params):
         for inner in jaxpr.eqns:
-            yield from collectives(inner, bound)
+            yield from _collectives(inner, bound)
+
+
+def names_an_outer_axis(jaxpr: Any) -> bool:
+    return any(any(_collectives(eqn)) for eqn in jaxpr.eqns)
 
 
 def exchanges_floats(eqn: Any) -> bool:
-    return any(jaxprs.is_inexact(var.aval) for own in collectives(eqn) for var in own.outvars)
+    return any(jaxprs.is_inexact(var.aval) for own in _collectives(eqn) for var in own.outvars)
 
 
 _mark_p = core.Primitive("simjac_mark")

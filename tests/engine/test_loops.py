@@ -1,0 +1,63 @@
+"""Loops that are mapped or left whole give JAX's derivative, with the sparsity that they have."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from engine.checks import assert_close, summed
+from jax import lax
+
+import simjac as sj
+
+X = jnp.array([0.3, -1.0, 0.7])
+
+
+def test_a_rule_in_a_while_loop_may_mix_what_its_body_does_not():
+    reverse = jax.custom_jvp(lambda y: lax.stop_gradient(y)[::-1])
+    reverse.defjvps(lambda t, _, y: t[::-1])
+    step = lambda c: (c[0] + 1, 2 * c[1] + reverse(c[1]))
+    f = lambda x: lax.while_loop(lambda c: c[0] < 1, step, (0, x))[1]
+    assert_close(sj.jacobian(f)(X), 2 * np.eye(3) + np.eye(3)[::-1])
+
+
+def test_a_batch_in_a_while_loop_with_a_rule_stays_sparse():
+    f = lambda x: lax.while_loop(lambda y: y.sum() < 3, jax.nn.softplus, x)
+    found = sj.jacobian(f, sparse=True)(X)
+    assert found.nse == 3
+    assert_close(summed(found), jax.jacfwd(f)(X))
+
+
+def test_a_matrix_and_a_vector_of_one_length_are_carried_together():
+    step = lambda carry, _: ((jnp.sin(carry[0]), jnp.cos(carry[1])), None)
+    f, args = lambda *carry: lax.scan(step, carry, length=20)[0], (jnp.outer(X, X + 1), X)
+    jax.tree.map(assert_close, sj.jacobian(f, (0, 1))(*args), jax.jacrev(f, (0, 1))(*args))
+
+
+def doubled_if_positive(x):
+    """For a negative x the loop would never end."""
+    return lax.cond(x > 0, lambda: lax.while_loop(lambda y: y < 1, lambda y: 2 * y, x), lambda: x)
+
+
+def test_a_map_does_not_run_an_idle_loop():
+    found = sj.jacobian(lambda x: lax.map(doubled_if_positive, x), sparse=True)(X)
+    assert found.data.tolist() == [4, 1, 2]
+
+
+def test_a_map_draws_the_same_numbers_from_rbg_keys():
+    keys = jax.random.split(jax.random.key(0, impl="rbg"), 3)
+    f = lambda x: lax.map(lambda own: own[0] * jax.random.normal(own[1]), (x, keys)).sum()
+    assert_close(sj.grad(f)(X), [jax.random.normal(key) for key in keys])
+
+
+def test_a_map_of_a_backward_pass_that_calls_out():
+    sin = jax.custom_vjp(lambda x: jnp.sin(x))
+    sin.defvjp(lambda x: (sin(x), x), lambda x, g: (g * jax.pure_callback(np.cos, x, x),))
+    assert_close(sj.grad(lambda x: lax.map(sin, x).sum())(X), np.cos(X))
+
+
+@pytest.mark.parametrize("steps", [3, 20])
+def test_a_backward_pass_that_clips_sees_the_true_cotangents(steps):
+    clip = jax.custom_vjp(lambda x: x)
+    clip.defvjp(lambda x: (x, None), lambda _, g: (jnp.clip(g, -1, 1),))
+    f = lambda x: lax.scan(lambda c, _: (clip(c), None), x, length=steps)[0] * jnp.array([5, 0.5])
+    assert sj.jacobian(f)(1.0).tolist() == [1, 0.5]
