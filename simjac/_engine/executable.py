@@ -17,6 +17,7 @@ from jax.interpreters import ad, batching, mlir
 from simjac._engine import registry
 from simjac._engine.emit import lapack, native, runtime, schedule, xla
 from simjac._engine.graph.kernel import Kernel
+from simjac._engine.graph.nodes import COMPARISONS, Node
 from simjac._engine.graph.program import Call
 from simjac._engine.planner import Pattern, Request, plan
 from simjac._engine.trace import differentials, jaxprs, shards
@@ -39,6 +40,12 @@ def _runs_natively(backend: str) -> bool:
     if (reason := native.unavailable_reason()) is not None:
         warnings.warn(f"simjac is using its slower XLA back end: {reason}", stacklevel=2)
     return reason is None
+
+
+def _compares_floats(node: Node) -> bool:
+    if node.op not in COMPARISONS or node.args[0].dtype.kind != "f":
+        return False
+    return not any(a.is_static for a in node.args) and any(a.op != "load" for a in node.args)
 
 
 def _tree_of(pattern: Pattern) -> Any:
@@ -72,8 +79,14 @@ class Executable:
     def _is_worth_compiling(self, step: schedule.Step) -> bool:
         if isinstance(step, Call):
             return step.fusable and self.request.kind != "value"
-        left_to_xla = self.request.backend == "auto" and self.mostly_calls and xla.is_plain(step)
-        return bool(step.loops) and not left_to_xla
+        return bool(step.loops) and not (self._may_mix and xla.is_plain(step))
+
+    @functools.cached_property
+    def _may_mix(self) -> bool:
+        """The back ends round differently, which a comparison of computed floats would show."""
+        loops = (loop for step in self.steps if isinstance(step, Kernel) for loop in step.loops)
+        is_wanted = self.request.backend == "auto" and self.mostly_calls
+        return is_wanted and not any(_compares_floats(n) for loop in loops for n in loop.nodes)
 
     def _fused(self, call: Call) -> runtime.Compiled:
         avals = [jax.ShapeDtypeStruct((buffer.size,), buffer.dtype) for buffer in call.inputs]

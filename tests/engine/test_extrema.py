@@ -28,6 +28,8 @@ SELECTIONS = {
 }
 THRESHOLDS = {
     "top five": lambda y: jnp.where(y >= jnp.sort(y)[:, -5:-4], y, 0),
+    "top five of all": lambda y: jnp.where(y >= jnp.sort(y.ravel())[-5], y, 0),
+    "above the median": lambda y: jnp.where(y > jnp.sort(y.T).T[N // 2], y, 0),
     "equal to the most": lambda y: jnp.where(y == y.max(), y, 0),
 }
 
