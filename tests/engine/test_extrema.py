@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from engine.checks import assert_close
+from jax import lax
 
 import simjac as sj
 
@@ -17,8 +18,12 @@ def with_norms(y):
     return jnp.repeat(jnp.linalg.norm(y.reshape(N, -1, 4), axis=-1), 4, 1) * 1.1 + y * 0.3
 
 
+def most(y):
+    return jax.ops.segment_max(y, SEGMENTS, 10)
+
+
 SELECTIONS = {
-    "segment_max": lambda y: jax.ops.segment_max(y, SEGMENTS, 10),
+    "segment_max": most,
     "segment_min": lambda y: jax.ops.segment_min(y, SEGMENTS, 10),
     "of 3": lambda y: y.reshape(-1, 3).max(1),
     "of 12": lambda y: y.reshape(-1, 12).min(1),
@@ -28,8 +33,8 @@ SELECTIONS = {
 }
 THRESHOLDS = {
     "top five": lambda y: jnp.where(y >= jnp.sort(y)[:, -5:-4], y, 0),
-    "top five of all": lambda y: jnp.where(y >= jnp.sort(y.ravel())[-5], y, 0),
-    "above the median": lambda y: jnp.where(y > jnp.sort(y.T).T[N // 2], y, 0),
+    "best of a segment": lambda y: jnp.where(y == most(y)[SEGMENTS], y, 0),
+    "best of a copy": lambda y: jnp.where(y == most(lax.stop_gradient(y))[SEGMENTS], y, 0),
     "equal to the most": lambda y: jnp.where(y == y.max(), y, 0),
 }
 
