@@ -22,9 +22,14 @@ def positions(x: Configuration) -> jax.Array:
     return x.center if isinstance(x, RigidBody) else x
 
 
+def step_shape(x: Configuration) -> tuple[int, int]:
+    """Particles, and coordinates of each, for one member of any batch."""
+    n, d = positions(x).shape[-2:]
+    return n, 6 if isinstance(x, RigidBody) else d
+
+
 def zero_step(x: Configuration) -> jax.Array:
-    n, d = positions(x).shape
-    return jnp.zeros((n, 6 if isinstance(x, RigidBody) else d), positions(x).dtype)
+    return jnp.zeros(step_shape(x), positions(x).dtype)
 
 
 def move(x: Configuration, step: jax.Array) -> Configuration:

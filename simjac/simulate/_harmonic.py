@@ -1,5 +1,6 @@
 """The harmonic model at a stationary point, which modes and free energies share."""
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -8,7 +9,15 @@ from jax.experimental.sparse import BCOO
 
 from simjac.rigid import RigidBody
 from simjac.simulate._arguments import System
-from simjac.simulate._chart import Spacing, closest_pair, positions, singularities, spacing, units
+from simjac.simulate._chart import (
+    Spacing,
+    closest_pair,
+    positions,
+    singularities,
+    spacing,
+    step_shape,
+    units,
+)
 from simjac.simulate._faults import Fault
 from simjac.simulate._inertia import Weighting, mass_fault, massless_fault, weighting
 from simjac.simulate._potential import Potential
@@ -37,8 +46,7 @@ class Harmonic(NamedTuple):
 
 
 def require_dense(caller: str, system: System, remedy: str) -> None:
-    n, d = positions(system.x).shape[-2:]
-    size = n * (6 if isinstance(system.x, RigidBody) else d)
+    size = math.prod(step_shape(system.x))
     if size > DENSE_LIMIT:
         raise ValueError(
             f"{caller} needs every mode, and handles at most {DENSE_LIMIT} coordinates, but found "

@@ -13,7 +13,7 @@ from simjac import linalg
 from simjac._operands import known, over_batch
 from simjac.quaternion._arguments import nan_where
 from simjac.simulate._arguments import count, system
-from simjac.simulate._chart import positions
+from simjac.simulate._chart import step_shape
 from simjac.simulate._faults import Fault, enforce
 from simjac.simulate._forecast import forecast_missing
 from simjac.simulate._harmonic import (
@@ -136,8 +136,8 @@ def normal_modes(
     """
     caller = "normal_modes"
     layout, particles = system(caller, x, masses, points, radius)
-    n, d = positions(layout.x).shape[-2:]
-    size = n * (d if points is None else 6)
+    n, width = step_shape(layout.x)
+    size = n * width
     k = None if k is None else count(caller, "k", k, 1)
     if k is not None and k > size:
         raise ValueError(f"{caller} was asked for k={k} modes of only {size} coordinates.")
