@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 from jax.experimental.sparse import BCOO
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
@@ -21,7 +22,7 @@ from simjac._engine.graph.nodes import COMPARISONS, Node
 from simjac._engine.graph.program import Call
 from simjac._engine.planner import Pattern, Request, plan
 from simjac._engine.trace import differentials, jaxprs, shards
-from simjac._engine.twin import twin
+from simjac._engine.twin import are_large, twin
 
 # Below these a loop over the batch spends more on its calls than in them.
 _MIN_LOOPED_FLOPS, _MAX_LOOPED_TINY_BATCH = 2000, 64
@@ -60,6 +61,7 @@ class Executable:
 
     def __init__(self, function: jaxprs.Closed, request: Request) -> None:
         self.function, self.request = function, request
+        self._is_collective = shards.names_an_outer_axis(function.jaxpr)
         is_native = _runs_natively(request.backend)
         self.planned = plan(function, request, is_native)
         self.steps = schedule.schedule(self.planned.program, self.planned.buffers, keep_rules=False)
@@ -129,7 +131,7 @@ class Executable:
         return self._twin(for_values=False)
 
     @functools.cached_property
-    def mappable(self) -> Callable[..., list[Any]]:
+    def faithful(self) -> Callable[..., list[Any]]:
         """The same, with this plan's own values wherever JAX's might differ."""
         return self._twin(for_values=True)
 
@@ -151,13 +153,18 @@ class Executable:
         """JAX must see an effect to keep it and to order it, and a collective to map it."""
         run = self.on_cpu if self.backend == "native" else self.on_any_device
         ruled = jax.custom_jvp(lambda *args: run(*args))
-        ruled.defjvp(lambda primals, tangents: jax.jvp(self.differentiable, primals, tangents))
-        return ruled
+
+        def rule(primals: Any, tangents: Any) -> tuple[Any, Any]:
+            given = [ad.Zero(t.aval) if isinstance(t, SymbolicZero) else t for t in tangents]
+            results, changes = differentials.jvp(self.faithful, primals, given)
+            return results, list(map(ad.instantiate_zeros, changes))
+
+        ruled.defjvp(rule, symbolic_zeros=True)
+        return ruled if self._is_collective else shards.on_each_device(ruled)
 
     @functools.cached_property
     def jitted(self) -> Callable[..., list[Any]]:
-        jaxpr = self.function.jaxpr
-        if jaxpr.effects or shards.names_an_outer_axis(jaxpr):
+        if self.function.jaxpr.effects or self._is_collective:
             return jax.jit(self._in_the_open())
 
         def derivative(*args: Any) -> list[Any]:
@@ -183,8 +190,9 @@ def _batch(args: Any, dims: Any, *, executable: Executable, **_: Any) -> tuple[A
     mapped = [i for i, dim in enumerate(dims) if dim is not None]
     stacks = [jnp.moveaxis(args[i], dims[i], 0) for i in mapped]
     tiny = executable.flops < _MIN_LOOPED_FLOPS and len(stacks[0]) > _MAX_LOOPED_TINY_BATCH
-    if executable.backend == "xla" or tiny or executable.mostly_calls:
-        fun = differentials.restricted(executable.mappable, args, mapped)
+    compiles_slowly = executable.planned.eliminator.masks and are_large(executable.steps)
+    if (executable.backend == "xla" or tiny or executable.mostly_calls) and not compiles_slowly:
+        fun = differentials.restricted(executable.faithful, args, mapped)
         results = jax.vmap(fun)(*stacks)
     else:
         fun = differentials.restricted(executable.bind, args, mapped)

@@ -79,6 +79,11 @@ def _in_small_pieces(function: jaxprs.Closed, planned: Planner) -> Twin:
     return twin
 
 
+def are_large(steps: Sequence[Step]) -> bool:
+    kernels = (step for step in steps if isinstance(step, Kernel))
+    return sum(len(loop.nodes) for kernel in kernels for loop in kernel.loops) > _MAX_NODES
+
+
 def twin(
     function: jaxprs.Closed, planned: Planner, steps: Sequence[Step], for_values: bool
 ) -> Twin:
@@ -90,13 +95,15 @@ def twin(
     """
     if any(pattern.is_traced for pattern in planned.patterns):
         return _scalarised(planned)
-    nodes = sum(len(loop.nodes) for s in steps if isinstance(s, Kernel) for loop in s.loops)
     sides = [side for pattern in planned.patterns for side in pattern.shape]
     side = max(sides or [result.aval.size**0.5 for result in planned.results], default=0)
-    is_large, has_masks = nodes > _MAX_NODES, planned.eliminator.masks
+    is_large, has_masks = are_large(steps), planned.eliminator.masks
+    may_serve = is_large or not has_masks
+    if for_values:
+        may_serve = not has_masks and (is_large or not jaxprs.contains(function.jaxpr, {"gather"}))
     if (
         (planned.request.kind == "grad" or side <= _MAX_DENSE_SIDE)
-        and (is_large and not has_masks if for_values else is_large or not has_masks)
+        and may_serve
         and not planned.program.has_private_rules
         and not any(values.is_complex(result.aval) for result in planned.results)
     ):

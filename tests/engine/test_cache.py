@@ -1,9 +1,13 @@
 """What is traced and planned again, and what is not."""
 
+import dataclasses
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import pytest
 from engine.checks import assert_close
+from jax import lax
 
 import simjac as sj
 from simjac._engine.derivative import Derivative
@@ -33,7 +37,7 @@ def plan(f):
     return Derivative(lambda x: jnp.sum(f(x)), "grad", 0).executable(X).planned
 
 
-@pytest.mark.parametrize("ruled", [forward_rule, backward_rule])
+@pytest.mark.parametrize("ruled", [forward_rule, backward_rule, rule_with_zeros])
 def test_equal_rules_share_a_plan(ruled):
     assert plan(ruled(lambda: 2.0)) is plan(ruled(lambda: 2.0))
 
@@ -80,14 +84,38 @@ def test_a_hessian_of_several_outputs_is_not_traced_again():
     assert not traces
 
 
-def test_an_object_is_read_again():
-    class Spring:
-        stiffness = 1.0
+class Spring:
+    stiffness = 1.0
 
-    spring, force = Spring(), sj.grad(lambda x, spring: spring.stiffness * x**2)
-    assert force(1.0, spring) == 2
+    def energy(self, x):
+        return self.stiffness * x**2
+
+
+@dataclasses.dataclass(frozen=True)
+class Holder:
+    spring: Spring
+
+    def __call__(self, x):
+        return self.spring.energy(x)
+
+
+@pytest.mark.parametrize("wrap", [Holder, lambda s: s.energy, lambda s: partial(Spring.energy, s)])
+def test_an_object_is_read_again(wrap):
+    spring, force = Spring(), sj.grad(lambda x, energy: energy(x))
+    energy = wrap(spring)
+    assert force(1.0, energy) == 2
     spring.stiffness = 5.0
-    assert force(1.0, spring) == 10
+    assert force(1.0, energy) == 10
+
+
+@pytest.mark.parametrize(
+    "function", [jnp.sin, jax.nn.relu, partial(jnp.clip, min=0), jnp.add.reduce]
+)
+def test_a_function_is_traced_once(function):
+    traces = []
+    slope = sj.grad(lambda x, function: traces.append(x) or jnp.sum(function(x)))
+    slope(X, function), slope(X, function)
+    assert len(traces) == 1
 
 
 def test_the_random_settings_are_part_of_a_plan():
@@ -99,7 +127,13 @@ def test_the_random_settings_are_part_of_a_plan():
 
 @pytest.mark.parametrize(
     ("factor", "n"),
-    [(lambda n: 2**-n, 3), (lambda n: 1 / n**6, 10**4), (lambda n: 1 / (n * n), 2**32)],
+    [
+        (lambda n: 2**-n, 3),
+        (lambda n: n * 1000 * 1000 * 1000 / 1e9, 2**40),
+        (lambda n: lax.cond(True, lambda: 1 / n**6, lambda: 0.0), 10**4),
+        (lambda n: 1 / n**6, 10**4),
+        (lambda n: 1 / (n * n), 2**32),
+    ],
 )
 def test_python_integers_do_not_overflow(factor, n):
     assert_close(sj.grad(lambda x, n: x * factor(n))(1.0, n), factor(n))
@@ -114,7 +148,11 @@ def test_python_floats_do_not_underflow_in_single_precision():
 
 def test_other_numbers_share_a_trace():
     traces = []
-    slope = sj.grad(lambda x, i, dt: traces.append(x) or x[2 * i + 1] * (0.5 * dt))
+    slope = sj.grad(
+        lambda x, i, dt: (
+            traces.append(x) or x[2 * i + 1] * (0.5 * dt) * jnp.where(x > 0, 1, 2)[0] ** 2
+        )
+    )
     with jax.enable_x64(False):
         for i, dt in ((0, 1e-15), (1, 2e-15)):
             assert_close(slope(jnp.ones(4), i, dt)[2 * i + 1], dt / 2, 1e-6)

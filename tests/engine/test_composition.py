@@ -131,6 +131,15 @@ def test_vmap_follows_a_read_that_is_clamped(count):
     assert jax.vmap(slope)(jnp.tile(jnp.arange(1.0, 4), (count, 1)))[0].tolist() == [2, 0, 6]
 
 
+def test_an_effect_changes_nothing_under_jvp():
+    def f(x, k):
+        jax.debug.callback(lambda x: None, x)
+        return k * x[np.array([0, 7])].sum() + x[1] ** 1.5
+
+    found = jax.jvp(lambda k: sj.grad(f)(jnp.zeros(3), k), (2.0,), (1.0,))
+    assert [own.tolist() for own in found] == [[2, 0, 2], [1, 0, 1]]
+
+
 def test_vmap_of_large_kernels_keeps_the_masks(monkeypatch):
     monkeypatch.setattr(twin, "_MAX_NODES", 0)
     slope = sj.grad(lambda x: jnp.where(x > 0, jnp.sqrt(x), 0), backend="xla")

@@ -25,6 +25,11 @@ def energy(x, w):
     return jnp.sum(jnp.sin(end * x))
 
 
+def watched(x, w):
+    jax.debug.callback(lambda x: None, x)
+    return energy(x, w)
+
+
 def check_two_devices():
     mesh = jax.sharding.Mesh(jax.devices(), "i")
     split, whole = jax.P("i"), jax.P()
@@ -32,6 +37,7 @@ def check_two_devices():
     programs = [
         lambda m: m.grad(lambda x, w: sharded(lambda x, w: energy(x, w)[None])(x, w).sum()),
         lambda m: jax.grad(lambda x, w: jnp.sum(sharded(m.grad(energy))(x, w) ** 2), (0, 1)),
+        lambda m: jax.grad(lambda x, w: jnp.sum(sharded(m.grad(watched))(x, w))),
         lambda m: sharded(lambda x, w: jax.vmap(m.grad(energy), (0, None))(x[None], w)),
     ]
     for program in programs:

@@ -43,6 +43,26 @@ def test_a_map_does_not_run_an_idle_loop():
     assert found.data.tolist() == [4, 1, 2]
 
 
+def test_a_map_with_an_idle_loop_stays_sparse_in_what_it_closes_over():
+    def twice(x):
+        step = lambda c: (c[0] + 1, doubled_if_positive(c[1]) - 2)
+        return lax.while_loop(lambda c: (c[0] < 2) & (c[1] > -1.2), step, (0, x))[1]
+
+    f = lambda x: lax.map(lambda i: twice(x[i] * x[i - 1]), jnp.arange(9))
+    x = jnp.linspace(-1.5, 2, 9)
+    found = sj.jacobian(f, sparse=True)(x)
+    assert found.nse == 18
+    assert_close(summed(found), jax.jacfwd(f)(x))
+
+
+def test_a_map_does_not_run_an_idle_loop_under_a_rule():
+    grow = lambda x: lax.while_loop(lambda y: y < 1, lambda y: 2 * y, x)
+    ruled = jax.custom_jvp(grow)
+    ruled.defjvps(lambda t, y, x: y / x * t)
+    f = lambda x: lax.map(lambda x: lax.cond(x > 0, ruled, lambda x: x, x), x)
+    assert_close(sj.jacobian(f, sparse=True)(X).data, [4, 1, 2])
+
+
 def test_a_map_draws_the_same_numbers_from_rbg_keys():
     keys = jax.random.split(jax.random.key(0, impl="rbg"), 3)
     f = lambda x: lax.map(lambda own: own[0] * jax.random.normal(own[1]), (x, keys)).sum()

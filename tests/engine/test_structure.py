@@ -10,6 +10,7 @@ from jax import lax
 
 import simjac as sj
 from benchmarks import workloads
+from simjac._engine.derivative import Derivative
 
 RNG = np.random.default_rng(1)
 N = 300
@@ -213,6 +214,11 @@ def test_a_flattened_symmetric_matrix_is_computed_once():
     plan = sj.explain(lambda x: (x.sum(), f(x)), x, derivative="grad", has_aux=True)
     assert "kernels        1" in str(plan)
     assert plan.flops == N * (10 * 4 + 1)
+
+
+def test_a_rule_that_compares_its_operand_stays_in_one_kernel():
+    f = lambda x: jax.nn.relu(jnp.sin(x)) + jax.nn.softplus(jnp.cos(x))
+    assert len(Derivative(f, "jacobian", 0, sparse=True).executable(jnp.ones(50)).steps) == 1
 
 
 def test_a_frozen_array_is_not_copied():

@@ -184,11 +184,12 @@ class Interpreter:
         if eqn.effects:
             return inlined
         pair = lambda a, b: a if a.is_static else self.s.nodes.raw("ruled", (a, b), a.dtype)
+        spare = opaque.call(self.s, eqn, args, is_spare=True)
         return [
             values.map_parts(self.s, pair, mine, kept)
             if jaxprs.is_inexact(var.aval) and not values.is_constant(mine)
             else mine
-            for var, mine, kept in zip(eqn.outvars, inlined, opaque.call(self.s, eqn, args))
+            for var, mine, kept in zip(eqn.outvars, inlined, spare)
         ]
 
     def _extremum(

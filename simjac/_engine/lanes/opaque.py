@@ -60,12 +60,17 @@ def call(
     *,
     needs_cotangents: bool = False,
     fusable: bool = False,
+    is_spare: bool = False,
     fun: Callable[..., Sequence[Any]] | None = None,
     results: Sequence[Any] | None = None,
 ) -> list[Value]:
-    """The results of `eqn`, loaded from a call. `fun` and `results` replace it by other code."""
+    """The results of `eqn`, loaded from a call. `fun` and `results` replace it by other code.
+
+    A spare call runs only under an outer transformation, so nothing else should read its operands.
+    """
     operands = [values.to_buffers(s, arg) for arg in args]
-    s.copies.update((arg, own[0]) for arg, own in zip(args, operands) if isinstance(arg, Grid))
+    if not is_spare:
+        s.copies.update((arg, own[0]) for arg, own in zip(args, operands) if isinstance(arg, Grid))
     inputs = list(itertools.chain(*operands))
     linear = any(buffer.linear for buffer in inputs)
     moving = [i for i, own in enumerate(operands) if any(buffer.active for buffer in own)]

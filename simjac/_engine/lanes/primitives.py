@@ -40,7 +40,7 @@ def _out_dtype(eqn: Any) -> np.dtype:
 def _operation(op: str) -> Handler:
     def handler(s: Scalariser, eqn: Any, args: Sequence[Any]) -> Results:
         grids = _grids(s, args)
-        if op in nodes.COMPARISONS:
+        if op in nodes.COMPARISONS and not any(map(values.is_constant, args)):
             # In `x >= sort(x)[k]`, an x that is computed again may differ in its last bit.
             grids = [s.of_buffer(s.copies[g], g.shape) if g in s.copies else g for g in grids]
         if op in nodes.PREDICATES or op in nodes.LOGIC:

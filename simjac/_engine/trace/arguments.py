@@ -1,5 +1,6 @@
 """Flattens a user's call, and traces the function on it."""
 
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Sequence
@@ -10,9 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental.sparse import JAXSparse
-from jax.extend.core import Literal
 
-from simjac._engine.trace import jaxprs
+from simjac._engine.trace import jaxprs, numbers
 
 NEEDS_VALUES = (
     jax.errors.ConcretizationTypeError,
@@ -29,22 +29,24 @@ def is_array(leaf: Any) -> bool:
 
 
 def may_change(leaf: Any) -> bool:
-    """Whether it is an object with attributes, which is equal to itself whatever they hold."""
-    is_code = inspect.isroutine(leaf) or isinstance(leaf, type | functools.partial | ModuleType)
-    return not is_array(leaf) and type(leaf).__hash__ is object.__hash__ and not is_code
+    """Whether it is, or holds, an object that is equal to itself whatever its attributes are."""
+    if is_array(leaf) or isinstance(leaf, type | ModuleType | jax.custom_jvp | jax.custom_vjp):
+        return False
+    if inspect.ismethod(leaf):
+        return may_change(leaf.__self__)
+    if isinstance(leaf, functools.partial):
+        parts = [leaf.func, leaf.args, leaf.keywords]
+    elif type(leaf).__hash__ is object.__hash__:
+        return not inspect.isroutine(leaf)
+    elif dataclasses.is_dataclass(leaf):
+        parts = [getattr(leaf, field.name, None) for field in dataclasses.fields(leaf)]
+    else:
+        return False
+    return any(map(may_change, jax.tree.leaves(parts)))
 
 
 def _aval(leaf: Any) -> Any:
     return leaf if isinstance(leaf, jax.ShapeDtypeStruct) else jax.typeof(leaf)
-
-
-def _is_extreme(leaf: Any) -> bool:
-    """Whether it is a Python float whose cube float32 cannot hold, as many are in SI units."""
-    return (
-        type(leaf) is float
-        and (0 < abs(leaf) < 1e-12 or abs(leaf) > 1e12)
-        and _aval(leaf).dtype == np.float32
-    )
 
 
 def signature(leaves: Sequence[Any], traced: Iterable[int]) -> tuple[Any, ...]:
@@ -52,7 +54,7 @@ def signature(leaves: Sequence[Any], traced: Iterable[int]) -> tuple[Any, ...]:
     parts: list[tuple[Any, Any]] = [(type(leaf), leaf) for leaf in leaves]
     for i in traced:
         aval = _aval(leaves[i])
-        parts[i] = aval.shape, (aval.dtype, aval.weak_type, _is_extreme(leaves[i]))
+        parts[i] = aval.shape, (aval.dtype, aval.weak_type, numbers.is_extreme(leaves[i]))
     return tuple(parts)
 
 
@@ -158,28 +160,17 @@ def _trace(
     return Traced(closed, captured, traced, call.differentiated, *seen)
 
 
-def _may_overflow(eqn: Any, kind: Any) -> bool:
-    """Whether it multiplies Python's numbers, which JAX types weakly and gives a narrower range."""
-    name = eqn.primitive.name
-    if name not in ("mul", "div", "pow", "integer_pow", "square", "shift_left"):
-        return False
-    result = eqn.outvars[0].aval
-    is_mild = name == "mul" and any(
-        isinstance(var, Literal) and 2**-10 < abs(var.val) < 2**10 for var in eqn.invars
-    )
-    is_quotient = name == "div" and kind is jnp.integer
-    return result.weak_type and jnp.issubdtype(result.dtype, kind) and not (is_mild or is_quotient)
-
-
-def _changes_meaning(function: jaxprs.Closed, leaves: Sequence[Any]) -> bool:
-    """Whether tracing these leaves may have given another function than JAX would differentiate."""
-    has_count = any(isinstance(leaf, int | np.integer) for leaf in leaves)
-    has_extreme = any(map(_is_extreme, leaves))
-    return (has_count or has_extreme) and any(
-        # A traced trip count turns `fori_loop` into a `while`, which has no reverse mode.
-        (has_count and (eqn.primitive.name == "while" or _may_overflow(eqn, jnp.integer)))
-        or (has_extreme and _may_overflow(eqn, jnp.floating))
-        for eqn in jaxprs.all_equations(function.jaxpr)
+def _changes_meaning(found: Traced, leaves: Sequence[Any]) -> bool:
+    """Whether tracing Python's numbers may have given another function than JAX differentiates."""
+    jaxpr = found.function.jaxpr
+    given = dict(zip(jaxpr.invars[len(found.captured) :], (leaves[i] for i in found.traced)))
+    counts = [var for var, leaf in given.items() if isinstance(leaf, int | np.integer)]
+    extreme = [var for var, leaf in given.items() if numbers.is_extreme(leaf)]
+    # A traced trip count turns `fori_loop` into a `while`, which has no reverse mode.
+    if counts and jaxprs.contains(jaxpr, {"while"}):
+        return True
+    return numbers.may_overflow(jaxpr, counts, jnp.integer) or numbers.may_overflow(
+        jaxpr, extreme, jnp.floating
     )
 
 
@@ -191,7 +182,7 @@ def trace(f: Callable[..., Any], call: Arguments, has_aux: bool) -> Traced:
             found = _trace(f, call, traced, has_aux)
         except Exception:  # whatever `f` raises on a tracer; a real fault recurs below
             continue
-        if not _changes_meaning(found.function, [call.leaves[i] for i in traced]):
+        if not _changes_meaning(found, call.leaves):
             return found
     return _trace(f, call, last, has_aux)
 

@@ -31,20 +31,24 @@ def _parameter(value: Any, depth: int | None) -> Any:
     return type(value), repr(value) if isinstance(value, float) else value
 
 
-def _custom_call(eqn: Any, depth: int) -> Hashable | None:
-    """None if the rule's code cannot stand for it."""
-    body = _parameter(eqn.params["call_jaxpr"], depth)
-    if not depth:
-        return body
-    # With symbolic zeros a rule has other code for each choice of moving operands.
-    if eqn.params["symbolic_zeros"]:
-        return None
+def _rule(eqn: Any, moving: list[int], depth: int) -> Hashable:
     try:
-        reverse = eqn.primitive.name == "custom_vjp_call"
-        rule = differentials.applied(eqn, jaxprs.ruled_operands(eqn), reverse)
-        return body, fingerprint(rule, depth - 1)
-    except Exception:  # a rule may raise anything, and may never be needed
+        traced = differentials.applied(eqn, moving, eqn.primitive.name == "custom_vjp_call")
+    except Exception as error:  # a rule may raise anything, and may never be needed
+        return type(error).__name__
+    return fingerprint(traced, depth - 1)
+
+
+def _custom_call(eqn: Any, depth: int) -> Hashable | None:
+    """None if the rule's code cannot stand for it, as when it closes over a tracer."""
+    every = jaxprs.ruled_operands(eqn)
+    # With symbolic zeros a rule has other code for each operand that moves.
+    choices = [every, *([i] for i in every if eqn.params["symbolic_zeros"] and len(every) > 1)]
+    try:
+        rules = tuple(_rule(eqn, moving, depth) for moving in choices if depth)
+    except TypeError:
         return None
+    return _parameter(eqn.params["call_jaxpr"], depth), rules
 
 
 def fingerprint(traced: Any, depth: int | None = None) -> Hashable:

@@ -25,7 +25,7 @@ class _Kind(enum.IntEnum):
 
 _SUMS = frozenset(
     "add add_any sub complex concatenate stack pad select_n dynamic_update_slice scatter "
-    "scatter-add scatter-sub".split()
+    "scatter-add scatter-sub scatter-mul".split()
 )
 _KEEPING_ZERO = frozenset(
     "broadcast_in_dim convert_element_type copy mul neg reduce_sum reshape slice squeeze "
@@ -65,6 +65,12 @@ def _equation(eqn: Any, kinds: list[_Kind]) -> list[_Kind]:
     floats = [kind for kind, var in zip(kinds, eqn.invars) if jaxprs.is_inexact(var.aval)]
     if (body := jaxprs.call_body(eqn)) is not None:
         return _follow(body, kinds)
+    if name in jaxprs.CUSTOM_CALLS:
+        return _follow(eqn.params["call_jaxpr"], kinds)
+    if name == "optimization_barrier":
+        return kinds
+    if name == "gather" and np.nan_to_num(eqn.params["fill_value"] or 0):
+        return [_sum([kinds[0], _Kind.OTHER])]
     if name == "cond":
         return list(map(_sum, zip(*(_follow(own, kinds[1:]) for own in eqn.params["branches"]))))
     if name == "scan":

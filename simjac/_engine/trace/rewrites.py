@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from simjac._engine.trace import differentials, jaxprs
+from simjac._engine.trace import differentials, idle, jaxprs
 
 Rewrite = Callable[..., Any] | None
 
@@ -23,53 +23,40 @@ _MAX_UNROLLED_EQUATIONS = 2000
 _MAX_MAPPED_SIZE = 2**24  # elements of one array
 _MAX_STENCIL = 128  # products that one entry of a convolution may sum
 _MAX_DENSITY = 0.2  # of a constant matrix that is treated as sparse
-_UNSAFE_IF_IDLE = frozenset({"while", "pure_callback", "ffi_call"})
 
 
 def _cond(eqn: Any) -> Rewrite:
     # Every branch will run, so none may loop without end, call out, or cost much.
     inner = list(jaxprs.nested_equations(eqn))
-    unsafe = _UNSAFE_IF_IDLE | {"scan", "platform_index"}
+    unsafe = {"while", "scan", "pure_callback", "ffi_call", "platform_index"}
     if eqn.effects or eqn.params.get("branches_platforms") is not None:
         return None
     if any(e.primitive.name in unsafe for e in inner):
         return None
-    branches = [jaxprs.closed(branch) for branch in eqn.params["branches"]]
-
-    def select(index: jax.Array, *args: Any) -> list[Any]:
-        # Masking the operands too keeps an idle branch's NaN out of any opaque pullback.
-        results = []
-        for i, branch in enumerate(branches):
-            idle = lambda a, i=i: jnp.where(index == i, a, lax.stop_gradient(a))
-            results.append(branch(*[idle(a) if jaxprs.is_inexact(a) else a for a in args]))
-        return [lax.select_n(index, *cases) for cases in zip(*results)]
-
-    return select
+    return functools.partial(idle.select, list(map(jaxprs.closed, eqn.params["branches"])))
 
 
-def _differs_if_mapped(eqn: Any) -> bool:
-    """vmap runs idle branches and finished loops too, and draws other numbers from `rbg` keys."""
-    if eqn.primitive.name in ("cond", "while"):
-        inner = itertools.islice(jaxprs.nested_equations(eqn), 1, None)
-        return any(e.primitive.name in _UNSAFE_IF_IDLE for e in inner)
-    is_rbg = any("rbg" in str(getattr(var.aval, "dtype", "")) for var in eqn.invars)
-    return is_rbg or eqn.primitive.name == "rng_bit_generator"
+def _uses_rbg(eqn: Any) -> bool:
+    """vmap draws other numbers from such keys."""
+    has_key = any("rbg" in str(getattr(var.aval, "dtype", "")) for var in eqn.invars)
+    return has_key or eqn.primitive.name == "rng_bit_generator"
 
 
 def _mapped(eqn: Any, body: jaxprs.Closed, consts: int) -> Rewrite:
     """A scan with no carry is a vmap, unless it was written to save memory or vmap loops too."""
     inner = [e for e in jaxprs.nested_equations(eqn) if e is not eqn]
     largest = max((v.aval.size for e in inner for v in e.outvars), default=1)
-    if largest * eqn.params["length"] > _MAX_MAPPED_SIZE or any(map(_differs_if_mapped, inner)):
+    if largest * eqn.params["length"] > _MAX_MAPPED_SIZE or any(map(_uses_rbg, inner)):
         return None
-    mapped = jax.vmap(body, [None] * consts + [0] * (len(eqn.invars) - consts))
+    one = functools.partial(idle.guarded, body, None) if idle.may_hang(eqn) else body
+    mapped = jax.vmap(one, [None] * consts + [0] * (len(eqn.invars) - consts))
     try:
         jaxpr = jaxprs.trace(mapped, [var.aval for var in eqn.invars]).jaxpr
         # A backward pass is mapped only when it is called for.
         for call in jaxprs.all_equations(jaxpr):
             if call.primitive.name == "custom_vjp_call":
                 differentials.applied(call, jaxprs.ruled_operands(call), reverse=True)
-    except differentials.NO_RULE:
+    except (*differentials.NO_RULE, idle.Unguarded):
         return None
     scans = lambda jaxpr: sum(e.primitive.name == "scan" for e in jaxprs.all_equations(jaxpr))
     return mapped if scans(jaxpr) <= scans(body.jaxpr) else None
