@@ -61,9 +61,11 @@ class Executable:
 
     def __init__(self, function: jaxprs.Closed, request: Request) -> None:
         self.function, self.request = function, request
-        self._is_collective = shards.names_an_outer_axis(function.jaxpr)
         is_native = _runs_natively(request.backend)
         self.planned = plan(function, request, is_native)
+        # A collective may also lie in a rule, which only planning opens.
+        in_rule = bool(self.planned.program.collective)
+        self._is_collective = in_rule or shards.names_an_outer_axis(function.jaxpr)
         self.steps = schedule.schedule(self.planned.program, self.planned.buffers, keep_rules=False)
         self.flops = sum(map(schedule.flops, self.steps))
         self.mostly_calls = 2 * sum(s.flops for s in self.steps if isinstance(s, Call)) > self.flops

@@ -74,5 +74,12 @@ def test_a_collective_that_is_not_differentiated_stays_sparse(collective):
     assert_close(found, mapped(lambda x: jnp.diag(jax.jacfwd(f)(x, x))))
 
 
+def test_a_collective_in_a_backward_pass():
+    shared = jax.custom_vjp(lambda x: x)
+    shared.defvjp(lambda x: (x, None), lambda _, g: (lax.psum(g, "i"),))
+    found = mapped(sj.grad(lambda x: jnp.sum(shared(x) ** 2)))
+    assert_close(found, jnp.tile(2 * (X[:2] + X[2:]), (2, 1)))
+
+
 if __name__ == "__main__":
     check_two_devices()
