@@ -1,4 +1,4 @@
-"""Structure files (XYZ, extended XYZ, PDB) through ASE, and rigid bodies fitted to their atoms."""
+"""Structure files through ASE, and rigid bodies fitted to their atoms."""
 
 from simjac.io._molecules import find_molecules, fit_bodies
 from simjac.io._read import read

@@ -1,41 +1,43 @@
-"""The names of elements and of file formats, as people spell them."""
+"""The names of elements, as people spell them."""
 
 import re
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Iterable, Mapping, Sequence
 
 from simjac._extras import optional
 
 VIRTUAL = "X"  # ASE's symbol for a site that is no atom
 Symbols = Sequence[str | None] | str
+Given = Mapping[str, str]  # from a file's labels to the symbols that the caller says they mean
 
-_FORMATS = {"xyz": "xyz", "extxyz": "xyz", "pdb": "pdb", "ent": "pdb"}
-_VIRTUAL_NAMES = {"M", "MW", "OM", "EP", "EPW", "LP", "X", "XX", "DU"}
+_VIRTUAL_NAMES = {"M", "MW", "OM", "EP", "EPW", "LP", "X", "XX", "DU", "DUM"}
 _ALIASES = {"D": "H", "T": "H", "OW": "O", "HW": "H"}
 
 
-def file_format(path: Path, format: str | None) -> str:
-    """ "xyz" or "pdb", from `format` or else the file's suffix."""
-    name = format or Path(path.name.lower().removesuffix(".gz")).suffix[1:]
-    if name.lower() not in _FORMATS:
-        raise ValueError(
-            f"Cannot tell the format of {path} from {name!r}. Use the suffix .xyz, .extxyz or "
-            ".pdb, or pass format='xyz' or 'pdb'. For other formats, use ase.io."
-        )
-    return _FORMATS[name.lower()]
-
-
-def element(label: str) -> str:
+def symbol(label: str) -> str | None:
     """The symbol for a label in any case: "cl", "17", "H2", "OW"; VIRTUAL for "M" and its like."""
-    known = optional("ase.data", "files").chemical_symbols
-    if label.isdecimal() and int(label) < len(known):
-        return known[int(label)]
+    data = optional("ase.data", "files")
+    if label.isdecimal() and int(label) < len(data.chemical_symbols):
+        return data.chemical_symbols[int(label)]
     if match := re.fullmatch(r"([A-Z]+)(?:_?\d+)?", label.upper()):
         if match[1] in _VIRTUAL_NAMES:
             return VIRTUAL
-        if (symbol := _ALIASES.get(match[1], match[1].capitalize())) in known:
-            return symbol
-    raise ValueError(f"{label[:20]!r} is not a chemical symbol or an atomic number")
+        if (found := _ALIASES.get(match[1], match[1].capitalize())) in data.atomic_numbers:
+            return found
+    return None
+
+
+def element(label: object) -> str:
+    """As `symbol`, for what a caller passes: None is VIRTUAL, and an unknown label an error."""
+    if found := VIRTUAL if label is None else symbol(str(label)):
+        return found
+    raise ValueError(f"{str(label)[:20]!r} is not a chemical symbol or an atomic number")
+
+
+def undecided(cause: str, labels: Iterable[object]) -> ValueError:
+    """The error for labels whose elements only the caller can tell."""
+    keys = [repr(label)[:24] for label in dict.fromkeys(labels)]
+    listed = ", ".join(f"{key}: ..." for key in keys[:12]) + ", ..." * (len(keys) > 12)
+    return ValueError(f"{cause}. Give the elements, as in symbols={{{listed}}}")
 
 
 def elements(symbols: Symbols, count: int, of: str) -> list[str]:
@@ -44,7 +46,7 @@ def elements(symbols: Symbols, count: int, of: str) -> list[str]:
         groups = re.findall(r"([A-Za-z][a-z]?)(\d{0,7})|(.)", symbols)
         labels = [name or other for name, n, other in groups for _ in range(int(n or 1))]
         symbols = labels * count if len(labels) == 1 else labels
-    found = [VIRTUAL if label is None else element(str(label)) for label in symbols]
+    found = [element(label) for label in symbols]
     if len(found) != count:
         raise ValueError(
             f"Found {len(found)} symbols for {count} {of}. Give one for each, with None for a "

@@ -1,7 +1,5 @@
 """Writes structures, trajectories and normal modes that viewers can play."""
 
-import gzip
-import io
 import os
 from pathlib import Path
 from typing import Any
@@ -10,7 +8,8 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from simjac._extras import optional
-from simjac.io._names import VIRTUAL, Symbols, elements, file_format
+from simjac.io._names import VIRTUAL, Symbols, elements
+from simjac.io._save import save
 from simjac.quaternion import exp, multiply, normalize
 from simjac.rigid import RigidBody, transform
 from simjac.rigid._body import as_body, is_body
@@ -49,22 +48,6 @@ def _frames(positions: np.ndarray, names: np.ndarray, cell: ArrayLike | None) ->
     return [make(names.tolist(), frame, cell=box, pbc=box is not None) for frame in positions]
 
 
-def _save(path: Path, frames: list[Any], format: str | None) -> None:
-    pdb = file_format(path, format) == "pdb"
-    if not frames:
-        raise ValueError("There are no frames to write.")
-    for i, frame in enumerate(frames):
-        if not np.isfinite(frame.positions).all():
-            raise ValueError(f"Frame {i} holds NaN or inf, so {path} was not written.")
-        if pdb and np.any((frame.positions <= -999.9995) | (frame.positions >= 9999.9995)):
-            raise ValueError(f"Frame {i} has a coordinate too large for PDB's columns. Write XYZ.")
-    text = io.StringIO()  # so that a failure leaves no half-written file
-    optional("ase.io", "files").write(text, frames, format="proteindatabank" if pdb else "extxyz")
-    data = text.getvalue().encode()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(gzip.compress(data) if path.suffix.lower() == ".gz" else data)
-
-
 def write(
     path: str | os.PathLike[str],
     x: Any,
@@ -84,13 +67,16 @@ def write(
         points: the body's sites in its own frame.
         cell: a periodic box, as one side, three sides, or three vectors in rows.
         format: "xyz" or "pdb", where the suffix does not say.
+
+    Raises:
+        ValueError: if the file would not read back as the same structure. Nothing is written then.
     """
     frames = x if isinstance(x, list) else [x]
     if not all(isinstance(frame, optional("ase", "files").Atoms) for frame in frames):
         frames = _frames(*_atoms(x, symbols, points), cell)
     elif not (symbols is None and points is None and cell is None):
         raise ValueError("ase.Atoms carry their own symbols and cell; pass neither, nor points.")
-    _save(Path(path), frames, format)
+    save(Path(path), frames, format)
 
 
 def _displaced(x: Any, steps: np.ndarray) -> Any:
@@ -154,4 +140,4 @@ def write_modes(
             frame.info["mode"] = number
             frame.new_array("displacement", scale * motion.reshape(len(names), 3))
             written.append(frame)
-    _save(Path(path), written, format)
+    save(Path(path), written, format)

@@ -30,6 +30,9 @@ HABITS = {
     "windows": lambda text: text.replace("\n", "\r\n").encode(),
     "old mac": lambda text: text.replace("\n", "\r").encode(),
     "byte-order mark": lambda text: text.encode("utf-8-sig"),
+    "latin-1": lambda text: (
+        text.replace("quote", "Å").replace("END\n", "REMARK Å\n").encode("latin-1")
+    ),
     "utf-16": lambda text: text.encode("utf-16"),
     "blank lines": lambda text: ("\n" + text + "\n \n\n").encode(),
     "no last line end": lambda text: text.rstrip().encode(),
