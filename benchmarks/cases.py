@@ -55,11 +55,20 @@ SUITES = {
         for case in (
             Case("sparse", name, "simjac"),
             Case("sparse", name, "simjac", size=size),
-            Case("sparse", name, "simjac-system-malloc", size=size),
+            Case("sparse", name, "simjac-reuse", size=size),
         )
     ],
     "fields": [Case("sparse", name, peer) for name in FIELDS for peer in ("simjac", "simjac-xla")],
     "gradients": [Case("gradient", name, peer) for name in ENERGIES for peer in ("simjac", "jax")],
+    "nested": [
+        *(
+            Case(task, name, peer)
+            for task in ("product", "force_loss")
+            for name in ENERGIES
+            for peer in ("simjac", "jax")
+        ),
+        *(Case(task, name, "simjac") for task in ("sparse", "hessian_loss") for name in ENERGIES),
+    ],
     "forces": [Case("forces", "rigid_bodies", peer) for peer in ("simjac", "jax-md")],
     "orders": [Case("order", "roe_flux", order) for order in ORDERS],
     "dense": [
@@ -69,4 +78,4 @@ SUITES = {
     ],
 }
 # Modules of this package with a `main` that measures and prints by itself.
-SCRIPTS = ["eigh", "eigsh"]
+SCRIPTS = ["eigh", "eigsh", "second_process"]

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks import forces, peers, workloads
+from benchmarks import forces, nested, peers, workloads
 from benchmarks.cases import Case
 from benchmarks.fields import FIELDS, Problem
 from benchmarks.peers import Job, jitted
@@ -52,6 +52,9 @@ def jobs(case: Case, problem: Problem) -> Iterator[Job]:
         yield from table[case.peer](case.workload, problem)
     elif case.task == "gradient":
         yield Job(jitted({"simjac": sj, "jax": jax}[case.peer].grad(problem.f), problem))
+    elif case.task in nested.TASKS:
+        derive = nested.TASKS[case.task]
+        yield Job(jitted(derive({"simjac": sj, "jax": jax}[case.peer], problem), problem))
     elif case.task == "order":
         yield Job(jitted(sj.jacobian(problem.f, order=case.peer), problem))
     else:
@@ -73,6 +76,8 @@ def error_of(case: Case, problem: Problem, answer: Any) -> float:
         expected = forces.expected(problem)
     elif case.task == "gradient":
         expected = jitted(jax.grad(problem.f), problem)()
+    elif case.task in nested.TASKS:
+        expected = jitted(nested.TASKS[case.task](jax, problem), problem)()
     else:
         v = jnp.asarray(np.random.default_rng(1).normal(size=problem.x.shape), problem.x.dtype)
         function = differentiated(problem)

@@ -47,9 +47,9 @@ def simjac(name: str, problem: Problem, backend: str) -> Iterator[Job]:
     yield _bcoo_job(derive(problem.f, sparse=True, backend=backend), problem)
 
 
-def simjac_system_malloc(name: str, problem: Problem) -> Iterator[Job]:
-    """A large result then gets fresh pages on each call."""
-    os.environ["SIMJAC_MALLOC"] = "system"
+def simjac_reusing(name: str, problem: Problem) -> Iterator[Job]:
+    """A large result then takes the memory of the one before it."""
+    os.environ["SIMJAC_MALLOC"] = "reuse"
     return simjac(name, problem, "auto")
 
 
@@ -138,7 +138,7 @@ def casadi(name: str, problem: Problem) -> Iterator[Job]:
 PEERS = {
     "simjac": partial(simjac, backend="auto"),
     "simjac-xla": partial(simjac, backend="xla"),
-    "simjac-system-malloc": simjac_system_malloc,
+    "simjac-reuse": simjac_reusing,
     "asdex": asdex,
     "casadi": casadi,
     "vmap": vmap,

@@ -99,8 +99,8 @@ def _peer_tables(figures: _Figures) -> Iterator[str]:
     yield _table("At ten times the size", MAIN, [
         ("Entries", lambda w: large(w, "entries")),
         ("Milliseconds", lambda w: 1e3 * large(w, "seconds")),
-        ("Milliseconds, with `SIMJAC_MALLOC=system`",
-         lambda w: 1e3 * large(w, "seconds", "simjac-system-malloc")),
+        ("Milliseconds, with `SIMJAC_MALLOC=reuse`",
+         lambda w: 1e3 * large(w, "seconds", "simjac-reuse")),
         ("Milliseconds to write an array of that size", lambda w: 1e3 * large(w, "write")),
         ("Time for each entry, over that at the default size", growth),
         ("Seconds to plan and compile", lambda w: large(w, "setup")),
@@ -121,6 +121,8 @@ def _other_tables(figures: _Figures) -> Iterator[str]:
     ])  # fmt: skip
     for title, task, names, peer in (
         ("Gradients", "gradient", ENERGIES, "jax"),
+        ("Hessian-vector products, as `jax.jvp` of the gradient", "product", ENERGIES, "jax"),
+        ("`jax.grad` of a loss on the gradient", "force_loss", ENERGIES, "jax"),
         ("Forces on 512 rigid bodies", "forces", ["rigid_bodies"], "jax-md"),
     ):
         yield _table(title, names, [
@@ -128,6 +130,12 @@ def _other_tables(figures: _Figures) -> Iterator[str]:
             row(f"{peer}, milliseconds", 1e3, peer, task=task),
             ("Times faster", lambda w, t=task, p=peer: get(w, p, task=t) / get(w, task=t)),
         ])  # fmt: skip
+
+    yield _table("`jax.grad` of a loss on the sparse Hessian", ENERGIES, [
+        row("Milliseconds", 1e3, task="hessian_loss"),
+        ("Cost in Hessians", lambda w: get(w, task="hessian_loss") / get(w)),
+        row("Seconds to plan and compile", 1, key="setup", task="hessian_loss"),
+    ])  # fmt: skip
 
     def of_order(order: str, key: str = "flops") -> float:
         return get("roe_flux", order, key, "order")

@@ -1,6 +1,7 @@
 """The public derivative functions."""
 
 import functools
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,17 +14,26 @@ Argnums = int | Sequence[int]
 Order = str | Sequence[int]
 
 
-def _transform(f: Function, kind: Kind, argnums: Argnums, **options: Any) -> Function:
-    derivative = Derivative(f, kind, argnums, **options)
+class _Differentiated:
+    """A function, but one that can be pickled."""
 
-    @functools.wraps(f, assigned=("__module__", "__name__", "__qualname__"), updated=())
-    def differentiated(*args: Any, **kwargs: Any) -> Any:
-        value, aux, result = derivative(*args, **kwargs)
-        if options.get("with_value"):
-            return ((value, aux) if options["has_aux"] else value), result
-        return (result, aux) if options["has_aux"] else result
+    def __init__(self, f: Function, kind: Kind, argnums: Argnums, **options: Any) -> None:
+        self._derivative = Derivative(f, kind, argnums, **options)
+        self._with_value, self._has_aux = options.get("with_value"), options["has_aux"]
+        self.__name__ = self.__qualname__ = kind
+        functools.update_wrapper(self, f, ("__module__", "__name__", "__qualname__"), ())
 
-    return differentiated
+    def __repr__(self) -> str:
+        return f"<simjac derivative of {self.__qualname__}>"
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        value, aux, result = self._derivative(*args, **kwargs)
+        if self._with_value:
+            return ((value, aux) if self._has_aux else value), result
+        return (result, aux) if self._has_aux else result
 
 
 def jacobian(
@@ -56,7 +66,7 @@ def jacobian(
         shapes. A dense result has the structure, shapes and types of `jax.jacrev`'s.
     """
     options = dict(has_aux=has_aux, order=order, backend=backend, memory_limit=memory_limit)
-    return _transform(f, "jacobian", argnums, sparse=sparse, **options)
+    return _Differentiated(f, "jacobian", argnums, sparse=sparse, **options)
 
 
 def value_and_jacobian(
@@ -71,7 +81,7 @@ def value_and_jacobian(
 ) -> Function:
     """As `jacobian`, but the result is (what `f` returns, Jacobian)."""
     options = dict(has_aux=has_aux, order=order, backend=backend, memory_limit=memory_limit)
-    return _transform(f, "jacobian", argnums, with_value=True, sparse=sparse, **options)
+    return _Differentiated(f, "jacobian", argnums, with_value=True, sparse=sparse, **options)
 
 
 def hessian(
@@ -90,7 +100,7 @@ def hessian(
     the second elimination.
     """
     options = dict(has_aux=has_aux, order=order, backend=backend, memory_limit=memory_limit)
-    return _transform(f, "hessian", argnums, sparse=sparse, **options)
+    return _Differentiated(f, "hessian", argnums, sparse=sparse, **options)
 
 
 def grad(
@@ -107,7 +117,7 @@ def grad(
     The gradient in a BCOO or BCSR argument has that argument's pattern.
     """
     options = dict(has_aux=has_aux, order=order, backend=backend, memory_limit=memory_limit)
-    return _transform(f, "grad", argnums, **options)
+    return _Differentiated(f, "grad", argnums, **options)
 
 
 def value_and_grad(
@@ -121,7 +131,7 @@ def value_and_grad(
 ) -> Function:
     """As `grad`, but the result is (what `f` returns, gradient)."""
     options = dict(has_aux=has_aux, order=order, backend=backend, memory_limit=memory_limit)
-    return _transform(f, "grad", argnums, with_value=True, **options)
+    return _Differentiated(f, "grad", argnums, with_value=True, **options)
 
 
 def explain(
@@ -148,4 +158,4 @@ def explain(
         backend=backend,
         memory_limit=memory_limit,
     )
-    return describe(planned.executable(*args))
+    return describe(planned.compiled(*args))

@@ -6,29 +6,36 @@ import threading
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
-from jax.experimental.sparse import BCOO
 
-from simjac._engine import cache, limits
+from simjac._engine import cache, limits, operands
+from simjac._engine.compiled import Compiled
 from simjac._engine.eliminate import orders
 from simjac._engine.eliminate.eliminator import Order
-from simjac._engine.executable import Executable
+from simjac._engine.entry import Entry
 from simjac._engine.lanes.values import is_complex
 from simjac._engine.planner import Kind, Request
-from simjac._engine.trace import arguments, jaxprs, shards
+from simjac._engine.trace import arguments, constants, jaxprs
 from simjac._engine.trace.arguments import Arguments, Traced
 
 _BACKENDS = ("auto", "native", "xla")
-_MAX_SIGNATURES = 256  # kept for one function
+# One function keeps the latest plans for this many sets of shapes, the fewer if they are large.
+_MIN_SIGNATURES, _MAX_SIGNATURES, _MAX_BYTES = 4, 32, 2**27
 _NEEDS_VALUES = (
     "The function needs the values of its arguments, as in a Python `if`, so it was left to JAX's "
     "own slower derivative. Use jnp.where or jax.lax.cond to have it compiled."
 )
+_Jitted = type(jax.jit(abs))
 
-_Planned = tuple[Traced, Executable | None]
+
+class _Planned(NamedTuple):
+    """`entry` takes `constants`, then the traced leaves. A Hessian of several outputs has none."""
+
+    traced: Traced
+    constants: list[Any]
+    entry: Entry | None
 
 
 def _checked_order(order: Any) -> Order:
@@ -91,8 +98,29 @@ class Derivative:
         self._f, self._with_value, self._has_aux = f, with_value, has_aux
         limit = limits.resolve(memory_limit)
         self._request = Request(kind, (), 0, (), sparse, _checked_order(order), backend, limit)
-        self._plans: OrderedDict[Hashable, _Planned] = OrderedDict()
+        self._forget()
+
+    def _forget(self) -> None:
+        self._latest: OrderedDict[Hashable, tuple[Entry | None, _Planned | None]] = OrderedDict()
+        self._given: dict[Hashable, set[constants.Path]] = {}
         self._lock = threading.RLock()
+
+    def __getstate__(self) -> dict[str, Any]:
+        unsaved = "_latest", "_given", "_lock", "_twice"
+        return {name: value for name, value in vars(self).items() if name not in unsaved}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._forget()
+
+    def _remember(self, key: Hashable, entry: Entry | None, whole: _Planned | None) -> None:
+        """Keeps the plan alive as the latest for this key, and drops the oldest ones."""
+        latest = self._latest
+        latest[key] = entry, whole
+        latest.move_to_end(key)
+        held = lambda: sum(own.compiled.bytes for own, _ in latest.values() if own)
+        while len(latest) > (_MIN_SIGNATURES if held() > _MAX_BYTES else _MAX_SIGNATURES):
+            latest.popitem(last=False)
 
     def _is_direct(self, traced: Traced, leaves: Sequence[Any], outputs: Sequence[Any]) -> bool:
         """Whether one plan can give the derivative. A Hessian of several outputs takes two."""
@@ -116,56 +144,82 @@ class Derivative:
             )
         return kind != "hessian" or scalar
 
-    def _plan(self, call: Arguments) -> _Planned:
-        traced = arguments.trace(self._f, call, self._has_aux)
+    def _plan(self, traced: Traced, given: Iterable[constants.Path], may_vary: bool) -> _Planned:
+        """The constants at the paths `given` become operands."""
         jaxpr, count = traced.function.jaxpr, traced.output_tree.num_leaves
-        operand = {leaf: len(traced.captured) + i for i, leaf in enumerate(traced.traced)}
-        groups = tuple(tuple(operand[leaf] for leaf in own.floats) for own in call.differentiated)
+        groups = tuple(tuple(map(traced.traced.index, own.floats)) for own in traced.differentiated)
         leaves = [jaxpr.invars[i].aval for own in groups for i in own]
         if not self._is_direct(traced, leaves, [var.aval for var in jaxpr.outvars[:count]]):
-            return traced, None
+            return _Planned(traced, [], None)
         passed = tuple(range(0 if self._with_value else count, len(jaxpr.outvars)))
         request = self._request._replace(arguments=groups, outputs=count, passed=passed)
-        executable = cache.executable(traced.function, request)
+        code: Any = getattr(self._f, "__code__", type(self._f)) if may_vary else None
+        values, entry = operands.planned(traced.function, request, set(given), code)
         if not isinstance(request.order, str):
-            _check_permutation(request.order, len(executable.planned.eliminator.order))
-        return traced, executable
+            _check_permutation(request.order, len(entry.compiled.planned.eliminator.order))
+        return _Planned(traced, values, entry)
 
-    def _planned(
-        self, args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> tuple[list[Any], Traced, Executable | None]:
-        """The leaves of the call, and its plan."""
-        leaves, tree = jax.tree.flatten((tuple(args), kwargs))
-        key = lambda traced: (tree, arguments.signature(leaves, traced), cache.context())
+    def _of_jitted(self, args: Sequence[Any], leaves: list[Any], tree: Any) -> _Planned:
+        """Its constants are frozen, so a call need not trace it again."""
+        # Under a transformation JAX's own cache says whether the trace still holds.
+        is_concrete = not any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
+        key = lambda own: (tree, arguments.signature(leaves, own), cache.context(), is_concrete)
 
         def known(traced: Iterable[int]) -> _Planned | None:
             try:
-                return self._plans.get(key(traced))
+                return self._latest.get(key(traced), (None, None))[1]
             except (TypeError, ValueError, OverflowError):  # a leaf may not hash, compare or trace
                 return None
 
         # Most calls trace every leaf, and cost less than it would to look at the other choices.
-        if all(map(arguments.is_array, leaves)):
-            if found := known(range(len(leaves))):
-                return leaves, *found
+        if is_concrete and (found := known(range(len(leaves)))):
+            return found
         call = Arguments(args, leaves, tree, self._argnums)
         with self._lock:
-            for choice in call.choices():
-                if found := known(choice):
-                    return leaves, *found
-            traced, executable = self._plan(call)
-            if _lasts(traced, leaves, key(traced.traced)):
-                self._plans[key(traced.traced)] = traced, executable
-                if len(self._plans) > _MAX_SIGNATURES:
-                    self._plans.popitem(last=False)
-        return leaves, traced, executable
+            if is_concrete and (found := next(filter(None, map(known, call.as_in_jit())), None)):
+                return found
+            traced = arguments.trace(self._f, call, call.as_in_jit(), self._has_aux)
+            found = self._plan(traced, (), may_vary=False)
+            if not found.constants:
+                self._remember(key(traced.traced), found.entry, found)
+            return found
 
-    def executable(self, *args: Any) -> Executable:
-        return self._planned(args, {})[2] or self._twice.executable(*args)
+    def _from_arguments(self, call: Arguments, traced: Traced) -> set[constants.Path]:
+        """The constants that Python made from arguments. A trace of those arguments lacks them."""
+        wider = [own for own in call.as_in_jit() if set(own) > set(traced.traced)]
+        try:
+            other = arguments.trace(self._f, call, wider, self._has_aux) if wider else None
+        except Exception:  # it needs their values, so only a change can show what they decide
+            other = None
+        if other is None:
+            return set()
+        return constants.not_among(*(constants.found_in(own.function) for own in (traced, other)))
+
+    def _planned(self, args: Sequence[Any], leaves: list[Any], tree: Any, runs: bool) -> _Planned:
+        if isinstance(self._f, _Jitted):
+            return self._of_jitted(args, leaves, tree)
+        call = Arguments(args, leaves, tree, self._argnums)
+        traced = arguments.trace(self._f, call, call.as_in_grad(), self._has_aux)
+        shapes = tree, traced.traced, tuple(var.aval for var in traced.function.jaxpr.invars)
+        key = shapes, constants.outline(traced.function), tuple(map(type, leaves))
+        with self._lock:
+            if key not in self._given:
+                if len(self._given) > _MAX_SIGNATURES:
+                    self._given.clear()
+                self._given[key] = self._from_arguments(call, traced)
+            may_vary = runs and not operands.is_being_compiled()
+            found = self._plan(traced, self._given[key], may_vary)
+            self._remember(shapes, found.entry, None)
+        return found
+
+    def compiled(self, *args: Any) -> Compiled:
+        entry = self._planned(args, *jax.tree.flatten((args, {})), runs=False).entry
+        return self._twice.compiled(*args) if entry is None else entry.compiled
 
     def __call__(self, *args: Any, **kwargs: Any) -> tuple[Any, Any, Any]:
+        leaves, tree = jax.tree.flatten((args, kwargs))
         try:
-            leaves, traced, executable = self._planned(args, kwargs)
+            traced, values, entry = self._planned(args, leaves, tree, runs=True)
         except arguments.NEEDS_VALUES as error:
             if self._request.sparse:
                 error.add_note("sparse=True needs a function that jax.jit can trace.")
@@ -175,16 +229,16 @@ class Derivative:
             if self._request.sparse:
                 raise
             return self._by_jax(args, kwargs, f"{error} It was left to JAX's own derivative.")
-        if executable is None:
+        if entry is None:
             return self._twice(*args, **kwargs)
-        results = iter(executable.jitted(*traced.captured, *[leaves[i] for i in traced.traced]))
+        results = iter(entry(*values, *[leaves[i] for i in traced.traced]))
         value = _unflatten(traced.output_tree, results) if self._with_value else None
         extras = traced.aux_constants
         aux = traced.aux_tree.unflatten(
             extras[i] if i in extras else next(results) for i in range(traced.aux_tree.num_leaves)
         )
         if self._request.sparse:
-            return value, aux, self._of_argnums(list(_matrices(executable, results)))
+            return value, aux, self._of_argnums(list(results))
         return value, aux, self._dense(leaves, traced, results)
 
     def _of_argnums(self, items: Sequence[Any]) -> Any:
@@ -234,23 +288,5 @@ class Derivative:
         return value, aux, derivative
 
 
-def _lasts(traced: Traced, leaves: Sequence[Any], key: Any) -> bool:
-    """By the next call a tracer is stale, and an object or the size of an axis may have changed."""
-    try:
-        hash(key)
-    except TypeError:
-        return False
-    is_mapped = shards.names_an_outer_axis(traced.function.jaxpr)
-    return not (traced.captured or is_mapped or any(map(arguments.may_change, leaves)))
-
-
 def _unflatten(tree: Any, leaves: Iterator[Any]) -> Any:
     return tree.unflatten([next(leaves) for _ in range(tree.num_leaves)])
-
-
-def _matrices(executable: Executable, results: Iterator[Any]) -> Iterator[BCOO]:
-    for pattern, (tree, indices) in zip(executable.planned.patterns, executable.matrices()):
-        data = next(results)
-        if pattern.is_traced:
-            indices = jnp.concatenate([indices, next(results)]) if len(indices) else next(results)
-        yield tree.unflatten([data, indices])

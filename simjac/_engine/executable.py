@@ -1,178 +1,275 @@
-"""A planned derivative as one JAX primitive, which composes with every transformation."""
+"""A derivative as one JAX primitive, which is closed under transformation.
+
+Its JVP, its transpose and its batch are each the same primitive with another `Executable`, whose
+function calls the first. The engine plans that like any other function, once it is lowered. So
+masks, ties, clamped reads and custom rules are the engine's under any stack of transformations.
+"""
 
 import functools
 import threading
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
+from weakref import WeakValueDictionary
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
-from jax.custom_derivatives import SymbolicZero
-from jax.experimental.sparse import BCOO
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from simjac._engine import registry
-from simjac._engine.emit import lapack, native, runtime, schedule, xla
-from simjac._engine.graph.kernel import Kernel
-from simjac._engine.graph.nodes import COMPARISONS, Node
-from simjac._engine.graph.program import Call
-from simjac._engine.planner import Pattern, Request, plan
+from simjac._engine import cache, disk, registry
+from simjac._engine.compiled import Compiled, standard_promotion
+from simjac._engine.planner import Request
 from simjac._engine.trace import differentials, jaxprs, shards
-from simjac._engine.twin import are_large, twin
+from simjac._engine.trace.fingerprint import Key, Recognisable, fingerprint, portable
 
 # Below these a loop over the batch spends more on its calls than in them.
 _MIN_LOOPED_FLOPS, _MAX_LOOPED_TINY_BATCH = 2000, 64
+_MAX_WIDENED_FLOPS = 2**28  # of a batch that is planned whole, which takes time in proportion
 
 
-def _runs_natively(backend: str) -> bool:
-    if backend == "xla":
-        return False
-    if jax.default_backend() != "cpu":
-        if backend == "native":
-            raise ValueError(
-                f"backend='native' needs a CPU, but JAX is using {jax.default_backend()}. "
-                "Use backend='auto' or 'xla'."
-            )
-        return False
-    if (reason := native.unavailable_reason()) is not None:
-        warnings.warn(f"simjac is using its slower XLA back end: {reason}", stacklevel=2)
-    return reason is None
-
-
-def _compares_floats(node: Node) -> bool:
-    if node.op not in COMPARISONS or node.args[0].dtype.kind != "f":
-        return False
-    return not any(a.is_static for a in node.args) and any(a.op != "load" for a in node.args)
-
-
-def _tree_of(pattern: Pattern) -> Any:
-    nothing: Any = np.zeros(0), pattern.constant[:0]
-    tidy = not pattern.is_traced
-    empty = BCOO(nothing, shape=pattern.shape, indices_sorted=tidy, unique_indices=tidy)
-    return jax.tree.structure(empty)
-
-
-class Executable:
-    """The derivative that `request` asks for, as a function of the operands of `function`."""
+class Executable(Recognisable):
+    """What `request` asks for, as a function of the operands of `function`. Planned on demand."""
 
     def __init__(self, function: jaxprs.Closed, request: Request) -> None:
         self.function, self.request = function, request
-        is_native = _runs_natively(request.backend)
-        self.planned = plan(function, request, is_native)
-        # A collective may also lie in a rule, which only planning opens.
-        in_rule = bool(self.planned.program.collective)
-        self._is_collective = in_rule or shards.names_an_outer_axis(function.jaxpr)
-        self.steps = schedule.schedule(self.planned.program, self.planned.buffers, keep_rules=False)
-        self.flops = sum(map(schedule.flops, self.steps))
-        self.mostly_calls = 2 * sum(s.flops for s in self.steps if isinstance(s, Call)) > self.flops
-        self._native: list[schedule.Step] = []
-        self._matrices: list[tuple[Any, jax.Array]] = []
-        self._lock = threading.Lock()  # scheduling adds nodes to the program
-        self.backend = "xla"
-        if is_native:
-            self._native = [step for step in self.steps if self._is_worth_compiling(step)]
-            self.backend = "native" if self._native or request.backend == "native" else "xla"
+        self._context = cache.context()
+        self._keys: dict[int, Hashable] = {}
+        self._steps: WeakValueDictionary[Hashable, Executable] = WeakValueDictionary()
+        self._compiled: Compiled | None = None
+        self._lock = threading.RLock()
 
     def __repr__(self) -> str:
-        return f"<{self.request.kind} on {self.backend}>"
+        return f"<{self.request.kind}>"
 
-    def _is_worth_compiling(self, step: schedule.Step) -> bool:
-        if isinstance(step, Call):
-            return step.fusable and self.request.kind != "value"
-        return bool(step.loops) and not (self._may_mix and xla.is_plain(step))
+    def key(self, depth: int) -> Hashable:
+        if depth not in self._keys:
+            try:
+                code = fingerprint(self.function, depth + self.request.differentiations)
+            except TypeError:
+                code = object()
+            self._keys[depth] = Key(type(self), code, self.request, self._context)
+        return self._keys[depth]
 
-    @functools.cached_property
-    def _may_mix(self) -> bool:
-        """The back ends round differently, which a comparison of computed floats would show."""
-        loops = (loop for step in self.steps if isinstance(step, Kernel) for loop in step.loops)
-        is_wanted = self.request.backend == "auto" and self.mostly_calls
-        return is_wanted and not any(_compares_floats(n) for loop in loops for n in loop.nodes)
-
-    def _fused(self, call: Call) -> runtime.Compiled:
-        avals = [jax.ShapeDtypeStruct((buffer.size,), buffer.dtype) for buffer in call.inputs]
-        passed = tuple(range(len(call.outputs)))
-        request = self.request._replace(kind="value", arguments=(), outputs=0, passed=passed)
-        inner = Executable(jaxprs.trace(call.fun, avals), request)
-        return lambda args: inner.on_cpu(*args)
-
-    @functools.cached_property
-    def _compiled(self) -> dict[schedule.Step, runtime.Compiled]:
-        return {
-            step: native.compile_kernel(step) if isinstance(step, Kernel) else self._fused(step)
-            for step in self._native
-        }
-
-    def matrices(self) -> list[tuple[Any, jax.Array]]:
-        """For each sparse result, the tree of its BCOO and its constant indices on the device.
-
-        Making a BCOO from its tree skips checks that take longer than a small kernel.
-        """
-        # Donating a result deletes its indices.
-        if not self._matrices or any(indices.is_deleted() for _, indices in self._matrices):
-            with jax.core.eval_context():
-                patterns = self.planned.patterns
-                self._matrices = [(_tree_of(p), jax.device_put(p.constant)) for p in patterns]
-        return self._matrices
-
-    def on_cpu(self, *args: Any) -> list[Any]:
-        run = lambda *args: self.planned.run(self.steps, self._compiled, args)
-        if self.request.kind in ("jacobian", "hessian") and lapack.is_at_risk(self.function.jaxpr):
-            return lapack.run_safely(run, args)
-        return run(*args)
-
-    def on_any_device(self, *args: Any) -> list[Any]:
-        return self.planned.run(self.steps, {}, args)
-
-    @functools.cached_property
-    def differentiable(self) -> Callable[..., list[Any]]:
-        """The same function as plain JAX code, with the user's rules in it."""
-        return self._twin(for_values=False)
-
-    @functools.cached_property
-    def faithful(self) -> Callable[..., list[Any]]:
-        """The same, with this plan's own values wherever JAX's might differ."""
-        return self._twin(for_values=True)
-
-    def _twin(self, for_values: bool) -> Callable[..., list[Any]]:
+    @property
+    def compiled(self) -> Compiled:
+        """Shared by all whose rules agree as far as it reads them."""
         with self._lock:
-            found = twin(self.function, self.planned, self.steps, for_values)
-        return shards.on_each_device(jax.jit(found))
+            if self._compiled is None:
+                self._compiled = cache.shared(("plan", self.key(0)), self._plan)
+                cache.keep(self._compiled, self._compiled)
+            return self._compiled
 
-    def bind(self, *args: Any) -> list[Any]:
-        return derivative_p.bind(*args, executable=self, shown=self._shown)
+    def _plan(self) -> Compiled:
+        key = portable(self.key(0), {derivative_p}) if disk.is_enabled() else None
+        return Compiled(self.function, self.request, key)
 
     @functools.cached_property
-    def _shown(self) -> Any:
+    def differentiable(self) -> jaxprs.Closed:
+        if self.request.kind == "value":
+            return self.function
+        # A further derivative may read rules that were not compared.
+        is_own = self.compiled.function is self.function
+        return (self.compiled if is_own else self._plan()).differentiable
+
+    @functools.cached_property
+    def operands(self) -> list[Any]:
+        return [jaxprs.spec(var.aval) for var in self.function.jaxpr.invars]
+
+    @functools.cached_property
+    def results(self) -> list[Any]:
+        if self.request.kind in ("value", "jvp"):
+            return [jaxprs.spec(var.aval) for var in self.function.jaxpr.outvars]
+        return [result.aval for result in self.compiled.summary.ends.results]
+
+    @functools.cached_property
+    def cost(self) -> tuple[int, bool]:
+        """Roughly its operations, and whether most of them are in opaque calls."""
+        return self.compiled.summary.flops, self.compiled.summary.mostly_calls
+
+    @functools.cached_property
+    def shown(self) -> Any:
         """JAX takes a program's devices from the meshes that it finds in jaxpr parameters."""
         jaxpr = self.function.jaxpr
         return jaxpr if jaxprs.contains(jaxpr, {"shard_map", "sharding_constraint"}) else None
 
-    def _in_the_open(self) -> Callable[..., list[Any]]:
-        """JAX must see an effect to keep it and to order it, and a collective to map it."""
-        run = self.on_cpu if self.backend == "native" else self.on_any_device
-        ruled = jax.custom_jvp(lambda *args: run(*args))
+    def __call__(self, *args: Any) -> list[Any]:
+        """Binds the primitive. JAX's caches hold a parameter weakly only if it is callable."""
+        return derivative_p.bind(*args, executable=self, shown=self.shown)
 
-        def rule(primals: Any, tangents: Any) -> tuple[Any, Any]:
-            given = [ad.Zero(t.aval) if isinstance(t, SymbolicZero) else t for t in tangents]
-            results, changes = differentials.jvp(self.faithful, primals, given)
-            return results, list(map(ad.instantiate_zeros, changes))
-
-        ruled.defjvp(rule, symbolic_zeros=True)
-        return ruled if self._is_collective else shards.on_each_device(ruled)
-
-    @functools.cached_property
     def jitted(self) -> Callable[..., list[Any]]:
-        if self.function.jaxpr.effects or self._is_collective:
-            return jax.jit(self._in_the_open())
+        """For concrete operands. JAX's caches hold an executable for as long as this lives, so an
+        executable must not hold this."""
 
         def derivative(*args: Any) -> list[Any]:
-            return self.bind(*args)
+            return self(*args)
 
-        return jax.jit(derivative)
+        found = cache.shared(("call", self.key(0)), lambda: jax.jit(derivative))
+        cache.keep(found, self.compiled)
+        return found
+
+    def run(self, is_cpu: bool, *args: Any) -> list[Any]:
+        return (self.compiled.on_cpu if is_cpu else self.compiled.on_any_device)(*args)
+
+    def _derived(self, kind: Any, *choices: Any) -> "Executable":
+        if (found := self._steps.get((kind, *choices))) is None:
+            with standard_promotion():
+                found = self._steps[kind, *choices] = kind(self, *choices)
+        return found
+
+    def reached(self, moving: tuple[int, ...]) -> tuple[int, ...]:
+        """The results that may change with these operands."""
+        return tuple(i for i, result in enumerate(self.results) if _can_move(result))
+
+    def push(self, args: Sequence[Any], tangents: dict[int, Any], kept: Sequence[int]) -> Any:
+        """The tangents of the results numbered `kept`, from those of some operands."""
+        return self._derived(_Pushed, tuple(tangents), tuple(kept))(*args, *tangents.values())
+
+    def pull(self, args: Sequence[Any], cotangents: dict[int, Any], moving: Sequence[int]) -> Any:
+        """The cotangents of the operands numbered `moving`, from those of some results."""
+        pulled = self._derived(_Pulled, tuple(moving), tuple(cotangents))
+        return pulled(*args, *cotangents.values())
+
+    def transposed(self, known: dict[int, Any], cotangents: dict[int, Any]) -> dict[int, Any]:
+        """The cotangents of the operands that are not `known`."""
+        raise NotImplementedError(
+            "A simjac derivative is not linear in its arguments, so it cannot be transposed. "
+            "Use jax.vjp."
+        )
+
+    def mapped(self, args: Sequence[Any], axes: tuple[int | None, ...]) -> list[Any]:
+        size = next(len(arg) for arg, axis in zip(args, axes) if axis == 0)
+        return self._derived(_Mapped, axes, size)(*args)
+
+
+class Piece(Executable):
+    """The values of pure code. What it feeds may have no JVP, and then must get no tangent."""
+
+    def reached(self, moving: tuple[int, ...]) -> tuple[int, ...]:
+        if not (kept := super().reached(moving)):
+            return kept
+        planned = self._derived(_Pushed, moving, kept).compiled.planned
+        is_zero = lambda buffer: getattr(planned.program.producer.get(buffer), "terms", None) == []
+        return tuple(i for i, r in zip(kept, planned.results) if not all(map(is_zero, r.buffers)))
+
+
+class _Derived(Executable):
+    """One more step on `base`. `fun` calls that, and takes its operands first."""
+
+    def __init__(
+        self, base: Executable, fun: Callable[..., Any], avals: Sequence[Any], **wanted: Any
+    ) -> None:
+        function = jaxprs.trace(fun, avals)
+        super().__init__(function, base.request.for_values(function)._replace(**wanted))
+        self.base, self.shown, self.cost = base, base.shown, base.cost
+
+    def _split(self, known: dict[int, Any]) -> list[Any]:
+        """The operands of `base`, which a transposition must know."""
+        if any(i not in known for i in range(len(self.base.operands))):
+            Executable.transposed(self, known, {})
+        return [known[i] for i in range(len(self.base.operands))]
+
+    def _unknown(self, known: dict[int, Any], ends: Sequence[int]) -> dict[int, int]:
+        """Of the further operands, which go with `ends`, those that are being transposed."""
+        return {i: end for i, end in enumerate(ends, len(self.base.operands)) if i not in known}
+
+
+class _Pushed(_Derived):
+    def __init__(self, base: Executable, moving: tuple[int, ...], kept: tuple[int, ...]) -> None:
+        self._moving, self._kept, count = moving, kept, len(base.operands)
+
+        def fun(*args: Any) -> list[Any]:
+            results = base(*args[:count])
+            return [results[i] for i in kept]
+
+        avals = base.operands + [base.operands[i] for i in moving]
+        wanted = dict(kind="jvp", arguments=(moving,), outputs=len(kept), passed=())
+        super().__init__(base, fun, avals, **wanted)
+
+    def push(self, args: Sequence[Any], tangents: dict[int, Any], kept: Sequence[int]) -> Any:
+        count = len(self.base.operands)
+        if min(tangents) < count:
+            return super().push(args, tangents, kept)
+        own = {self._moving[i - count]: tangent for i, tangent in tangents.items()}
+        return self.base.push(args[:count], own, [self._kept[i] for i in kept])
+
+    def transposed(self, known: dict[int, Any], cotangents: dict[int, Any]) -> dict[int, Any]:
+        linear = self._unknown(known, self._moving)
+        own = {self._kept[i]: cotangent for i, cotangent in cotangents.items()}
+        return dict(zip(linear, self.base.pull(self._split(known), own, list(linear.values()))))
+
+
+class _Pulled(_Derived):
+    """The gradient of the results' products with their cotangents."""
+
+    def __init__(self, base: Executable, moving: tuple[int, ...], kept: tuple[int, ...]) -> None:
+        self._moving, self._kept, count = moving, kept, len(base.operands)
+
+        def fun(*args: Any) -> Any:
+            results = base(*args[:count])
+            products = [jnp.sum((results[i] * c).real) for i, c in zip(kept, args[count:])]
+            return functools.reduce(jnp.add, products)
+
+        avals = base.operands + [base.results[i] for i in kept]
+        super().__init__(base, fun, avals, kind="grad", arguments=(moving,), outputs=1, passed=())
+        self.results = [base.operands[i] for i in moving]
+
+    def transposed(self, known: dict[int, Any], cotangents: dict[int, Any]) -> dict[int, Any]:
+        linear = self._unknown(known, self._kept)
+        own = {self._moving[i]: cotangent for i, cotangent in cotangents.items()}
+        return dict(zip(linear, self.base.push(self._split(known), own, list(linear.values()))))
+
+
+def _looped(base: Executable, axes: Sequence[Any], step: int | None, *args: Any) -> list[Any]:
+    mapped = [i for i, axis in enumerate(axes) if axis == 0]
+    one = differentials.restricted(base, args, mapped)
+    return lax.map(lambda row: one(*row), [args[i] for i in mapped], batch_size=step)
+
+
+class _Mapped(_Derived):
+    """A batch is one more axis of lanes, or a loop over the members where they are large."""
+
+    def __init__(self, base: Executable, axes: tuple[int | None, ...], size: int) -> None:
+        self._axes = axes
+        stacked = lambda aval: jax.ShapeDtypeStruct((size, *aval.shape), aval.dtype)
+        avals = [aval if axis is None else stacked(aval) for aval, axis in zip(base.operands, axes)]
+        super().__init__(base, functools.partial(_looped, base, axes, None), avals)
+        flops, mostly_calls = base.cost
+        self.cost = size * flops, mostly_calls
+        is_native = base.request.backend != "xla" and jax.default_backend() == "cpu"
+        is_tiny = flops < _MIN_LOOPED_FLOPS and size > _MAX_LOOPED_TINY_BATCH
+        most = _MAX_WIDENED_FLOPS // max(flops, 1)
+        # Matrix products gain from a batch, so there the loop takes many members at a time.
+        self._step = max(most, _MAX_LOOPED_TINY_BATCH) if mostly_calls else None
+        is_long = not is_tiny and (is_native or size > most)
+        self._loops = size > 2 * self._step if self._step else is_long
+        self._loop = functools.partial(_looped, base, axes, self._step)
+
+    @functools.cached_property
+    def differentiable(self) -> jaxprs.Closed:
+        with standard_promotion():
+            return jaxprs.trace(jax.vmap(self.base.differentiable, self._axes), self.operands)
+
+    def _plan(self) -> Compiled:
+        return self.base.compiled if self._loops else Compiled(self.differentiable, self.request)
+
+    def run(self, is_cpu: bool, *args: Any) -> list[Any]:
+        return self._loop(*args) if self._loops else super().run(is_cpu, *args)
+
+    def push(self, args: Sequence[Any], tangents: dict[int, Any], kept: Sequence[int]) -> Any:
+        if not self._loops:
+            return super().push(args, tangents, kept)
+        if self._step:
+            given = [tangents.get(i, ad.Zero(jax.typeof(arg))) for i, arg in enumerate(args)]
+            changes = differentials.jvp(self._loop, args, given)[1]
+            return [changes[i] for i in kept]
+        axes = list(self._axes), {i: self._axes[i] for i in tangents}
+        return jax.vmap(functools.partial(self.base.push, kept=kept), axes)(list(args), tangents)
+
+    def transposed(self, known: dict[int, Any], cotangents: dict[int, Any]) -> dict[int, Any]:
+        pulled = jax.vmap(self.base.transposed, ({i: self._axes[i] for i in known}, 0))
+        found = pulled(known, cotangents)
+        return {i: own.sum(0) if self._axes[i] is None else own for i, own in found.items()}
 
 
 derivative_p = Primitive("simjac_derivative")
@@ -180,52 +277,58 @@ derivative_p.multiple_results = True
 
 
 def _abstract(*avals: Any, executable: Executable, **_: Any) -> list[Any]:
-    return [shards.varying_like(result.aval, avals) for result in executable.planned.results]
+    return [shards.plain_type(result, avals) for result in executable.results]
+
+
+def _given(items: Sequence[Any]) -> dict[int, Any]:
+    found = {i: x for i, x in enumerate(items) if type(x) is not ad.Zero}
+    return {i: x for i, x in found.items() if _can_move(jax.typeof(x))}
+
+
+def _can_move(aval: Any) -> bool:
+    return jaxprs.is_inexact(aval) and 0 not in aval.shape
 
 
 def _jvp(primals: Any, tangents: Any, *, executable: Executable, **_: Any) -> tuple[Any, Any]:
-    results = executable.bind(*primals)
-    return results, differentials.jvp(executable.differentiable, primals, tangents)[1]
+    results = executable(*primals)
+    kept = executable.reached(tuple(moving)) if (moving := _given(tangents)) else ()
+    pushed = dict(zip(kept, executable.push(primals, moving, kept))) if kept else {}
+    zero = lambda result: ad.Zero(jax.typeof(result).to_tangent_aval())
+    return results, [pushed[i] if i in pushed else zero(r) for i, r in enumerate(results)]
 
 
-def _batch(args: Any, dims: Any, *, executable: Executable, **_: Any) -> tuple[Any, Any]:
-    mapped = [i for i, dim in enumerate(dims) if dim is not None]
-    stacks = [jnp.moveaxis(args[i], dims[i], 0) for i in mapped]
-    tiny = executable.flops < _MIN_LOOPED_FLOPS and len(stacks[0]) > _MAX_LOOPED_TINY_BATCH
-    compiles_slowly = executable.planned.eliminator.masks and are_large(executable.steps)
-    if (executable.backend == "xla" or tiny or executable.mostly_calls) and not compiles_slowly:
-        fun = differentials.restricted(executable.faithful, args, mapped)
-        results = jax.vmap(fun)(*stacks)
-    else:
-        fun = differentials.restricted(executable.bind, args, mapped)
-        results = lax.map(lambda row: fun(*row), stacks)
-    return results, [0] * len(results)
+def _transpose(cotangents: Any, *args: Any, executable: Executable, **_: Any) -> list[Any]:
+    known = {i: arg for i, arg in enumerate(args) if not ad.is_undefined_primal(arg)}
+    pulled = executable.transposed(known, given) if (given := _given(cotangents)) else {}
+    return [pulled.get(i) for i in range(len(args))]
+
+
+def _batch(args: Any, dims: Any, *, executable: Executable, **_: Any) -> list[Any]:
+    axes = tuple(None if dim is None else 0 for dim in dims)
+    stacks = [arg if dim is None else jnp.moveaxis(arg, dim, 0) for arg, dim in zip(args, dims)]
+    return executable.mapped(stacks, axes)
 
 
 def _evaluate(*args: Any, executable: Executable, **_: Any) -> list[Any]:
     with jax.disable_jit(False):
-        return executable.jitted(*args)
+        return executable.jitted()(*args)
 
 
-def _lowering(method: Callable[..., list[Any]]) -> Any:
-    lower = mlir.lower_fun(
-        lambda *args, executable: method(executable, *args), multiple_results=True
-    )
+def _lowering(is_cpu: bool) -> Any:
+    def run(*args: Any, executable: Executable, **_: Any) -> list[Any]:
+        with standard_promotion():
+            return executable.run(is_cpu, *args)
 
-    def rule(context: Any, *args: Any, executable: Executable, **_: Any) -> Any:
-        # The plan was traced for one device, with no mark of what `shard_map` varies.
-        ins, outs = (list(map(shards.marked, a)) for a in (context.avals_in, context.avals_out))
-        return lower(context.replace(avals_in=ins, avals_out=outs), *args, executable=executable)
-
-    return rule
+    return mlir.lower_fun(run, multiple_results=True)
 
 
 derivative_p.def_impl(_evaluate)
 derivative_p.def_abstract_eval(_abstract)
-mlir.register_lowering(derivative_p, _lowering(Executable.on_any_device))
-mlir.register_lowering(derivative_p, _lowering(Executable.on_cpu), platform="cpu")
+mlir.register_lowering(derivative_p, _lowering(is_cpu=False))
+mlir.register_lowering(derivative_p, _lowering(is_cpu=True), platform="cpu")
 ad.primitive_jvps[derivative_p] = _jvp
-batching.primitive_batchers[derivative_p] = _batch
+ad.primitive_transposes[derivative_p] = _transpose
+batching.primitive_batchers[derivative_p] = shards.whole_batches(_batch)
 registry.register(
     derivative_p,
     registry.Rule(

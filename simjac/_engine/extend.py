@@ -4,5 +4,17 @@ from simjac._engine.api import grad, hessian, value_and_grad
 from simjac._engine.elemental import elemental
 from simjac._engine.registry import defoperator
 from simjac._engine.trace.fingerprint import fingerprint
+from simjac._engine.trace.jaxprs import closed
+from simjac._engine.trace.shards import on_each_device, whole_batches
 
-__all__ = ["defoperator", "elemental", "fingerprint", "grad", "hessian", "value_and_grad"]
+__all__ = [
+    "closed",
+    "defoperator",
+    "elemental",
+    "fingerprint",
+    "grad",
+    "hessian",
+    "on_each_device",
+    "value_and_grad",
+    "whole_batches",
+]

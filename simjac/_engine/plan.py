@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from simjac._engine.compiled import Compiled
 from simjac._engine.eliminate.eliminator import Graph
-from simjac._engine.executable import Executable
 from simjac._engine.graph.kernel import Kernel
 
 _MAX_LISTED = 12
@@ -41,17 +41,17 @@ class Plan:
         return self._text
 
 
-def describe(executable: Executable) -> Plan:
-    planned, request = executable.planned, executable.request
+def describe(compiled: Compiled) -> Plan:
+    planned, request = compiled.planned, compiled.request
     program, eliminator = planned.program, planned.eliminator
-    kernels = [step for step in executable.steps if isinstance(step, Kernel) and step.loops]
+    kernels = [step for step in compiled.steps if isinstance(step, Kernel) and step.loops]
     loops = [loop for kernel in kernels for loop in kernel.loops]
     shapes = ", ".join(f"{p.shape[0]:,} x {p.shape[1]:,}" for p in planned.patterns)
     title = "Gradient" if request.kind == "grad" else f"{request.kind.capitalize()}, {shapes}"
     order = request.order if isinstance(request.order, str) else "as given"
     lines = [
-        f"{title}, with {planned.nnz:,} entries, on the {executable.backend} back end",
-        f"  operations     {executable.flops:,}",
+        f"{title}, with {planned.nnz:,} entries, on the {compiled.backend} back end",
+        f"  operations     {compiled.summary.flops:,}",
         f"  edge products  {eliminator.edge_products:,}",
         f"  vertices       {len(eliminator.order):,}, in order {order}",
         f"  kernels        {len(kernels)}",
@@ -65,10 +65,10 @@ def describe(executable: Executable) -> Plan:
         *(f"    {name} at {line or 'an unknown line'}" for name, line in program.fallbacks),
     ]
     return Plan(
-        executable.flops,
+        compiled.summary.flops,
         eliminator.edge_products,
         planned.nnz,
-        executable.backend,
+        compiled.backend,
         tuple(range(len(eliminator.order))),
         tuple(eliminator.order),
         tuple(program.rules),

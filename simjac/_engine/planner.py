@@ -1,5 +1,6 @@
 """Takes a traced function through the stages, up to a program that computes its derivative."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -14,23 +15,26 @@ from simjac._engine.eliminate.eliminator import Eliminator, Order, TooBroad
 from simjac._engine.eliminate.labels import Algebra
 from simjac._engine.emit import runtime
 from simjac._engine.emit.schedule import Step
+from simjac._engine.graph import verify
 from simjac._engine.graph.nodes import Buffer
 from simjac._engine.graph.program import Program, Term
 from simjac._engine.join import assembly, symmetry
 from simjac._engine.join.adjoint import Adjoints
 from simjac._engine.join.coarse import CoarseGraph
 from simjac._engine.join.storage import Storage
+from simjac._engine.join.tangent import Tangents
 from simjac._engine.lanes import values
 from simjac._engine.lanes.interpreter import VALUES_ONLY, Interpreter
 from simjac._engine.lanes.scalariser import Budget, Scalariser
 from simjac._engine.trace import jaxprs
 
-Kind = Literal["value", "grad", "jacobian", "hessian"]
+Kind = Literal["value", "jvp", "grad", "jacobian", "hessian"]
 
 # A value that is stored, or made by an opaque call, costs a gradient only a vector of adjoints.
 # It costs a matrix a sparse product.
 _BUDGETS = {
     "value": Budget(inlined=12),
+    "jvp": Budget(inlined=12),
     "grad": Budget(inlined=12),
     "jacobian": Budget(inlined=1500, product=1536),
     "hessian": Budget(inlined=500, product=1536),
@@ -46,6 +50,7 @@ class Request(NamedTuple):
     """What to compute. `arguments` holds, for each of argnums, which operands are its leaves.
 
     The first `outputs` results of the function are differentiated, and those in `passed` returned.
+    For a "jvp" the last operands are the tangents of those in `arguments`.
     """
 
     kind: Kind
@@ -56,6 +61,15 @@ class Request(NamedTuple):
     order: Order
     backend: str
     memory_limit: float
+
+    @property
+    def differentiations(self) -> int:
+        return {"value": 0, "hessian": 2}.get(self.kind, 1)
+
+    def for_values(self, function: jaxprs.Closed) -> "Request":
+        """The results of `function` as they are, with the same back end and limit."""
+        passed = tuple(range(len(function.jaxpr.outvars)))
+        return Request("value", (), 0, passed, False, "reverse", self.backend, self.memory_limit)
 
 
 class Result(NamedTuple):
@@ -74,10 +88,38 @@ class Pattern(NamedTuple):
     is_traced: bool
 
 
+def _assembled(aval: Any, signs: Sequence[int], flats: Sequence[Any]) -> Any:
+    return values.unflatten([x if sign > 0 else -x for x, sign in zip(flats, signs)], aval)
+
+
+def _constant(value: Any, flats: Sequence[Any]) -> Any:
+    return values.as_array(value)
+
+
 def _result(aval: Any, buffers: Sequence[Buffer], signs: Sequence[int] = (1, 1)) -> Result:
     spec = jax.ShapeDtypeStruct(aval.shape, aval.dtype)
-    signed = lambda flats: [flat if sign > 0 else -flat for flat, sign in zip(flats, signs)]
-    return Result(spec, buffers, lambda flats: values.unflatten(signed(flats), spec))
+    return Result(spec, buffers, functools.partial(_assembled, spec, signs))
+
+
+class Ends(NamedTuple):
+    """The buffers of each operand, and the results."""
+
+    inputs: list[list[Buffer]]
+    results: list[Result]
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [buffer for result in self.results for buffer in result.buffers]
+
+    def run(self, steps: Sequence[Step], compiled: Any, args: Sequence[Any]) -> list[Any]:
+        """The results at `args`, by a schedule of the program; see `runtime.run`."""
+        inputs = {
+            buffer: flat
+            for own, arg in zip(self.inputs, args)
+            for buffer, flat in zip(own, values.flatten(arg))
+        }
+        flats = iter(runtime.run(steps, inputs, self.buffers, compiled))
+        return [result.build([next(flats) for _ in result.buffers]) for result in self.results]
 
 
 class Planner:
@@ -108,22 +150,10 @@ class Planner:
         self.eliminator = Eliminator(algebra, request.order, breadth)
         self._storage = Storage(self.program, algebra)
         self.results = [self._passed(outputs[i], self._outputs[i]) for i in request.passed]
-        if request.kind != "value":
+        if request.kind == "jvp":
+            self._push(outputs)
+        elif request.kind != "value":
             self._differentiate(outputs[: request.outputs])
-
-    @property
-    def buffers(self) -> list[Buffer]:
-        return [buffer for result in self.results for buffer in result.buffers]
-
-    def run(self, steps: Sequence[Step], compiled: Any, args: Sequence[Any]) -> list[Any]:
-        """The results at `args`, by a schedule of the program; see `runtime.run`."""
-        inputs = {
-            buffer: flat
-            for own, arg in zip(self.inputs, args)
-            for buffer, flat in zip(own, values.flatten(arg))
-        }
-        flats = iter(runtime.run(steps, inputs, self.buffers, compiled))
-        return [result.build([next(flats) for _ in result.buffers]) for result in self.results]
 
     def _rows(self) -> list[Any]:
         if self.request.kind == "hessian":
@@ -151,7 +181,7 @@ class Planner:
 
     def _passed(self, value: values.Value, aval: Any) -> Result:
         if values.is_constant(value):
-            return _result(aval, [])._replace(build=lambda _: values.as_array(value))
+            return _result(aval, [])._replace(build=functools.partial(_constant, value))
         return _result(aval, values.to_buffers(self._s, value))
 
     def _sink(self, pieces: Sequence[tuple[int, Sequence[Term]]]) -> Buffer:
@@ -168,10 +198,21 @@ class Planner:
             self.program.add_sum(starts[-1], dtype, terms) if terms else Buffer(starts[-1], dtype)
         )
 
+    def _push(self, outputs: Sequence[values.Value]) -> None:
+        program, given = self.program, self.inputs[-len(self._leaves) :]
+        seeds = dict(zip(sum((self.inputs[i] for i in self._leaves), []), sum(given, [])))
+        stored = [[self._s.materialise(g) for g in values.parts(self._s, y)] for y in outputs]
+        whole = lambda b: Term(program.nodes.iota(b.size), 0, program.whole(b), b.size)
+        sink = self._sink([(b.size, [whole(b)]) for own in stored for b in own])
+        tangents = Tangents(program, self._storage.algebra, seeds, sink)
+        for aval, own in zip(self._outputs, stored):
+            self.results.append(_result(aval, list(map(tangents.buffer, own))))
+
     def _differentiate(self, outputs: Sequence[values.Value]) -> None:
         kind = self.request.kind
         grids = [grid for output in outputs for grid in values.parts(self._s, output) if grid.size]
         sink = self._sink([(grid.size, list(self._s.terms(grid))) for grid in grids])
+        verify.after("lanes", self.program.stages)
         if kind != "jacobian":
             first = (
                 self.eliminator if kind == "grad" else Eliminator(self._storage.algebra, "reverse")
@@ -182,12 +223,13 @@ class Planner:
                     gradient = [adjoints.buffer(buffer) for buffer in self.inputs[i]]
                     self.results.append(_result(self._operands[i], gradient, (1, -1)))
                     self.nnz += self._operands[i].size
+                verify.after("adjoints", self.program.stages)
                 return
             self.eliminator.edge_products += first.edge_products
-            self.eliminator.masks |= first.masks
             sink = self._sink(
                 [(b.size, adjoints.terms(b)) for i in self._leaves for b in self.inputs[i]]
             )
+            verify.after("adjoints", self.program.stages)
         arguments = [
             [b for i in argument for b in self.inputs[i]] for argument in self.request.arguments
         ]
@@ -201,6 +243,7 @@ class Planner:
                 matrix = symmetry.from_upper_triangle(self._storage.algebra, matrix)
             leaves = [self._operands[i] for i in argument]
             (self._sparse if self.request.sparse else self._dense)(matrix, leaves)
+        verify.after("join", self.program.stages)
 
     def _sparse(self, matrix: assembly.Matrix, leaves: Sequence[Any]) -> None:
         dtype = jnp.result_type(*[leaf.dtype for leaf in leaves] or [float])
@@ -235,22 +278,22 @@ class Planner:
                 self.results.append(_result(aval, buffers, (1, 1 if like_row else -1)))
 
 
-def fine_plan(function: jaxprs.Closed, request: Request) -> Planner:
-    return Planner(function, request, _FINE, math.inf)
+def _fine_plan(function: jaxprs.Closed, request: Request, is_native: bool) -> Planner:
+    return Planner(function, request, _FINE._replace(copies_functions=not is_native), math.inf)
 
 
 def plan(function: jaxprs.Closed, request: Request, is_native: bool) -> Planner:
     """A permutation may come from a fused plan or a fine one, and goes with the one it fits."""
     named = isinstance(request.order, str)
     breadth = _MAX_BREADTH_ON_XLA if named and not is_native else _MAX_BREADTH
-    budget = _BUDGETS[request.kind]._replace(solves=is_native)
+    budget = _BUDGETS[request.kind]._replace(solves=is_native, copies_functions=not is_native)
     if is_native and request.kind in ("jacobian", "hessian"):
         budget = budget._replace(hidden=_MAX_HIDDEN)
     try:
         fused = Planner(function, request, budget, breadth)
     except TooBroad:
-        return fine_plan(function, request)
+        return _fine_plan(function, request, is_native)
     if named or len(fused.eliminator.order) == len(request.order):
         return fused
-    fine = fine_plan(function, request)
+    fine = _fine_plan(function, request, is_native)
     return fine if len(fine.eliminator.order) == len(request.order) else fused

@@ -9,7 +9,7 @@ from jax import Array
 from jax.core import ShapedArray
 from jax.scipy.linalg import solve_triangular
 
-from simjac._engine.extend import defoperator
+from simjac._engine.extend import defoperator, on_each_device
 from simjac._refusal import or_nan, report
 from simjac.linalg._clusters import gaps, pair_scale, same_cluster, tolerances
 from simjac.linalg._jacobi import givens_q, jacobi_eigh
@@ -45,7 +45,8 @@ def decompose(
     given = {"a": a, "b": b, "reference": reference}
     names = tuple(name for name, x in given.items() if x is not None)
     frozen = jax.lax.stop_gradient([given[name] for name in names])
-    return Spectrum(*decompose_p.bind(*frozen, caller=caller, names=names, settle=settle))
+    bind = partial(decompose_p.bind, caller=caller, names=names, settle=settle)
+    return Spectrum(*on_each_device(bind, frozen, a.ndim - 2))
 
 
 def not_finite(x: Array) -> Array:

@@ -9,6 +9,7 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from simjac._engine.extend import whole_batches
 from simjac._operands import batch_first
 
 
@@ -28,11 +29,8 @@ def define(name: str, evaluate: Callable[..., Any], abstract: Callable[..., Any]
     primitive.def_abstract_eval(abstract)
     mlir.register_lowering(primitive, mlir.lower_fun(evaluate, multiple_results=True))
 
-    def batch(args: Any, dims: Any, **params: Any) -> tuple[Any, list[int]]:
-        results = primitive.bind(*batch_first(args, dims), **params)
-        return results, [0] * len(results)
-
-    batching.primitive_batchers[primitive] = batch
+    batch = lambda args, dims, **params: primitive.bind(*batch_first(args, dims), **params)
+    batching.primitive_batchers[primitive] = whole_batches(batch)
     return primitive
 
 

@@ -10,6 +10,8 @@ from jax import Array
 from jax.core import Tracer, eval_jaxpr
 from jax.extend.core import jaxprs_in_params
 
+from simjac._engine.extend import closed
+
 
 @dataclass(frozen=True)
 class ScalarFunction:
@@ -56,18 +58,18 @@ def capture(
     if not callable(f):
         raise TypeError(f"{caller} takes the function first, then the matrix, but `f` is {f!r}.")
     # A new function each time: JAX would otherwise reuse a trace whose closure has changed.
-    closed, out = jax.make_jaxpr(lambda x: f(x), return_shape=True)(jax.ShapeDtypeStruct((), real))
+    first, out = jax.make_jaxpr(lambda x: f(x), return_shape=True)(jax.ShapeDtypeStruct((), real))
     if getattr(out, "shape", None) != ():
         raise ValueError(
             f"{caller} needs an elementwise `f`, but for one eigenvalue it returned {out}. "
             "For several functions, or a parameter for each matrix, use jax.vmap."
         )
     dtype = jnp.result_type(out.dtype, real)
-    traced: list[Any] = [x for x in closed.consts if isinstance(x, Tracer)]
-    constants = [None if isinstance(x, Tracer) else x for x in closed.consts]
+    traced: list[Any] = [x for x in first.consts if isinstance(x, Tracer)]
+    constants = [None if isinstance(x, Tracer) else x for x in first.consts]
     # A jaxpr may hold on to its constants, so keep one that takes them as arguments.
-    jaxpr = jax.make_jaxpr(lambda consts, x: eval_jaxpr(closed.jaxpr, consts, x))(
-        list(closed.consts), jax.ShapeDtypeStruct((), real)
+    jaxpr = jax.make_jaxpr(lambda consts, x: eval_jaxpr(first.jaxpr, consts, x))(
+        list(first.consts), jax.ShapeDtypeStruct((), real)
     )
     reverse_only = _has_custom_vjp(jaxpr.jaxpr)
 
@@ -77,7 +79,7 @@ def capture(
         def call(x: Array, theta: Array) -> Array:
             unpacked = iter(unpack(theta))
             consts = [next(unpacked) if c is None else c for c in constants]
-            return jnp.asarray(eval_jaxpr(jaxpr.jaxpr, jaxpr.consts, *consts, x)[0], dtype)
+            return jnp.asarray(closed(jaxpr)(*consts, x)[0], dtype)
 
         return ScalarFunction(call, reverse_only), theta
 

@@ -17,7 +17,7 @@ from jax import Array
 from jax.core import ShapedArray
 from jax.interpreters import ad, batching
 
-from simjac._engine.extend import defoperator
+from simjac._engine.extend import defoperator, on_each_device, whole_batches
 from simjac._operands import batch_first, replaced
 from simjac.linalg._primitives import define
 
@@ -73,7 +73,8 @@ def expand(
     program = _Program(name, series, avals, len(matrices), fusable)
     for size in reversed(matrices[0].shape[:-2]):
         program = _mapped(program, size, 0)
-    return series_p.bind(*matrices, *others, program=program)
+    bind = partial(series_p.bind, program=program)
+    return on_each_device(bind, [*matrices, *others], matrices[0].ndim - 2)
 
 
 def _mapped(program: _Program, size: int, axes: Any) -> _Program:
@@ -134,14 +135,12 @@ def _transpose(cotangents: Any, *args: Any, program: _Program) -> list[Any]:
     return replaced([None] * count, linear, pulled)
 
 
-def _batch(args: Any, dims: Any, *, program: _Program) -> tuple[Any, list[int]]:
+def _batch(args: Any, dims: Any, *, program: _Program) -> list[Array]:
     size = next(x.shape[d] for x, d in zip(args, dims) if d is not None)
     if program.is_derivative and all(d is None for d in dims[: program.n_matrices]):
         # Many directions at one matrix share the coefficients of its series.
-        results = series_p.bind(*args, program=_mapped(program, size, tuple(dims)))
-    else:
-        results = series_p.bind(*batch_first(args, dims), program=_mapped(program, size, 0))
-    return results, [0] * len(results)
+        return series_p.bind(*args, program=_mapped(program, size, tuple(dims)))
+    return series_p.bind(*batch_first(args, dims), program=_mapped(program, size, 0))
 
 
 def _evaluate(*args: Array, program: _Program) -> list[Array]:
@@ -151,7 +150,7 @@ def _evaluate(*args: Array, program: _Program) -> list[Array]:
 series_p = define("spectral_series", _evaluate, lambda *avals, program: program.results)
 ad.primitive_jvps[series_p] = _jvp
 ad.primitive_transposes[series_p] = _transpose
-batching.primitive_batchers[series_p] = _batch
+batching.primitive_batchers[series_p] = whole_batches(_batch)
 defoperator(
     series_p,
     lambda program: program.name,

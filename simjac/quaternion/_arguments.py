@@ -7,18 +7,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from simjac._operands import known
+from simjac._units import cast
 
 QUATERNION = "a quaternion (w, x, y, z)"
 
 
 def as_floats(*values: Any) -> tuple[jax.Array, ...]:
     """The values in one floating type, on which lists and Python numbers have no say."""
-    arrays = [jnp.asarray(value) for value in values]
-    if any(jnp.iscomplexobj(a) for a in arrays):
+    leaves = jax.tree.leaves(values)
+    if any(jnp.iscomplexobj(leaf) for leaf in leaves):
         raise TypeError("Rotations and rigid bodies are real, but found a complex array.")
-    typed = [a for a, value in zip(arrays, values) if hasattr(value, "dtype")]
-    dtype = jnp.result_type(*typed, float)
-    return tuple(a.astype(dtype) for a in arrays)
+    dtype = jnp.result_type(*(value for value in values if hasattr(value, "dtype")), float)
+    return tuple(cast(value, dtype) for value in values)
 
 
 def require_shape(caller: str, what: str, x: Any, *core: int) -> None:
@@ -42,15 +42,20 @@ def require_batches(caller: str, **batches: tuple[int, ...]) -> None:
         ) from None
 
 
-def refuse(bad: jax.Array, message: str) -> None:
-    """Raises where `bad` is known and true. Under jit the caller must give NaN instead."""
-    if (found := known(bad)) is not None and np.any(found):
-        where = f" (first at index {np.argwhere(found)[0].tolist()})" if np.ndim(found) else ""
+def refuse(bad: Any, message: str) -> Any:
+    """Raises where `bad` is known and true. Returns where the caller must give NaN instead."""
+    if (found := known(bad)) is None:
+        return bad
+    if (found := np.asarray(found)).any():
+        where = f" (first at index {np.argwhere(found)[0].tolist()})" if found.ndim else ""
         raise ValueError(message.format(where=where))
+    return np.False_
 
 
-def nan_where(bad: jax.Array, x: jax.Array) -> jax.Array:
+def nan_where(bad: Any, x: jax.Array) -> jax.Array:
     """A product, not a select, so that the derivatives are NaN too, never a silent zero."""
+    if not isinstance(bad, jax.Array) and not np.any(bad):
+        return x
     bad = jnp.expand_dims(bad, range(bad.ndim, x.ndim))
     return x * jnp.where(bad, jnp.nan, jnp.ones((), x.dtype))
 

@@ -86,7 +86,7 @@ def test_random_mesh(seed):
 
 
 def kernels(f, x):
-    return Derivative(f, "hessian", 0, sparse=True).executable(x).steps
+    return Derivative(f, "hessian", 0, sparse=True).compiled(x).steps
 
 
 @pytest.mark.parametrize(

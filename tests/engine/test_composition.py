@@ -10,7 +10,7 @@ from jax import lax
 from jax.experimental import io_callback
 
 import simjac as sj
-from simjac._engine import twin
+from simjac._engine import executable
 
 X = jnp.linspace(0.3, 1.4, 7)
 ENERGIES = {
@@ -27,7 +27,14 @@ DERIVATIVES = {
 }
 
 
-def transformed(derivative, energy):
+def unrolled(step, carry, xs):
+    """jax 0.10.2 loses a custom_jvp inside a scan at second order, so is no oracle there."""
+    for x in xs:
+        carry, _ = step(carry, x)
+    return carry, None
+
+
+def transformed(derivative, energy, scan):
     g = derivative(energy)
     closing = lambda k, x: derivative(lambda x: energy(x, k))(x)
     loss = lambda k, x: jnp.sum(jnp.sin(closing(k, x)))
@@ -37,19 +44,17 @@ def transformed(derivative, energy):
         jax.vmap(closing, (0, None))(jnp.linspace(0.5, 0.7, 70), X),
         jax.jvp(g, (X, 0.7), (X**2, 1.0))[1],
         *jax.grad(loss, (0, 1))(0.7, X),
-        jax.grad(lambda x: lax.scan(step, x, jnp.array([0.5, 0.6]))[0].sum())(X),
+        jax.grad(lambda x: scan(step, x, jnp.array([0.5, 0.6]))[0].sum())(X),
     ]
 
 
 @pytest.mark.parametrize("derivative", DERIVATIVES)
 @pytest.mark.parametrize("name", ENERGIES)
 def test_under_jax(name, derivative):
-    found, expected = (
-        jax.jit(lambda d=d: transformed(d, ENERGIES[name]))() for d in DERIVATIVES[derivative]
-    )
-    # jax 0.10.2 loses a custom_jvp inside a scan at second order, so is no oracle for that one.
-    for a, b in list(zip(found, expected))[: -1 if name == "custom_jvp" else None]:
-        assert_close(a, b)
+    (ours, theirs), f = DERIVATIVES[derivative], ENERGIES[name]
+    found = jax.jit(lambda: transformed(ours, f, lax.scan))()
+    scan = unrolled if name == "custom_jvp" else lax.scan
+    jax.tree.map(assert_close, found, jax.jit(lambda: transformed(theirs, f, scan))())
 
 
 @pytest.mark.parametrize("name", ENERGIES)
@@ -67,9 +72,7 @@ def test_a_custom_vjp_is_kept_by_an_outer_gradient():
     assert_close(jax.grad(loss(sj.grad))(X), jax.grad(loss(jax.grad))(X))
 
 
-def test_a_large_kernel_is_differentiated_in_small_pieces(monkeypatch):
-    monkeypatch.setattr(twin, "_MAX_NODES", 0)
-    monkeypatch.setattr(twin, "_MAX_DENSE_SIDE", 0)
+def test_a_loss_on_a_sparse_hessian():
     f = lambda x: jnp.sum(jnp.cosh(x[2:] * x[:-2]))
     loss = lambda hessian: lambda x: jnp.sum(jnp.sin(hessian(x)) * X)
     found = jax.grad(loss(lambda x: sj.hessian(f, sparse=True)(x).todense()))(X)
@@ -140,8 +143,7 @@ def test_an_effect_changes_nothing_under_jvp():
     assert [own.tolist() for own in found] == [[2, 0, 2], [1, 0, 1]]
 
 
-def test_vmap_of_large_kernels_keeps_the_masks(monkeypatch):
-    monkeypatch.setattr(twin, "_MAX_NODES", 0)
+def test_vmap_on_the_xla_back_end_keeps_the_masks():
     slope = sj.grad(lambda x: jnp.where(x > 0, jnp.sqrt(x), 0), backend="xla")
     assert jax.vmap(slope)(jnp.array([4.0, -1])).tolist() == [0.25, 0]
 
@@ -159,3 +161,38 @@ def test_a_function_with_an_effect_composes(call):
     assert len(seen) == 1
     assert_close(jax.vmap(sj.grad(f))(X[None])[0], 3 * X**2)
     assert_close(jax.jacfwd(sj.grad(f))(X), np.diag(6 * X))
+
+
+def test_masks_hold_under_an_outer_derivative():
+    slope = sj.grad(lambda r: jnp.where(r > 0, r * r * jnp.sqrt(r), r * r))
+    assert jax.grad(slope)(-1.0) == jax.jacfwd(slope)(-1.0) == 2
+
+
+def test_a_tie_of_three_is_shared_equally_by_an_outer_derivative():
+    f = lambda x: jnp.max(x) ** 3 + jnp.sum(jnp.where(x > 0, x**2, 0))
+    for outer in (sj.jacobian, jax.jacfwd, jax.jacrev):
+        assert_close(outer(sj.grad(f))(jnp.ones(3)), 2 / 3 + 2 * np.eye(3))
+
+
+def test_tangents_and_cotangents_run_on_native_kernels():
+    g = sj.grad(lambda x: ENERGIES["plain"](x, 0.7))
+    for program in (lambda x: jax.jvp(g, (x,), (x,))[1], lambda x: jax.vjp(g, x)[1](x)):
+        text = jax.jit(program).lower(np.ones(900)).as_text()
+        assert "custom_call @simjac" in text and "exponential" not in text
+
+
+def test_a_rule_may_push_its_tangent_through_a_derivative():
+    slope = sj.grad(lambda x: jnp.sum(jnp.where(x > 0.5, jnp.sqrt(x - 0.5), x**3)))
+    ruled = jax.custom_jvp(slope)
+    ruled.defjvp(lambda primals, tangents: jax.jvp(slope, primals, tangents))
+    expected = np.where(X > 0.5, -0.25 * np.abs(X - 0.5) ** -1.5, 6 * X)
+    assert_close(sj.jacobian(ruled, sparse=True)(X).data, expected)
+
+
+def test_a_huge_batch_of_matrix_products_goes_in_steps(monkeypatch):
+    monkeypatch.setattr(executable, "_MAX_WIDENED_FLOPS", 0)
+    net = lambda x, w: jnp.sum(jnp.tanh(x @ w))
+    xs, w = (np.random.default_rng(0).normal(size=(n, 70)) / 8 for n in (130, 70))
+    loss = lambda m: lambda w: jnp.sum(jax.vmap(m.grad(net), (0, None))(xs, w) ** 2)
+    assert "stablehlo.while" in jax.jit(loss(sj)).lower(w).as_text()
+    jax.tree.map(assert_close, *(jax.jit(jax.value_and_grad(loss(m)))(w) for m in (sj, jax)))

@@ -6,6 +6,7 @@ import sys
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from engine.checks import assert_close
 from jax import lax
@@ -30,25 +31,96 @@ def watched(x, w):
     return energy(x, w)
 
 
-def check_two_devices():
+def exchanging(x, w):
+    halo = lax.ppermute(x, "i", [(0, 1), (1, 0)])
+    return lax.psum(jnp.sum(jnp.sin(x * halo * w)), "i") * jnp.sum(w**2)
+
+
+def spectral(x, w):
+    matrix = jnp.outer(x, w) + jnp.diag(x * x)
+    values, vectors = sj.linalg.eigh(matrix)
+    total = sj.linalg.spectral_sum(lambda y: jnp.sin(x[0] * w[1] * y), matrix)
+    return values[0] * vectors[0, 0] ** 2 + sj.linalg.polar(matrix)[0][0, 1] + total
+
+
+def of_a_stack(x):
+    matrices = x[:, None] * x[:, :, None] + np.diag([1.0, 3])
+    values, vectors = sj.linalg.eigh(matrices)
+    assert jax.typeof(vectors) == jax.typeof(matrices) and jax.typeof(values) == jax.typeof(x)
+    return jnp.sum(values * vectors[:, 0] ** 2) + sj.linalg.matrix_function(jnp.sin, matrices).sum()
+
+
+def assert_same(program):
+    """`program` takes the library, and gives a function of X and W. Types are compared too."""
+
+    def run(m, *args):
+        types = []
+        seen = lambda found: types.append(jax.tree.map(jax.typeof, found)) or found
+        return jax.jit(program(m, seen))(*args), types
+
+    def check(*args):
+        (found, types), (expected, their_types) = run(sj, *args), run(jax, *args)
+        jax.tree.map(assert_close, found, expected)
+        assert types == their_types
+
+    return check
+
+
+def check_shard_map():
     mesh = jax.sharding.Mesh(jax.devices(), "i")
     split, whole = jax.P("i"), jax.P()
-    sharded = lambda f: jax.shard_map(f, mesh=mesh, in_specs=(split, whole), out_specs=split)
-    programs = [
-        lambda m: m.grad(lambda x, w: sharded(lambda x, w: energy(x, w)[None])(x, w).sum()),
-        lambda m: jax.grad(lambda x, w: jnp.sum(sharded(m.grad(energy))(x, w) ** 2), (0, 1)),
-        lambda m: jax.grad(lambda x, w: jnp.sum(sharded(m.grad(watched))(x, w))),
-        lambda m: sharded(lambda x, w: jax.vmap(m.grad(energy), (0, None))(x[None], w)),
-    ]
-    for program in programs:
-        jax.tree.map(assert_close, jax.jit(program(sj))(X, W), jax.jit(program(jax))(X, W))
-    own = jnp.concatenate([jax.grad(energy, 1)(x, W) for x in X.reshape(2, 2)])
-    assert_close(jax.jit(sharded(sj.grad(energy, 1)))(X, W), own)
+
+    def sharded(f):
+        stacked = lambda x, w: jax.tree.map(lambda leaf: leaf[None], f(x, w))
+        return jax.shard_map(stacked, mesh=mesh, in_specs=(split, whole), out_specs=split)
+
+    def outer(f):
+        loss = lambda *a: sum(jnp.sum(leaf**2) for leaf in jax.tree.leaves(sharded(f)(*a)))
+        return jax.value_and_grad(loss, (0, 1))
+
+    both, short = (0, 1), lambda x, w: jnp.sum(jax.nn.softplus(x * w) ** 2)
+    closing = lambda m, x, w: m.grad(lambda y: short(x, y))(w)
+    for program in [
+        lambda m, seen: m.grad(lambda x, w: sharded(energy)(x, w).sum()),
+        lambda m, seen: outer(lambda x, w: seen(m.value_and_grad(energy, both)(x, w))),
+        lambda m, seen: outer(lambda x, w: seen(m.value_and_grad(exchanging, both)(x, w))),
+        lambda m, seen: outer(lambda x, w: seen(m.grad(watched)(x, w))),
+        lambda m, seen: outer(lambda x, w: seen(closing(m, x, w))),
+        lambda m, seen: sharded(lambda x, w: seen(m.hessian(short, both)(x, w))),
+        lambda m, seen: sharded(lambda x, w: seen(m.jacobian(jnp.multiply, both)(x, w))),
+        lambda m, seen: sharded(lambda x, w: jax.vmap(m.grad(short), (0, None))(x[None], w)),
+    ]:
+        assert_same(program)(X, W)
+    members = lambda f: jax.jit(jax.vmap(f, (0, None)))(X.reshape(2, 2), W)
+    summed = members(jax.hessian(short, 1)).sum(0)
+    matrix = lambda x, w: sj.hessian(short, 1, sparse=True)(x, w).todense()
+    assert_close(jax.jit(sharded(matrix))(X, W)[1], summed)
+    by_x, by_w = members(jax.grad(spectral, both))
+    for m in (sj, jax):
+        found = jax.jit(sharded(m.grad(spectral, both)))(X, W)
+        assert_close(found[0], by_x), assert_close(found[1][0], by_w.sum(0))
+
+
+def check_an_explicit_mesh():
+    with jax.set_mesh(jax.make_mesh((2,), ("i",), axis_types=(jax.sharding.AxisType.Explicit,))):
+        rows = jax.device_put(np.linspace(0.3, 2, 8).reshape(4, 2), jax.P("i"))
+        w = np.asarray(W)
+        pushed = lambda g: lambda x, w: jax.jvp(lambda x: g(x, w), (x,), (x,))
+        batched = lambda f: jax.vmap(f, (0, None))
+        for program in [
+            lambda m, seen: lambda x, w: seen(pushed(m.value_and_grad(energy, (0, 1)))(x, w)),
+            lambda m, seen: lambda x, w: seen(batched(m.grad(energy))(x, w)),
+            lambda m, seen: jax.grad(lambda x, w: batched(m.grad(energy))(x, w).sum(), (0, 1)),
+            lambda m, seen: lambda x, w: seen(m.grad(lambda x: batched(spectral)(x, w).sum())(x)),
+            lambda m, seen: lambda x, w: seen(m.grad(of_a_stack)(x)),
+        ]:
+            assert_same(program)(rows, w)
 
 
 def test_on_two_devices():
     settings = dict(PYTHONPATH=os.pathsep.join(sys.path), JAX_NUM_CPU_DEVICES="2")
-    environment = {**os.environ, **settings, "JAX_ENABLE_X64": "1"}
+    settings |= dict(JAX_ENABLE_X64="1", JAX_DISABLE_MOST_OPTIMIZATIONS="1")
+    environment = {**os.environ, **settings}
     subprocess.run([sys.executable, "-m", "engine.test_devices"], env=environment, check=True)
 
 
@@ -82,4 +154,5 @@ def test_a_collective_in_a_backward_pass():
 
 
 if __name__ == "__main__":
-    check_two_devices()
+    check_shard_map()
+    check_an_explicit_mesh()

@@ -7,6 +7,7 @@ import pytest
 from jax.extend.core import Primitive
 
 import simjac as sj
+from simjac._engine.trace import differentials
 
 X = jnp.array([0.2, 0.9, 0.4])
 
@@ -102,3 +103,13 @@ def test_indices_never_overflow():
     # Here row * columns passes int32, although no index does.
     found = sj.jacobian(lambda x: x[::-1] ** 2, sparse=True)(jnp.ones(100_000))
     assert (found.indices.sum(1) == 99_999).all() and (found.data == 2).all()
+
+
+@pytest.mark.parametrize("derivative", [sj.grad, sj.hessian])
+@pytest.mark.parametrize("f", [lambda x: jnp.cbrt(x).sum(), lambda x: jax.nn.relu(x).sum()])
+def test_a_fault_of_the_engine_is_not_taken_for_a_missing_rule(f, derivative, monkeypatch):
+    # The engine's own call of it then raises a TypeError, as JAX does for some missing rules.
+    monkeypatch.setattr(differentials, "restricted", lambda: None)
+    with pytest.raises(TypeError, match="^test_a_fault.*takes 0 positional") as caught:
+        derivative(f)(X)
+    assert "linearized" in [entry.name for entry in caught.traceback]

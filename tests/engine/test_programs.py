@@ -17,6 +17,11 @@ SETTINGS = [
 ]
 
 
+@pytest.fixture(autouse=True)
+def verified(monkeypatch):
+    monkeypatch.setenv("SIMJAC_IR", "verify")
+
+
 def mode_for(name):
     return jax.jacfwd if name in FORWARD_ONLY else jax.jacrev
 

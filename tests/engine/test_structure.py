@@ -104,10 +104,9 @@ def test_a_few_bodies_share_one_small_program(count):
 
 @pytest.mark.parametrize("backend", ["native", "xla"])
 def test_one_compilation_serves_every_pair_list(backend):
-    x, traces = workloads.lennard_jones(4).x, []
+    x, plans = workloads.lennard_jones(4).x, set()
 
     def energy(x, pairs):
-        traces.append(1)
         d = x[pairs[:, 0]] - x[pairs[:, 1]]
         return jnp.sum(jnp.where(pairs[:, 0] < len(x), jnp.sum(d * d, -1) ** -3, 0.0))
 
@@ -116,9 +115,9 @@ def test_one_compilation_serves_every_pair_list(backend):
         pairs = workloads.near_pairs(np.asarray(x), cutoff)
         padded = np.pad(pairs, ((0, 500 - len(pairs)), (0, 0)), constant_values=len(x))
         found = hessian(x, padded)
-        assert found.nse == 36 * 500 and len(traces) == 1
+        plans.add(hessian._derivative.compiled(x, padded))
+        assert found.nse == 36 * 500 and len(plans) == 1
         expected = jax.jit(jax.hessian(energy))(x, pairs)
-        del traces[1:]
         assert_close(summed(found), expected.reshape(found.shape))
 
 
@@ -218,7 +217,7 @@ def test_a_flattened_symmetric_matrix_is_computed_once():
 
 def test_a_rule_that_compares_its_operand_stays_in_one_kernel():
     f = lambda x: jax.nn.relu(jnp.sin(x)) + jax.nn.softplus(jnp.cos(x))
-    assert len(Derivative(f, "jacobian", 0, sparse=True).executable(jnp.ones(50)).steps) == 1
+    assert len(Derivative(f, "jacobian", 0, sparse=True).compiled(jnp.ones(50)).steps) == 1
 
 
 def test_a_frozen_array_is_not_copied():

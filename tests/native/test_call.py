@@ -1,5 +1,6 @@
 import gc
 import os
+import pickle
 import platform
 import subprocess
 import sys
@@ -8,9 +9,11 @@ import weakref
 import jax
 import numpy as np
 import pytest
+from jax.experimental.serialize_executable import serialize
 from native.harness import apply, run
 
-from simjac._engine.emit.native import abi, call, compile_kernel, host, unavailable_reason
+import simjac as sj
+from simjac._engine.emit.native import abi, compile_kernel, dispatch, host, unavailable_reason
 from simjac._engine.graph.builder import Builder
 from simjac._engine.graph.kernel import Kernel, Loop, Store
 from simjac._engine.graph.nodes import INDEX, Buffer
@@ -26,10 +29,12 @@ def permutation(seed, lanes=50):
 
 def test_kernels_that_differ_in_their_tables_share_code():
     x, counts = np.arange(50, dtype=np.float32), set()
+    kernels = list(map(permutation, range(5)))
+    gc.collect()
     for seed in range(5):
-        kernel, source, order = permutation(seed)
+        kernel, source, order = kernels[seed]
         np.testing.assert_array_equal(run(kernel, {source: x})[0], order)
-        counts.add((len(call._registered), len(host._libraries)))
+        counts.add(len(dispatch._loaded))
     assert len(counts) == 1
 
 
@@ -99,9 +104,13 @@ def in_a_new_process(script, **environment):
 
 @pytest.mark.parametrize(
     ("environment", "is_wanted"),
-    [({}, True), ({"SIMJAC_MALLOC": "system"}, False), ({"MALLOC_TOP_PAD_": "4096"}, False)],
+    [
+        ({}, False),
+        ({"SIMJAC_MALLOC": "reuse"}, True),
+        ({"SIMJAC_MALLOC": "reuse", "MALLOC_TOP_PAD_": "4096"}, False),
+    ],
 )
-def test_the_memory_of_a_large_result_is_kept(environment, is_wanted):
+def test_the_memory_of_a_large_result_is_kept_on_request(environment, is_wanted):
     """It also pins that XLA takes results from `malloc`, in the arena of the calling thread."""
     library, version = platform.libc_ver()
     can_keep = library == "glibc" and tuple(map(int, version.split(".")[:2])) >= (2, 35)
@@ -156,3 +165,35 @@ np.testing.assert_allclose(slope(x), np.cos(x), atol=1e-6)
         )
         entries.append(sorted(tmp_path.iterdir()))
     assert entries[0] == entries[1] != []
+
+
+def test_code_is_unloaded_with_its_kernel_and_comes_back_for_an_executable():
+    kernel, _, order = permutation(0, lanes=77)
+    x, before = [np.arange(77, dtype=np.float32)], set(dispatch._loaded)
+    call = compile_kernel(kernel)
+    (key,) = set(dispatch._loaded) - before
+    held = weakref.ref(call)
+    executable = jax.jit(lambda x: held()(x)).lower(x).compile()
+    del kernel, call
+    gc.collect()
+    assert key not in dispatch._loaded
+    np.testing.assert_array_equal(executable(x)[0], order)
+
+
+def test_a_serialised_executable_runs_in_another_process(tmp_path):
+    x, path = np.linspace(0, 1, 40, dtype=np.float32), tmp_path / "executable"
+    slope = jax.jit(sj.grad(lambda x: jax.numpy.sin(x).sum(), backend="native"))
+    path.write_bytes(pickle.dumps(serialize(slope.lower(x).compile())))
+    in_a_new_process(
+        f"""
+import pickle, pytest
+from jax.experimental.serialize_executable import deserialize_and_load
+from simjac._engine.emit.native import dispatch
+slope = deserialize_and_load(*pickle.load(open({str(path)!r}, "rb")))
+x = np.linspace(0, 1, 40, dtype=np.float32)
+with pytest.MonkeyPatch.context() as patch, pytest.raises(Exception, match="another processor"):
+    patch.setattr(dispatch, "identity", lambda: "elsewhere")
+    slope(x).block_until_ready()
+np.testing.assert_allclose(slope(x), np.cos(x), rtol=1e-6)
+"""
+    )

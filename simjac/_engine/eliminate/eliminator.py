@@ -43,7 +43,6 @@ class Eliminator:
         self.order: list[int] = []
         self.graphs: list[Graph] = []
         self.edge_products = 0
-        self.masks = False  # whether any edge has one
 
     def _record(self, graph: LinearisedGraph, lanes: int) -> None:
         # Inputs and outputs take negative ids, apart from those of the vertices.
@@ -68,7 +67,6 @@ class Eliminator:
             raise TooBroad
         shift = len(self.order) - graph.inputs
         self._record(graph, lanes)
-        self.masks |= any(label.mask for edges in graph.into for label in edges.values())
         order: str | Sequence[int] = self._order
         if not isinstance(order, str):
             order = sorted(graph.vertices, key=lambda v: self._ranks.get(v + shift, -1))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from simjac._engine.eliminate import partials
 from simjac._engine.eliminate.labels import Algebra, Label
-from simjac._engine.graph.nodes import Node
+from simjac._engine.graph.nodes import Node, unpaired
 
 Edges = list[dict[int, Label]]
 _MAX_AFFINE_TERMS = 16
@@ -75,7 +75,7 @@ def linearise(
     """Each output is a weighted sum of nodes."""
     found = partials.under((node for output in outputs for node, _ in output), differentiation)
     loads = [node for node in found if node.op == "load"]
-    nodes = loads + [node for node in found if node.op != "load"]
+    nodes = loads + [node for node in found if node.op != "load" and unpaired(node) is node]
     ids = {node: i for i, node in enumerate(nodes)}
     into: Edges = [{} for _ in range(len(nodes) + len(outputs))]
     for node, edges in zip(nodes, into):
@@ -86,10 +86,10 @@ def linearise(
                         "A custom_jvp rule is not linear in its tangents, so it gives no Jacobian. "
                         "To clip or rescale a gradient, use jax.custom_vjp."
                     )
-                _accumulate(algebra, edges, ids[node.args[slot]], label)
+                _accumulate(algebra, edges, ids[unpaired(node.args[slot])], label)
     for output, edges in zip(outputs, into[len(nodes) :]):
         for node, weight in output:
-            _accumulate(algebra, edges, ids[node], weight)
+            _accumulate(algebra, edges, ids[unpaired(node)], weight)
     _cancel_opposite_paths(into, len(loads))
     return LinearisedGraph(nodes, len(loads), into)
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from simjac._engine.eliminate.labels import Algebra, Label
 from simjac._engine.eliminate.linearised import Elimination, LinearisedGraph
-from simjac._engine.graph.nodes import LEAVES, reachable
+from simjac._engine.graph.nodes import LEAVES, evaluated, reachable
 
 NAMES = ("auto", "forward", "reverse", "markowitz", "least_fill", "search")
 _SEARCH_WORK = 5_000_000  # edge products tried in one search; a count, so that searches repeat
@@ -76,8 +76,10 @@ def _trial(
         state = run(algebra, graph, order, budget)
         if state is None:
             return math.inf, [], int(budget)
-        live = reachable(map(algebra.value, wanted(state.into[graph.outputs.start :])))
-        return sum(node.op not in LEAVES for node in live), state.order, state.work
+        labels = wanted(state.into[graph.outputs.start :])
+        live = reachable(map(algebra.value, labels), evaluated)
+        cost = sum(node.op not in LEAVES and evaluated(node) == node.args for node in live)
+        return cost, state.order, state.work
 
 
 def _cheapest(

@@ -1,10 +1,12 @@
 """Keeps the stages that the results need, and fuses the sums that can run together."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
+from simjac._engine.emit import strict
+from simjac._engine.graph import verify
 from simjac._engine.graph.builder import Builder
 from simjac._engine.graph.kernel import Kernel, Loop, Store
-from simjac._engine.graph.nodes import LEAVES, Buffer, Node, reachable
+from simjac._engine.graph.nodes import LEAVES, ONCE, Buffer, Node, reachable
 from simjac._engine.graph.program import Call, Program, Stage, Sum
 
 Step = Kernel | Call
@@ -13,13 +15,13 @@ Step = Kernel | Call
 class _Evaluator:
     """Rewrites nodes without the markers that steer differentiation."""
 
-    def __init__(self, nodes: Builder, keep_rules: bool) -> None:
-        self._nodes, self._keep_rules = nodes, keep_rules
+    def __init__(self, nodes: Builder, keep_rules: bool, stored: Collection[Node] = ()) -> None:
+        self._nodes, self._keep_rules, self._stored = nodes, keep_rules, stored
         self._plain: dict[Node, Node] = {}
 
     def _operands(self, node: Node) -> Sequence[Node]:
         if node.op == "ruled":
-            return [node.args[self._keep_rules]]
+            return [node.args[node in self._stored if node.data is ONCE else self._keep_rules]]
         return node.args[:1] if node.op == "carry" else node.args
 
     def __call__(self, root: Node) -> Node:
@@ -29,11 +31,16 @@ class _Evaluator:
                 [root], lambda n: [a for a in self._operands(n) if a not in plain]
             ):
                 args = tuple(plain[arg] for arg in self._operands(node))
-                if node.op in ("carry", "ruled") or (node.op == "stop" and not self._keep_rules):
+                is_kept = self._keep_rules and node.data is not ONCE
+                if node.op in ("carry", "ruled") or (node.op == "stop" and not is_kept):
                     plain[node] = args[0]
                 else:
                     plain[node] = node if args == node.args else self._nodes.rebuild(node, args)
         return plain[root]
+
+    def with_copies(self, among: Collection[Node]) -> set[Node]:
+        """The markers met so far that offer a stored copy of one of these."""
+        return {old for old, new in self._plain.items() if old.data is ONCE and new in among}
 
 
 def _kernel(sums: Sequence[Sum], stores: dict[Sum, list[tuple[int, Store]]]) -> Kernel:
@@ -55,9 +62,10 @@ def _is_copy(
     return stores == [(output.size, Store(output, program.nodes.iota(output.size), 0, whole))]
 
 
-def schedule(program: Program, results: Sequence[Buffer], keep_rules: bool) -> list[Step]:
-    """With `keep_rules`, the steps are those that JAX can differentiate; see `graph.nodes`."""
-    plain = _Evaluator(program.nodes, keep_rules)
+def _needed(
+    program: Program, results: Sequence[Buffer], plain: _Evaluator, keep_rules: bool
+) -> tuple[dict[Stage, list[Buffer]], dict[Sum, list[tuple[int, Store]]], frozenset[Node]]:
+    """What each stage that must run reads, last first; the stores of each sum; the strict nodes."""
     needed = set(results)
     stores: dict[Sum, list[tuple[int, Store]]] = {}
     reads: dict[Stage, list[Buffer]] = {}
@@ -75,6 +83,17 @@ def schedule(program: Program, results: Sequence[Buffer], keep_rules: bool) -> l
                 stage = Call(lambda source: [source], sources, [stage.output])
             reads[stage] = sources
         needed.update(reads.get(stage, ()))
+    marked = strict.find(program, {s: [store for _, store in own] for s, own in stores.items()})
+    return reads, stores, marked
+
+
+def schedule(program: Program, results: Sequence[Buffer], keep_rules: bool) -> list[Step]:
+    """With `keep_rules`, the steps are those that JAX can differentiate; see `graph.nodes`."""
+    plain = _Evaluator(program.nodes, keep_rules)
+    reads, stores, marked = _needed(program, results, plain, keep_rules)
+    if stored := plain.with_copies(marked):
+        plain = _Evaluator(program.nodes, keep_rules, stored)
+        reads, stores, marked = _needed(program, results, plain, keep_rules)
     level: dict[Buffer, int] = {}
     levels: dict[int, list[Stage]] = {}
     last_effect = 0
@@ -91,8 +110,11 @@ def schedule(program: Program, results: Sequence[Buffer], keep_rules: bool) -> l
         sums = [stage for stage in levels[own] if isinstance(stage, Sum)]
         fused = [stage for stage in sums if stage.terms and not stage.apart]
         batches = [fused, *([stage] for stage in sums if stage not in fused)]
-        steps += [_kernel(batch, stores) for batch in batches if batch]
+        for kernel in (_kernel(batch, stores) for batch in batches if batch):
+            kernel.strict = marked.intersection(n for loop in kernel.loops for n in loop.nodes)
+            steps.append(kernel)
         steps += [stage for stage in levels[own] if isinstance(stage, Call)]
+    verify.after("schedule", steps)
     return steps
 
 

@@ -13,10 +13,11 @@ from jax import lax
 from simjac._engine.eliminate.labels import is_masked
 from simjac._engine.emit import strides
 from simjac._engine.graph.kernel import Kernel, Store
-from simjac._engine.graph.nodes import INDEX, Buffer, Node
+from simjac._engine.graph.nodes import ELEMENTARY, INDEX, STEPS, Buffer, Node
 
 _MAX_PLAIN_NODES = 64
-
+# These never round, so a strict one needs no care.
+_EXACT = STEPS | {"const", "table", "load", "neg", "abs", "max", "min", "select", "stop"}
 
 _OPERATIONS: dict[str, Callable[..., Any]] = {
     "and": lax.bitwise_and,
@@ -35,6 +36,29 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
 def _same_shape(*values: Any) -> list[Any]:
     shape = max(map(np.shape, values))
     return [v if np.shape(v) == shape else lax.broadcast(v, shape) for v in values]
+
+
+def _sealed(x: Any) -> Any:
+    """x, behind a select that XLA does not rewrite and LLVM does not fuse a product through."""
+    return lax.select(lax.eq(x, x), x, lax.add(x, x.dtype.type(1)))
+
+
+def _quotient(a: Any, b: Any) -> Any:
+    """XLA would multiply by the reciprocal of a divisor that it knows, but not of one it loads."""
+    a, b = _same_shape(a, b)
+    return lax.div(a, lax.select(lax.eq(a, a), b, a))
+
+
+def _stored(x: Any) -> Any:
+    """x, which XLA neither folds as a constant nor computes again: it never copies a division."""
+    return _quotient(lax.optimization_barrier(x), x.dtype.type(1))
+
+
+# XLA's own rsqrt is an estimate that depends on the width of the vector.
+_STRICT: dict[str, Callable[..., Any]] = {
+    "div": _quotient,
+    "rsqrt": lambda x: lax.div(x.dtype.type(1), _sealed(lax.sqrt(x))),
+}
 
 
 class _Run(NamedTuple):
@@ -65,6 +89,8 @@ class _Emitter:
             return lax.convert_element_type(args[0], node.dtype)
         if node.op == "integer_pow":
             return lax.integer_pow(args[0], node.data)
+        if node.op in _STRICT and node in self.kernel.strict:
+            return _STRICT[node.op](*args)
         return (_OPERATIONS.get(node.op) or getattr(lax, node.op))(*args)
 
     def runs(
@@ -93,11 +119,15 @@ class _Emitter:
     def __call__(self, inputs: Sequence[jax.Array]) -> list[jax.Array]:
         kernel = self.kernel
         known: dict[Any, Any] = dict(zip(kernel.inputs, inputs))
+        decisive = {node.data[0] for node in kernel.strict if node.op == "load"}
+        known |= {b: _stored(known[b]) for b in kernel.inputs if b in decisive}
         runs: dict[Buffer, list[_Run]] = {buffer: [] for buffer in kernel.outputs}
         for loop in kernel.loops:
             for node in loop.nodes:
                 if node not in known:
                     known[node] = self.evaluate(node, known)
+                    if node in kernel.strict and node.op not in _EXACT:
+                        known[node] = _sealed(known[node])
             for buffer, fill in zip(kernel.outputs, kernel.fills):
                 own = [store for store in loop.stores if store.buffer is buffer]
                 runs[buffer] += self.runs(own, loop.lanes, known, fill)
@@ -169,6 +199,9 @@ def is_plain(kernel: Kernel) -> bool:
     nodes = [node for loop in kernel.loops for node in loop.nodes]
     stores = [store for loop in kernel.loops for store in loop.stores]
     if len(nodes) > _MAX_PLAIN_NODES or len(stores) > 2 * len(kernel.outputs):
+        return False
+    # The back ends agree on arithmetic, but each has its own elementary functions.
+    if any(node.op in ELEMENTARY for node in kernel.strict):
         return False
     indices = {store.index for store in stores} | {n.args[0] for n in nodes if n.op == "load"}
     return all(

@@ -234,6 +234,9 @@ class Builder:
             return a if equals(b, 1) else None
         elif op == "neg" or op == "not":
             return a.args[0] if a.op == op else None
+        elif op == "ne":
+            if equals(a, 0) and b.op == "convert" and b.args[0].dtype == BOOL:
+                return b.args[0]
         elif op == "select":
             if a.op == "const" or args[1] is b:
                 return args[1] if a.op != "const" or a.data else b

@@ -43,12 +43,16 @@ class Kernel:
 
     An output in `bases` starts as that input instead, which must be zero wherever the loops write.
     So a large buffer can be completed in place. Its fill is 0.0.
+
+    The bits of a node in `strict` must depend on those of its operands alone: it is never fused
+    with another or rewritten, and is the same in a loop of any length. Its float operands are too.
     """
 
     outputs: list[Buffer]
     fills: list[float]
     loops: list[Loop]
     bases: dict[Buffer, Buffer] = field(default_factory=dict)
+    strict: frozenset[Node] = frozenset()
 
     @cached_property
     def inputs(self) -> list[Buffer]:

@@ -11,6 +11,7 @@ division by zero included. Operands share one dtype. The others are
     select       args are (predicate, on_true, on_false).
     convert      a cast to `dtype`, as `lax.convert_element_type`.
     integer_pow  `data` is the exponent.
+    fma          a * b + c, rounded once.
     stop         the identity, with no derivative.
     is_masked    whether a float is exactly -0.0; see `eliminate.labels`.
 
@@ -20,6 +21,9 @@ Three more steer differentiation, and never reach a back end.
              `data` follows the differential.
     ruled    args are two equal values: a user's function inlined, and the same loaded from a call
              that JAX makes. The second keeps the user's rule when JAX differentiates a plan.
+             A partial may likewise offer a second formula, which differentiates better.
+             If `data` is ONCE, they are an elementary function and its stored copy, which is read
+             where the value is strict.
 """
 
 from collections.abc import Callable, Iterable
@@ -35,14 +39,21 @@ DTYPES = frozenset(map(np.dtype, (bool, np.int32, np.int64, np.float32, np.float
 # An index that stays negative whatever offset is added, so that its store is dropped.
 DROP = -(2**31)
 
+# The `data` of a comparison that may go either way at its boundary; see `emit.strict`.
+HARMLESS = "harmless"
+ONCE = "once"
+
 COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
 PREDICATES = COMPARISONS | {"is_finite", "is_masked"}
 LOGIC = frozenset({"and", "or", "xor", "not"})
 ARITHMETIC = frozenset({"neg", "abs", "sign", "add", "sub", "mul", "div", "rem", "max", "min"})
-FLOAT_FUNCTIONS = frozenset(
-    "floor ceil round_even round_away sqrt rsqrt pow exp expm1 log log1p logistic erf "
-    "sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh".split()
+# IEEE 754 does not say how these round.
+ELEMENTARY = frozenset(
+    "pow exp expm1 log log1p logistic erf sin cos tan asin acos atan atan2 sinh cosh tanh asinh "
+    "acosh atanh".split()
 )
+FLOAT_FUNCTIONS = ELEMENTARY | {"floor", "ceil", "round_even", "round_away", "sqrt", "rsqrt"}
+STEPS = frozenset({"sign", "floor", "ceil", "round_even", "round_away"})
 LEAVES = frozenset({"const", "table", "load"})
 
 
@@ -97,6 +108,16 @@ class Node:
     @property
     def is_static(self) -> bool:
         return self.op == "const" or self.op == "table"
+
+
+def unpaired(node: Node) -> Node:
+    """An elementary function without its stored copy; any other node as it is."""
+    return node.args[0] if node.data is ONCE and node.op == "ruled" else node
+
+
+def evaluated(node: Node) -> tuple[Node, ...]:
+    """The operands that its value needs."""
+    return node.args[:1] if node.op in ("carry", "ruled") else node.args
 
 
 def reachable(

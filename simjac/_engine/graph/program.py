@@ -69,6 +69,7 @@ class Call:
         needs_cotangents: its transpose must see the true cotangents; see `registry.Rule`.
         fusable: the code is elementwise over a batch, and can itself be compiled to kernels.
         has_rules: the code holds a `custom_jvp` or a `custom_vjp`.
+        decides: the code may compare its inputs, or make indices of them; see `emit.strict`.
         forward: set for the pullback of another call, whose residuals it can then reuse.
     """
 
@@ -82,6 +83,7 @@ class Call:
     fusable: bool = False
     has_effects: bool = False
     has_rules: bool = False
+    decides: bool = False
     forward: "Linearisation | None" = None
 
     def differentiated_inputs(self) -> list[int]:
@@ -112,8 +114,6 @@ class Program:
     producer: dict[Buffer, Stage] = field(default_factory=dict)
     # Whether every rule that was inlined is the true derivative of its function.
     exact: bool = True
-    # Whether a rule that plain JAX does not know was used.
-    has_private_rules: bool = False
     collective: str = ""  # where differentiated values cross an outer mapped axis, if they do
     # What a further differentiation sees of a call with rules; see `join.calls.restate`.
     restated: dict[Call, Call] = field(default_factory=dict)

@@ -4,22 +4,22 @@ The result is more stages of the same program, so a Hessian is just the Jacobian
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from simjac._engine.eliminate.eliminator import Eliminator
-from simjac._engine.eliminate.labels import ONE, Label
+from simjac._engine.eliminate.labels import ONE, Algebra, Label
 from simjac._engine.eliminate.locality import rules_are_local
 from simjac._engine.graph.nodes import INDEX, Buffer, Node, reachable
-from simjac._engine.graph.program import Call, Linearisation, Program, Term
+from simjac._engine.graph.program import Call, Layout, Linearisation, Program, Term
 from simjac._engine.join import calls
 from simjac._engine.join.waves import by_lanes, waves
 
 
-class _Share(NamedTuple):
-    """A term of an adjoint, whose value is still a label."""
+class Share(NamedTuple):
+    """A term of an adjoint or a tangent, whose value is still a label."""
 
     index: Node  # type: ignore[assignment]
     offset: int
@@ -28,7 +28,7 @@ class _Share(NamedTuple):
     origin: tuple[int, Node] | None = None
 
 
-def _covers(shares: Sequence[_Share], size: int) -> bool:
+def _covers(shares: Sequence[Share], size: int) -> bool:
     touched = np.zeros(size, bool)
     for share in shares:
         if share.index.is_static:
@@ -37,26 +37,15 @@ def _covers(shares: Sequence[_Share], size: int) -> bool:
     return bool(touched.all())
 
 
-class Adjoints:
-    """The derivative of the scalar in `sink` with respect to every buffer under it."""
+class Sweep:
+    """A vector for each buffer that it has reached: an adjoint, or a tangent."""
 
-    def __init__(self, program: Program, eliminator: Eliminator, sink: Buffer) -> None:
-        self._program, self._eliminator = program, eliminator
-        self._algebra = eliminator.algebra
-        self._shares = {sink: [_Share(program.nodes.const(0, INDEX), 0, ONE, 1)]}
-        self._sweeps = 0
-        for wave in waves(program, sink, 1):
-            for stage in wave:
-                if isinstance(stage, Call):
-                    self._through_call(stage)
-            stored: dict[Buffer, tuple[Buffer, bool]] = {}
-            for loop in by_lanes(wave):
-                loop = [(buffer, term) for buffer, term in loop if buffer in self._shares]
-                stored |= {b: self._stored(b) for b in dict(loop) if b not in stored}
-                self._through_loop(loop, stored)
+    def __init__(self, program: Program, algebra: Algebra) -> None:
+        self._program, self._algebra = program, algebra
+        self._shares: dict[Buffer, list[Share]] = {}
 
     def terms(self, buffer: Buffer) -> list[Term]:
-        """The adjoint of `buffer`, in its own type."""
+        """The vector of `buffer`, in its own type."""
         convert, value = self._program.nodes.convert, self._algebra.value
         return [
             Term(index, offset, convert(value(label), buffer.dtype), lanes, origin)
@@ -73,12 +62,51 @@ class Adjoints:
         return self._program.add_sum(buffer.size, buffer.dtype, terms)
 
     def _stored(self, buffer: Buffer) -> tuple[Buffer, bool]:
-        """The adjoint, and whether it keeps masks. An entry that nothing reads is masked too."""
+        """The vector, and whether it keeps masks. An entry that nothing reads is masked too."""
         shares = self._shares[buffer]
         if not any(share.label.mask for share in shares) and _covers(shares, buffer.size):
             return self.buffer(buffer), False
         terms = [Term(i, o, self._algebra.encode(label), n, at) for i, o, label, n, at in shares]
         return self._program.add_sum(buffer.size, self._algebra.dtype, terms, -0.0), True
+
+    def _add_whole(self, buffer: Buffer, vector: Buffer, mask: Node | None) -> None:
+        if label := self._algebra.of(self._program.whole(vector), mask=mask):
+            share = Share(self._program.nodes.iota(buffer.size), 0, label, buffer.size)
+            self._shares.setdefault(buffer, []).append(share)
+
+    def _reached(
+        self, sources: Sequence[Buffer], count: int, layouts: Callable[[], Sequence[list[Layout]]]
+    ) -> list[Node | None]:
+        """For each of `count` targets of a call, a mask of the batch elements whose sources were
+        not all masked. `layouts` finds those of the sources, and of the targets."""
+        if not all(share.label.mask for buffer in sources for share in self._shares[buffer]):
+            return [None] * count
+        program, (given, wanted) = self._program, layouts()
+        marks = [
+            calls.unmasked(program, self._stored(buffer)[0], layout.elements())
+            for buffer, layout in zip(sources, given)
+        ]
+        live = program.add_sum(math.prod(given[0].batch_shape), bool, marks)
+        return [program.nodes.load(live, *program.nodes.positions(m.elements())) for m in wanted]
+
+
+class Adjoints(Sweep):
+    """The derivative of the scalar in `sink` with respect to every buffer under it."""
+
+    def __init__(self, program: Program, eliminator: Eliminator, sink: Buffer) -> None:
+        super().__init__(program, eliminator.algebra)
+        self._eliminator = eliminator
+        self._shares[sink] = [Share(program.nodes.const(0, INDEX), 0, ONE, 1)]
+        self._sweeps = 0
+        for wave in waves(program, sink, 1):
+            for stage in wave:
+                if isinstance(stage, Call):
+                    self._through_call(stage)
+            stored: dict[Buffer, tuple[Buffer, bool]] = {}
+            for loop in by_lanes(wave):
+                loop = [(buffer, term) for buffer, term in loop if buffer in self._shares]
+                stored |= {b: self._stored(b) for b in dict(loop) if b not in stored}
+                self._through_loop(loop, stored)
 
     def _through_loop(
         self, loop: Sequence[tuple[Buffer, Term]], stored: dict[Buffer, tuple[Buffer, bool]]
@@ -102,7 +130,7 @@ class Adjoints:
         for load, label in labels.items():
             buffer, offset = load.data
             origin = (self._sweeps, load) if is_field and load not in weights else None
-            share = _Share(load.args[0], offset, label, lanes, origin)
+            share = Share(load.args[0], offset, label, lanes, origin)
             self._shares.setdefault(buffer, []).append(share)
 
     def _through_call(self, call: Call) -> None:
@@ -113,19 +141,6 @@ class Adjoints:
         program, outputs = self._program, [call.outputs[i] for i in kept]
         calls.restate(program, call, about)
         pulled = calls.pullback(program, about, [self.buffer(buffer) for buffer in outputs])
-        for i, buffer, mask in zip(about.moving, pulled, self._reached(about, outputs)):
-            if label := self._algebra.of(program.whole(buffer), mask=mask):
-                share = _Share(program.nodes.iota(buffer.size), 0, label, buffer.size)
-                self._shares.setdefault(call.inputs[i], []).append(share)
-
-    def _reached(self, about: Linearisation, outputs: Sequence[Buffer]) -> list[Node | None]:
-        """For each moving input, a mask of the batch elements whose results were not all masked."""
-        if not all(share.label.mask for buffer in outputs for share in self._shares[buffer]):
-            return [None] * len(about.moving)
-        program, (moving, kept) = self._program, calls.layouts(about)
-        marks = [
-            calls.unmasked(program, self._stored(buffer)[0], layout.elements())
-            for buffer, layout in zip(outputs, kept)
-        ]
-        live = program.add_sum(math.prod(kept[0].batch_shape), bool, marks)
-        return [program.nodes.load(live, *program.nodes.positions(m.elements())) for m in moving]
+        masks = self._reached(outputs, len(pulled), lambda: calls.layouts(about)[::-1])
+        for i, buffer, mask in zip(about.moving, pulled, masks):
+            self._add_whole(call.inputs[i], buffer, mask)

@@ -6,13 +6,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import jaxprs_in_params
 
 from simjac._engine.graph.builder import NUMPY_OPERATIONS
 from simjac._engine.lanes import indexing, values
 from simjac._engine.lanes.grid import shrink
 from simjac._engine.lanes.movement import MOVES, broadcast_in_dim
 from simjac._engine.lanes.values import Value
-from simjac._engine.trace import jaxprs
+from simjac._engine.trace import jaxprs, parameters, shards
 
 # JAX would compile each of these first.
 _ELEMENTWISE: dict[str, Any] = {**NUMPY_OPERATIONS, "stop_gradient": np.asarray, "copy": np.asarray}
@@ -23,6 +24,8 @@ _UNFOLDABLE = frozenset({"platform_index", "axis_index", "psum", "pure_callback"
 
 def is_foldable(eqn: Any, args: Sequence[Value]) -> bool:
     if eqn.effects or not all(map(values.is_constant, args)):
+        return False
+    if shards.types_of(eqn) and any(True for _ in jaxprs_in_params(eqn.params)):
         return False
     names = {inner.primitive.name for inner in jaxprs.nested_equations(eqn)}
     if names & _UNFOLDABLE or eqn.params.get("branches_platforms") is not None:
@@ -62,6 +65,7 @@ def _in_numpy(eqn: Any, args: Sequence[Any]) -> Sequence[Any] | None:
 def fold(eqn: Any, args: Sequence[Value]) -> list[Value]:
     results = None
     plain = not any(jnp.issubdtype(v.aval.dtype, jax.dtypes.extended) for v in eqn.outvars)
+    plain = plain and parameters.are_understood(eqn)
     if plain and all(isinstance(arg, np.ndarray) for arg in args):
         with np.errstate(all="ignore"):
             results = _in_numpy(eqn, args)

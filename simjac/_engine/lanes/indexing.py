@@ -170,11 +170,12 @@ def scatter_add(s: Scalariser, operand: Grid, updates: Grid, at: Windows, clip: 
         shift, valid = _traced_part(s, at, _row_major(operand.shape), _static_part(at)[1])
         base = shift if clip else s.apply("select", valid, shift, DROP)
         terms = s.traced_terms(updates, base, _destinations(at, operand.shape, True))
-    total = s.of_buffer(s.program.add_sum(operand.size, operand.dtype, terms), operand.shape)
     first, *others = s.distinct(operand)
-    if not others and first.op == "const" and first.data == 0:
-        return total
-    return s.apply("add", operand, total)
+    is_zero = not others and first.op == "const" and first.data == 0
+    # A sum that starts at -0.0 may hold masks; see `eliminate.labels`.
+    fill = float(first.data) if is_zero else 0.0
+    total = s.of_buffer(s.program.add_sum(operand.size, operand.dtype, terms, fill), operand.shape)
+    return total if is_zero else s.apply("add", operand, total)
 
 
 def overwrite(s: Scalariser, operand: Grid, updates: Grid, source: Grid) -> Grid:

@@ -2,6 +2,7 @@
 
 In order: inline a call; fold constants; a registered rule; a custom_jvp or custom_vjp; a rewrite;
 a handler; JAX's own JVP, scalarised; and last an opaque call, which is an operator edge.
+A rewrite or a handler applies only to the parameters that `trace.parameters` lists.
 """
 
 import math
@@ -15,15 +16,16 @@ from jax.ref import AbstractRef
 
 from simjac._engine import limits, registry
 from simjac._engine.graph.nodes import Node
-from simjac._engine.lanes import folding, opaque, primitives, values
+from simjac._engine.lanes import folding, kernels, opaque, primitives, values
+from simjac._engine.lanes.booleans import Booleans
 from simjac._engine.lanes.grid import Grid
 from simjac._engine.lanes.scalariser import Scalariser
 from simjac._engine.lanes.values import Complex, Value
 from simjac._engine.trace import (
     batch_axes,
     differentials,
-    extrema,
     jaxprs,
+    parameters,
     rewrites,
     sealed,
     shards,
@@ -40,6 +42,14 @@ _PLANNING_BYTES = 16  # for each element of an intermediate array
 VALUES_ONLY = math.inf
 
 
+def _has_own_derivative(eqn: Any, rule: registry.Rule | None) -> bool:
+    """Whether it may be written out as code that has its value, but another derivative."""
+    name = eqn.primitive.name
+    is_replaced = rule is not None and rule.differential is not None
+    is_own = name in ("reduce_max", "reduce_min") or name in rewrites.FOR_VALUES_ONLY
+    return (is_replaced or is_own) and jaxprs.is_inexact(eqn.outvars[0].aval)
+
+
 class Interpreter:
     """Builds a graph that can be differentiated `order` times.
 
@@ -51,6 +61,7 @@ class Interpreter:
         self.s = scalariser
         self.program = scalariser.program
         self.order = order
+        self._booleans = Booleans()
 
     def run(self, function: jaxprs.Closed, args: Sequence[Value], level: float = 1) -> list[Value]:
         jaxpr = function.jaxpr
@@ -68,7 +79,9 @@ class Interpreter:
         last_use = {v: e for e in equations for v in e.invars if not isinstance(v, Literal)}
         last_use.update((v, None) for v in jaxpr.outvars if not isinstance(v, Literal))
         for eqn in equations:
-            results = self._equation(eqn, [read(var) for var in eqn.invars], level)
+            operands = [read(var) for var in eqn.invars]
+            results = self._equation(eqn, operands, level)
+            self._booleans.follow(eqn, operands, results)
             for var, result in zip(eqn.outvars, results):
                 empty = not var.aval.size
                 known[var] = np.zeros(var.aval.shape, var.aval.dtype) if empty else result
@@ -93,7 +106,13 @@ class Interpreter:
             limits.check(what, size, _PLANNING_BYTES, self.program.memory_limit, remedy)
         if (body := jaxprs.call_body(eqn)) is not None:
             return self.run(body, args, level)
-        rule = registry.rule_for(eqn.primitive)
+        if name in shards.CASTS:
+            return args
+        if eqn.primitive is kernels.kernel_p:
+            return kernels.splice(self.s, eqn, args)
+        rule, understood = registry.rule_for(eqn.primitive), parameters.are_understood(eqn)
+        if understood and rule is None and (select := self._booleans.rewrite(eqn, args)):
+            return self._inline(select, eqn, args, level)
         if folding.is_foldable(eqn, args):
             return folding.fold(eqn, args)
         found = [list(values.nodes_of(self.s, arg)) for arg in args]
@@ -104,34 +123,34 @@ class Interpreter:
         if moving and shards.exchanges_floats(eqn):
             self.program.collective = opaque.describe(eqn)
         wanted = bool(moving) and not linear and level <= self.order
+        if not (wanted or linear or level == VALUES_ONLY) and _has_own_derivative(eqn, rule):
+            return self._with_spare(eqn, args, self._equation(eqn, args, VALUES_ONLY))
         if rule is not None or name in jaxprs.CUSTOM_CALLS:
             results = self._ruled(eqn, args, level, rule, moving if wanted else [], linear)
             if results is not None:
                 return results
-        if (rewritten := self._rewrite(eqn, args, moving)) is not None:
-            if wanted and name in small_solves.BY_JAX_JVP:
+        if (rewritten := self._rewrite(eqn, args, moving, understood)) is not None:
+            if wanted and name in rewrites.FOR_VALUES_ONLY:
                 linearized = differentials.linearized(eqn, moving, None)
                 return self._carried(linearized, eqn, args, moving, level)
             return self._inline(rewritten, eqn, args, level)
         # Ties share the derivative equally, which no chain of binary operations does.
-        if wanted and name in extrema.REDUCTIONS:
-            return self._extremum(eqn, args, moving, level)
-        if (results := self._scalarised(eqn, args)) is not None:
+        if wanted and understood and name in ("reduce_max", "reduce_min"):
+            linearized = differentials.linearized(eqn, moving, None)
+            return self._carried(linearized, eqn, args, moving, level)
+        if understood and (results := self._scalarised(eqn, args)) is not None:
             return results
         if moving and (wanted or linear and name in _OPERATORS):
             self.program.fallbacks[name, jaxprs.source_line(eqn)] = None
-        if wanted and name in extrema.SCATTERS:
-            return self._extremum(eqn, args, moving, level)
         if wanted and name in _OPERATORS:
-            eqn, plain = differentials.with_registered_rules(eqn, self.program.rules), eqn
-            self.program.has_private_rules |= eqn is not plain
+            eqn = differentials.with_registered_rules(eqn, self.program.rules)
             fun = jaxprs.as_function(sealed.in_scans(eqn))
             backward = differentials.needs_cotangents(eqn)
             return opaque.call(self.s, eqn, args, fun=fun, needs_cotangents=backward)
         if wanted:
             try:
                 linearized = differentials.linearized(eqn, moving, None)
-            except differentials.NO_RULE:
+            except differentials.NoRule:
                 # It may yet have one direction, or lie where no derivative is asked for.
                 return opaque.call(self.s, eqn, args)
             return self._carried(linearized, eqn, args, moving, level)
@@ -163,14 +182,13 @@ class Interpreter:
                 return self._inline(body, eqn, args, level)
         if moving:
             self.program.exact &= exact
-            self.program.has_private_rules |= bool(rule and rule.differential)
             try:
                 linearized = differentials.linearized(
                     eqn, moving, rule.differential if rule else None
                 )
-            except differentials.NO_RULE:
+            except differentials.NoRule as error:
                 if rule is not None:
-                    raise
+                    raise error.__cause__ or error from None
                 # A backward pass that is not linear, or calls out, can only be run as written.
                 self.program.fallbacks[eqn.primitive.name, jaxprs.source_line(eqn)] = None
                 backward = eqn.primitive.name == "custom_vjp_call"
@@ -180,7 +198,12 @@ class Interpreter:
             return None
         if exact or linear or level == VALUES_ONLY:
             return self._inline(body, eqn, args, max(level, self.order + 1))
-        inlined = self._inline(body, eqn, args, VALUES_ONLY)
+        return self._with_spare(eqn, args, self._inline(body, eqn, args, VALUES_ONLY))
+
+    def _with_spare(
+        self, eqn: Any, args: Sequence[Value], inlined: Sequence[Value]
+    ) -> Sequence[Value]:
+        """The same values, with the whole equation kept for a further derivative to see."""
         if eqn.effects:
             return inlined
         pair = lambda a, b: a if a.is_static else self.s.nodes.raw("ruled", (a, b), a.dtype)
@@ -192,16 +215,6 @@ class Interpreter:
             for var, mine, kept in zip(eqn.outvars, inlined, spare)
         ]
 
-    def _extremum(
-        self, eqn: Any, args: Sequence[Value], moving: Sequence[int], level: float
-    ) -> list[Value]:
-        by_pairs = extrema.by_pairs(eqn)
-        linearized = differentials.linearized(eqn, moving, by_pairs)
-        if by_pairs is not None:
-            return self._carried(linearized, eqn, args, moving, level)
-        at = [opaque.pinned(self.s, arg, var.aval) for arg, var in zip(args, eqn.invars)]
-        return self._carried(linearized, eqn, args, moving, level, at)
-
     def _carried(
         self,
         linearized: jaxprs.Closed,
@@ -209,18 +222,15 @@ class Interpreter:
         args: Sequence[Value],
         moving: Sequence[int],
         level: float,
-        at: Sequence[Value] | None = None,
     ) -> list[Value]:
-        """The results, each tied to its differential, whose coefficients read `at` if given."""
+        """The results, each tied to its differential."""
 
         def mark(op: str) -> Callable[..., Node]:
             return lambda *operands: self.s.nodes.raw(op, operands, operands[0].dtype, level)
 
         tangents = [values.map_parts(self.s, mark("tangent"), args[i]) for i in moving]
-        both = self.run(linearized, [*(at or args), *tangents], level + 1)
+        both = self.run(linearized, [*args, *tangents], level + 1)
         results, changes = both[: len(eqn.outvars)], iter(both[len(eqn.outvars) :])
-        if at:
-            results = list(self._equation(eqn, args, level + 1))
         for i, var in enumerate(eqn.outvars):
             if jaxprs.is_inexact(var.aval):
                 change = next(changes)
@@ -228,8 +238,14 @@ class Interpreter:
                     results[i] = values.map_parts(self.s, mark("carry"), results[i], change)
         return results
 
-    def _rewrite(self, eqn: Any, args: Sequence[Value], moving: Sequence[int]) -> rewrites.Rewrite:
+    def _rewrite(
+        self, eqn: Any, args: Sequence[Value], moving: Sequence[int], understood: bool
+    ) -> rewrites.Rewrite:
         name = eqn.primitive.name
+        if name.startswith(("bcoo_", "bcsr_")):
+            return rewrites.implementation(eqn)
+        if not understood:
+            return None
         if eqn.outvars and values.is_complex(eqn.outvars[0].aval):
             if name in rewrites.COMPLEX_REWRITES:
                 return rewrites.COMPLEX_REWRITES[name]
@@ -237,19 +253,13 @@ class Interpreter:
             return rewrites.sparse_product(
                 eqn, [a if isinstance(a, np.ndarray) else None for a in args]
             )
-        if (
-            name == "cond"
-            and isinstance(args[0], np.ndarray)
-            and not eqn.params.get("branches_platforms")
-        ):
+        if name == "cond" and isinstance(args[0], np.ndarray):
             branches = eqn.params["branches"]
             branch = jaxprs.closed(branches[int(np.clip(args[0], 0, len(branches) - 1))])
             return lambda index, *operands: branch(*operands)
         if name == "scan" and moving and not self.s.budget.batched_loops:
             if batch_axes.has_small_blocks(eqn, moving):
                 return None
-        if name.startswith(("bcoo_", "bcsr_")):
-            return rewrites.implementation(eqn)
         if name in small_solves.REWRITES and self.s.budget.solves:
             return small_solves.REWRITES[name](eqn)
         return rewrites.REWRITES[name](eqn) if name in rewrites.REWRITES else None

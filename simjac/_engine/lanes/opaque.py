@@ -6,11 +6,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jax import lax
-
 from simjac._engine.graph.program import Call, Layout
 from simjac._engine.lanes import values
-from simjac._engine.lanes.grid import Grid
 from simjac._engine.lanes.scalariser import Scalariser
 from simjac._engine.lanes.values import Value
 from simjac._engine.trace import batch_axes, jaxprs
@@ -34,6 +31,12 @@ def _has_rules(eqn: Any) -> bool:
     return any(e.primitive.name in jaxprs.CUSTOM_CALLS for e in jaxprs.nested_equations(eqn))
 
 
+def _decides(eqn: Any) -> bool:
+    """Whether it gives an index or a boolean, or holds code, which might use one."""
+    holds_code = any(own is not eqn for own in jaxprs.nested_equations(eqn))
+    return holds_code or not all(jaxprs.is_inexact(var.aval) for var in eqn.outvars)
+
+
 def _layouts(eqn: Any, moving: Sequence[int], counts: Sequence[int]) -> list[Layout]:
     """`counts` says how many buffers each operand, then each result, has."""
     found = batch_axes.independent_axes(eqn, moving, _has_rules(eqn))
@@ -42,15 +45,6 @@ def _layouts(eqn: Any, moving: Sequence[int], counts: Sequence[int]) -> list[Lay
         axes = [(operands + results)[i] for operands, results in found]
         layouts += [Layout(var.aval.shape, tuple(a for a in axes if a is not None))] * count
     return layouts
-
-
-def pinned(s: Scalariser, value: Value, aval: Any) -> Value:
-    """The value with no derivative, stored so that neither a kernel nor XLA computes it again."""
-    if values.is_constant(value) or not jaxprs.is_inexact(aval):
-        return value
-    pin = lambda flat: lax.optimization_barrier(lax.stop_gradient(flat))
-    buffers = [s.program.compute(pin, [b], b.size, b.dtype) for b in values.to_buffers(s, value)]
-    return values.of_buffers(s, buffers, aval)
 
 
 def call(
@@ -66,11 +60,9 @@ def call(
 ) -> list[Value]:
     """The results of `eqn`, loaded from a call. `fun` and `results` replace it by other code.
 
-    A spare call runs only under an outer transformation, so nothing else should read its operands.
+    A spare call runs only under an outer transformation, so its operands need not be strict.
     """
     operands = [values.to_buffers(s, arg) for arg in args]
-    if not is_spare:
-        s.copies.update((arg, own[0]) for arg, own in zip(args, operands) if isinstance(arg, Grid))
     inputs = list(itertools.chain(*operands))
     linear = any(buffer.linear for buffer in inputs)
     moving = [i for i, own in enumerate(operands) if any(buffer.active for buffer in own)]
@@ -102,6 +94,7 @@ def call(
             fusable,
             bool(eqn.effects),
             _has_rules(eqn),
+            not is_spare and _decides(eqn),
         )
     )
     return [values.of_buffers(s, own, aval) for own, aval in zip(outputs, avals)]

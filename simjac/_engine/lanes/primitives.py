@@ -40,9 +40,6 @@ def _out_dtype(eqn: Any) -> np.dtype:
 def _operation(op: str) -> Handler:
     def handler(s: Scalariser, eqn: Any, args: Sequence[Any]) -> Results:
         grids = _grids(s, args)
-        if op in nodes.COMPARISONS and not any(map(values.is_constant, args)):
-            # In `x >= sort(x)[k]`, an x that is computed again may differ in its last bit.
-            grids = [s.of_buffer(s.copies[g], g.shape) if g in s.copies else g for g in grids]
         if op in nodes.PREDICATES or op in nodes.LOGIC:
             plain = grids[0].dtype != bool or op in nodes.LOGIC or op in ("eq", "ne")
             return [s.apply(op, *grids)] if plain else None
@@ -68,7 +65,7 @@ def _pow(s: Scalariser, eqn: Any, args: Sequence[Any]) -> Results:
         if exponent.op == "const" and abs(exponent.data) <= _MAX_WHOLE_POWER:
             if exponent.data == int(exponent.data):
                 return _whole_power(s, base, int(exponent.data))
-        return s.nodes.apply("pow", base, exponent)
+        return s.with_copy(s.nodes.apply("pow", base, exponent))
 
     return [s.elementwise(power, [s.convert(g, _out_dtype(eqn)) for g in _grids(s, args)])]
 
@@ -160,7 +157,7 @@ def _indices(s: Scalariser, value: Any, aval: Any) -> indexing.Indices:
 
 def _gather(s: Scalariser, eqn: Any, args: Sequence[Any]) -> Results:
     operand, out = _grid(s, args[0]), eqn.outvars[0].aval
-    if eqn.params["mode"] == lax.GatherScatterMode.ONE_HOT or not operand.size:
+    if not operand.size:
         return None
     indices = _indices(s, args[1], eqn.invars[1].aval)
     at = indexing.windows(eqn.params["dimension_numbers"], operand.shape, indices, out.shape)
@@ -217,10 +214,6 @@ def _scatter(s: Scalariser, eqn: Any, args: Sequence[Any]) -> Results:
     operand, updates = _grid(s, args[0]), _grid(s, args[2])
     if not updates.size:
         return [operand]
-    # `x.at[i].apply(f)` is a scatter too, with f as its combiner.
-    combiner = params["update_jaxpr"] if name == "scatter" else None
-    if params["mode"] == lax.GatherScatterMode.ONE_HOT or (combiner is not None and combiner.eqns):
-        return None
     indices = _indices(s, args[1], eqn.invars[1].aval)
     at = indexing.windows(params["dimension_numbers"], operand.shape, indices, updates.shape)
     clip = params["mode"] == lax.GatherScatterMode.CLIP
@@ -254,9 +247,10 @@ REAL_LINEAR: dict[str, Handler] = {
 }
 _OPERATIONS = nodes.PREDICATES | nodes.LOGIC | nodes.ARITHMETIC | nodes.FLOAT_FUNCTIONS
 HANDLERS: dict[str, Handler] = {
-    **{op: _operation(op) for op in _OPERATIONS},
+    **{op: _operation(op) for op in _OPERATIONS - {"is_masked", "round_even", "round_away"}},
     **REAL_LINEAR,
     **{f"reduce_{op}": _short_reduction(op) for op in ("max", "min", "and", "or")},
+    **dict.fromkeys(("fma", "fmuladd"), _operation("fma")),
     "reduce_prod": _short_reduction("mul"),
     "integer_pow": _integer_pow,
     "pow": _pow,

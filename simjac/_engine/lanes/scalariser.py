@@ -8,11 +8,19 @@ import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from simjac._engine.graph.nodes import INDEX, LEAVES, Buffer, Node, reachable
+from simjac._engine.graph.nodes import (
+    ELEMENTARY,
+    INDEX,
+    LEAVES,
+    ONCE,
+    Buffer,
+    Node,
+    reachable,
+    unpaired,
+)
 from simjac._engine.graph.program import Program, Term
 from simjac._engine.lanes.grid import Grid, broadcast, compress
 
@@ -34,6 +42,8 @@ class Budget(NamedTuple):
     hidden: int = SHORT  # the widest layer that is written out between two narrow ones
     batched_loops: bool = True  # whether a short scan is unrolled that is sparse without it
     solves: bool = False  # whether batches of small linear systems are written out
+    # XLA rounds an elementary function by the length of its loop, so a strict one must be stored.
+    copies_functions: bool = False
 
 
 def _completed(lanes: np.ndarray, known: np.ndarray, shape: Sequence[int], size: int) -> np.ndarray:
@@ -66,8 +76,6 @@ class Scalariser:
         self.program = program
         self.nodes = program.nodes
         self.budget = budget
-        # The buffers in which grids were handed to calls.
-        self.copies: WeakKeyDictionary[Grid, Buffer] = WeakKeyDictionary()
         self._by_serial: dict[int, Node] = {}
         self._stored: dict[tuple[Node, ...], Node] = {}
         self._lanes_read: dict[Node, int] = {}
@@ -99,6 +107,9 @@ class Scalariser:
     def of_buffer(self, buffer: Buffer, shape: Sequence[int]) -> Grid:
         return self._grid(shape, shape, (), [self.program.whole(buffer)])
 
+    def of_columns(self, columns: list[Node], rows: int) -> Grid:
+        return self._grid([rows, len(columns)], [rows, len(columns)], [1], columns)
+
     def of_constant(self, array: np.ndarray) -> Grid:
         if not array.size:
             return Grid(array.shape, array.dtype, *[np.zeros(array.shape, INDEX)] * 2)
@@ -107,10 +118,10 @@ class Scalariser:
 
     def weight(self, nodes: Iterable[Node], cap: int) -> int:
         """How many operations a copy of `nodes` on other lanes has; counting stops past `cap`."""
-        stack = [node for node in nodes if node.lanes and node.op not in LEAVES]
+        stack = [unpaired(node) for node in nodes if node.lanes and node.op not in LEAVES]
         seen = set(stack)
         while stack and len(seen) <= cap:
-            for arg in stack.pop().args:
+            for arg in map(unpaired, stack.pop().args):
                 if arg.lanes and arg not in seen and arg.op not in LEAVES:
                     seen.add(arg)
                     stack.append(arg)
@@ -127,6 +138,13 @@ class Scalariser:
             buffer = self.program.add_sum(size, nodes[0].dtype, terms, -0.0)
             self._stored[nodes] = self.program.whole(buffer)
         return self._stored[nodes]
+
+    def with_copy(self, node: Node) -> Node:
+        """An elementary function, paired with a stored copy if the back end may need one."""
+        if not self.budget.copies_functions or node.op not in ELEMENTARY:
+            return node
+        copy = self._store((self.nodes.apply("stop", node, data=ONCE),))
+        return self.nodes.raw("ruled", (node, copy), node.dtype, ONCE)
 
     def remap(self, node: Node, lane: Node) -> Node:
         """`node` at other lanes: recomputed there, or loaded if that would cost too much."""
@@ -285,7 +303,7 @@ class Scalariser:
             g if isinstance(g, Grid) else self.of_constant(np.array(g, like.dtype))
             for g in operands
         ]
-        return self.elementwise(functools.partial(self.nodes.apply, op), grids)
+        return self.elementwise(lambda *args: self.with_copy(self.nodes.apply(op, *args)), grids)
 
     def convert(self, grid: Grid, dtype: np.dtype) -> Grid:
         if grid.dtype == dtype:

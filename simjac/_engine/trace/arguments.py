@@ -1,10 +1,6 @@
 """Flattens a user's call, and traces the function on it."""
 
-import dataclasses
-import functools
-import inspect
 from collections.abc import Callable, Iterable, Sequence
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.sparse import JAXSparse
 
-from simjac._engine.trace import jaxprs, numbers
+from simjac._engine.trace import jaxprs
 
 NEEDS_VALUES = (
     jax.errors.ConcretizationTypeError,
@@ -28,33 +24,19 @@ def is_array(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array | jax.ShapeDtypeStruct | bool | int | float | complex)
 
 
-def may_change(leaf: Any) -> bool:
-    """Whether it is, or holds, an object that is equal to itself whatever its attributes are."""
-    if is_array(leaf) or isinstance(leaf, type | ModuleType | jax.custom_jvp | jax.custom_vjp):
-        return False
-    if inspect.ismethod(leaf):
-        return may_change(leaf.__self__)
-    if isinstance(leaf, functools.partial):
-        parts = [leaf.func, leaf.args, leaf.keywords]
-    elif type(leaf).__hash__ is object.__hash__:
-        return not inspect.isroutine(leaf)
-    elif dataclasses.is_dataclass(leaf):
-        parts = [getattr(leaf, field.name, None) for field in dataclasses.fields(leaf)]
-    else:
-        return False
-    return any(map(may_change, jax.tree.leaves(parts)))
-
-
 def _aval(leaf: Any) -> Any:
     return leaf if isinstance(leaf, jax.ShapeDtypeStruct) else jax.typeof(leaf)
 
 
+def _is_jax(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array | jax.ShapeDtypeStruct)
+
+
 def signature(leaves: Sequence[Any], traced: Iterable[int]) -> tuple[Any, ...]:
-    """Equal for two calls with one tree that can share a trace in which these leaves are traced."""
-    parts: list[tuple[Any, Any]] = [(type(leaf), leaf) for leaf in leaves]
+    """Equal for two calls of a jitted function that share a trace with these leaves traced."""
+    parts: list[Any] = [(type(leaf), leaf) for leaf in leaves]
     for i in traced:
-        aval = _aval(leaves[i])
-        parts[i] = aval.shape, (aval.dtype, aval.weak_type, numbers.is_extreme(leaves[i]))
+        parts[i] = _aval(leaves[i])
     return tuple(parts)
 
 
@@ -102,28 +84,43 @@ class Arguments:
             found.append(first)
         return Argument(trees[argnum], span, found)
 
-    def choices(self) -> list[tuple[int, ...]]:
-        """Which leaves to trace, most first. JAX's own transformations trace only the last."""
-        own = {i for argument in self.differentiated for i in argument.floats}
+    def _choices(self, tests: Sequence[Callable[[Any], bool]]) -> list[tuple[int, ...]]:
+        always = {i for argument in self.differentiated for i in argument.floats}
+        always |= {i for i, leaf in enumerate(self.leaves) if _is_abstract(leaf)}
         arrays = [i for i, leaf in enumerate(self.leaves) if is_array(leaf)]
-        keep: list[Callable[[Any], bool]] = [
+        found = (tuple(i for i in arrays if i in always or test(self.leaves[i])) for test in tests)
+        return list(dict.fromkeys(found))
+
+    def as_in_jit(self) -> list[tuple[int, ...]]:
+        """Which leaves to trace, most first, since any may be static."""
+        return self._choices([
             lambda leaf: True,
             lambda leaf: not isinstance(leaf, int | np.integer | np.bool_),
             lambda leaf: not isinstance(leaf, int | float | complex | np.generic),
-            lambda leaf: isinstance(leaf, jax.core.Tracer | jax.ShapeDtypeStruct),
-        ]
-        found = (tuple(i for i in arrays if i in own or test(self.leaves[i])) for test in keep)
-        return list(dict.fromkeys(found))
+            lambda leaf: False,
+        ])  # fmt: skip
+
+    def as_in_grad(self) -> list[tuple[int, ...]]:
+        """Which leaves to trace so that Python and NumPy do their own arithmetic.
+
+        The last resort is for a NumPy array that is used as only a JAX array can be.
+        """
+        is_numpy = lambda leaf: isinstance(leaf, np.ndarray)
+        tests = [_is_jax, lambda leaf: False, lambda leaf: _is_jax(leaf) or is_numpy(leaf)]
+        return self._choices([*tests, lambda leaf: True])
+
+
+def _is_abstract(leaf: Any) -> bool:
+    return isinstance(leaf, jax.core.Tracer | jax.ShapeDtypeStruct)
 
 
 class Traced(NamedTuple):
-    """`function` takes the `captured` tracers of outer transformations, then the `traced` leaves.
+    """`function` takes the leaves numbered `traced`.
 
     It returns the leaves of the output, then those of the auxiliary data that are arrays.
     """
 
     function: jaxprs.Closed
-    captured: list[Any]
     traced: tuple[int, ...]
     differentiated: list[Argument]
     output_tree: Any
@@ -152,39 +149,22 @@ def _trace(
         seen[:] = output_tree, aux_tree, constants
         return outputs + [extra for i, extra in enumerate(extras) if i not in constants]
 
-    function = jaxprs.trace(flat, [_aval(call.leaves[i]) for i in traced])
-    function, captured = jaxprs.with_tracers_as_operands(function)
-    # A NumPy array that the function closes over may be changed in place later.
-    consts = [np.array(c) if isinstance(c, np.ndarray) else c for c in function.consts]
-    closed = jaxprs.Closed(function.jaxpr, consts)
-    return Traced(closed, captured, traced, call.differentiated, *seen)
+    function = jaxprs.closed(jax.make_jaxpr(flat)(*[call.leaves[i] for i in traced]))
+    return Traced(function, traced, call.differentiated, *seen)
 
 
-def _changes_meaning(found: Traced, leaves: Sequence[Any]) -> bool:
-    """Whether tracing Python's numbers may have given another function than JAX differentiates."""
-    jaxpr = found.function.jaxpr
-    given = dict(zip(jaxpr.invars[len(found.captured) :], (leaves[i] for i in found.traced)))
-    counts = [var for var, leaf in given.items() if isinstance(leaf, int | np.integer)]
-    extreme = [var for var, leaf in given.items() if numbers.is_extreme(leaf)]
-    # A traced trip count turns `fori_loop` into a `while`, which has no reverse mode.
-    if counts and jaxprs.contains(jaxpr, {"while"}):
-        return True
-    return numbers.may_overflow(jaxpr, counts, jnp.integer) or numbers.may_overflow(
-        jaxpr, extreme, jnp.floating
-    )
-
-
-def trace(f: Callable[..., Any], call: Arguments, has_aux: bool) -> Traced:
-    """Traces as many leaves as `f` allows, so that one plan serves as many calls as it can."""
-    *earlier, last = call.choices()
-    for traced in earlier:
+def trace(
+    f: Callable[..., Any], call: Arguments, choices: Sequence[tuple[int, ...]], has_aux: bool
+) -> Traced:
+    """With the first of `choices` that `f` allows."""
+    errors = {}
+    for traced in choices:
         try:
-            found = _trace(f, call, traced, has_aux)
-        except Exception:  # whatever `f` raises on a tracer; a real fault recurs below
-            continue
-        if not _changes_meaning(found, call.leaves):
-            return found
-    return _trace(f, call, last, has_aux)
+            return _trace(f, call, traced, has_aux)
+        except Exception as error:  # whatever `f` raises on a tracer, or on a value that is none
+            errors[len(traced)] = error
+    # JAX's own transformations trace the fewest.
+    raise errors[min(errors)]
 
 
 def check_outputs(avals: Sequence[Any]) -> None:

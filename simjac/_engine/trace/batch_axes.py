@@ -13,17 +13,17 @@ from typing import Any
 from jax.extend.core import Literal
 
 from simjac._engine import registry
-from simjac._engine.trace import differentials, jaxprs
+from simjac._engine.trace import differentials, jaxprs, parameters, shards
 
 # The followed axis of each value, or None for a value that carries no derivative.
 Axes = list[int | None]
 
-ELEMENTWISE = registry.BUILT_IN | frozenset(
+ELEMENTWISE = registry.BUILT_IN | shards.CASTS | frozenset(
     "add_any bessel_i0e bessel_i1e cbrt ceil clamp complex conj convert_element_type copy cospi "
     "device_put digamma erf_inv erfc exp2 floor fma igamma igamma_grad_a igammac imag lgamma log2 "
     "name nextafter one_minus_square polygamma real reduce_precision regularized_incomplete_beta "
     "rem round select_n sinpi zeta".split()
-)
+)  # fmt: skip
 # Operations on the last two axes of their first operand.
 MATRIX = frozenset(
     "cholesky eig eigh geqrf hessenberg householder_product lu qr schur svd triangular_solve "
@@ -81,6 +81,7 @@ def _window_axes(eqn: Any) -> dict[int, int]:
 
 def _array_rule(eqn: Any, axes: Axes) -> int | None:
     name, params = eqn.primitive.name, eqn.params
+    _require(not parameters.has_new_names(eqn))
     if name == "dot_general":
         return _dot_general(eqn, axes)
     if name.startswith("scatter"):
@@ -221,7 +222,7 @@ def _derivative(eqn: Any, moving: Sequence[int]) -> tuple[Any, bool]:
     """Its jaxpr, and whether that runs in reverse, which a `while` cannot."""
     try:
         return differentials.applied(eqn, moving, reverse=True).jaxpr, True
-    except differentials.NO_RULE:
+    except differentials.NoRule:
         return differentials.applied(eqn, moving, reverse=False).jaxpr, False
 
 
@@ -253,7 +254,7 @@ def independent_axes(eqn: Any, moving: Sequence[int], has_rules: bool) -> list[t
                     given, wanted = ends[::-1] if reverse else ends
                     reached = follow(jaxpr, operands + given)[len(inexact) :]
                     _require(all(axis in (None, own) for axis, own in zip(reached, wanted)))
-            except (_Mixed, *differentials.NO_RULE):
+            except (_Mixed, differentials.NoRule):
                 continue
             found.append((operands, results))
             break

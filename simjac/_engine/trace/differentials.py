@@ -1,5 +1,6 @@
 """Turns a rule (a user's, a registered one, or JAX's own) into plain linear code."""
 
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,10 +11,35 @@ from jax.interpreters import ad
 from simjac._engine import registry
 from simjac._engine.trace import jaxprs, linearity
 
-# What JAX raises where a primitive lacks a rule, or a rule cannot run in the direction asked for.
-NO_RULE = (RuntimeError, TypeError, ValueError, AssertionError)
-
 Function = Callable[..., Sequence[Any]]
+
+
+class NoRule(TypeError):
+    """A primitive lacks a rule, or its rule cannot run in the direction asked for."""
+
+
+def _is_ours(error: Exception) -> bool:
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    is_here = frame.f_globals.get("__name__", "").startswith("simjac.")
+    return is_here and not isinstance(error, NotImplementedError)
+
+
+def attempt(fun: Callable[..., Any], avals: Sequence[Any]) -> jaxprs.Closed:
+    """Traces code that needs JAX's rules, and raises `NoRule` if JAX or a user's rule refuses.
+
+    They refuse with the commonest types of error, so one that simjac's own code raises is let
+    through. It is caught inside the trace, where JAX has not yet removed its frames.
+    """
+
+    def guarded(*args: Any) -> Any:
+        try:
+            return fun(*args)
+        except (RuntimeError, TypeError, ValueError, AssertionError) as error:
+            if _is_ours(error):
+                raise
+            raise NoRule(str(error)) from error
+
+    return jaxprs.trace(guarded, avals)
 
 
 def restricted(
@@ -42,7 +68,7 @@ def jvp(fun: Function, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple
     ]
 
 
-def _linearize(fun: Function, primals: Sequence[Any], by_transpose: bool) -> tuple[Any, Any, Any]:
+def linearize(fun: Function, primals: Sequence[Any], by_transpose: bool) -> tuple[Any, Any, Any]:
     def split(*values: Any) -> tuple[list[Any], list[Any]]:
         results = list(fun(*values))
         return [r for r in results if jaxprs.is_inexact(r)], results
@@ -51,7 +77,7 @@ def _linearize(fun: Function, primals: Sequence[Any], by_transpose: bool) -> tup
         return jax.linearize(split, *primals, has_aux=True)
     moving, pullback, results = jax.vjp(split, *primals, has_aux=True)
     if not linearity.has_no_constant_term(jax.make_jaxpr(pullback)(moving)):
-        raise TypeError("a backward pass is not linear in its cotangents")
+        raise NoRule("a backward pass is not linear in its cotangents")
     pushforward = jax.linear_transpose(pullback, moving)
     return moving, lambda *tangents: pushforward(tangents)[0], results
 
@@ -59,7 +85,7 @@ def _linearize(fun: Function, primals: Sequence[Any], by_transpose: bool) -> tup
 def linearized(eqn: Any, moving: Sequence[int], differential: Function | None) -> jaxprs.Closed:
     """(operands, tangents of the moving ones) -> (results, tangents of the inexact ones).
 
-    Every equation that reads a tangent is linear in it. Raises one of `NO_RULE` if there is none.
+    Every equation that reads a tangent is linear in it. Raises `NoRule` if there is none.
     """
     fun, count = jaxprs.as_function(eqn), len(eqn.invars)
     avals = [var.aval for var in eqn.invars]
@@ -72,10 +98,10 @@ def linearized(eqn: Any, moving: Sequence[int], differential: Function | None) -
                 spread = [given.get(i) for i in range(count)]
                 return [*fun(*primals), *differential(primals, spread, **eqn.params)]
             part = restricted(fun, primals, moving)
-            _, pushforward, results = _linearize(part, [primals[i] for i in moving], by_transpose)
+            _, pushforward, results = linearize(part, [primals[i] for i in moving], by_transpose)
             return [*results, *pushforward(*tangents)]
 
-        return jaxprs.trace(both, avals + [avals[i] for i in moving])
+        return attempt(both, avals + [avals[i] for i in moving])
 
     if eqn.primitive.name == "custom_vjp_call":
         return traced(True)
@@ -100,7 +126,7 @@ def applied(eqn: Any, moving: Sequence[int], reverse: bool) -> jaxprs.Closed:
         return results, pullback(vectors)
 
     seeds = [eqn.outvars[i].aval for i in kept] if reverse else [avals[i] for i in moving]
-    return jaxprs.trace(apply, avals + seeds)
+    return attempt(apply, avals + seeds)
 
 
 def needs_cotangents(eqn: Any) -> bool:
@@ -109,7 +135,7 @@ def needs_cotangents(eqn: Any) -> bool:
         if inner.primitive.name == "custom_vjp_call":
             try:
                 linearized(inner, jaxprs.ruled_operands(inner), None)
-            except NO_RULE:
+            except NoRule:
                 return True
     return False
 
@@ -160,10 +186,10 @@ def complaint(
         return pullback(results)
 
     try:
-        traced = jaxprs.trace(probe, avals)
-    except NO_RULE as error:
+        traced = attempt(probe, avals)
+    except NoRule as error:
         return error
-    return TypeError("a custom_vjp has no forward mode") if _is_reverse_only(traced) else None
+    return NoRule("a custom_vjp has no forward mode") if _is_reverse_only(traced) else None
 
 
 def pullback_by_columns(fun: Function, primals: Sequence[Any], cotangents: Sequence[Any]) -> Any:

@@ -1,18 +1,46 @@
 """A key that is equal only for jaxprs that compute the same thing."""
 
 import hashlib
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
+from simjac._engine import registry
 from simjac._engine.trace import differentials, jaxprs
 
 
-def _array(value: Any) -> Hashable:
+class Key(tuple[Any, ...]):
+    """A tuple that is hashed only once."""
+
+    _hash: int
+
+    def __new__(cls, *parts: Any) -> "Key":
+        key = super().__new__(cls, parts)
+        key._hash = hash(parts)
+        return key
+
+    def __hash__(self) -> int:
+        return self._hash
+
+
+class Recognisable:
+    """A parameter that holds code, and so can be compared by it."""
+
+    def key(self, depth: int) -> Hashable:
+        """Holds for `depth` more differentiations."""
+        raise NotImplementedError
+
+
+# Of the bodies of calls, which JAX traces once and uses again.
+_known: WeakKeyDictionary[Any, dict[int | None, Hashable]] = WeakKeyDictionary()
+
+
+def digest(value: Any) -> Hashable:
     if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
         value = jax.random.key_data(value)
     array = np.asarray(value)
@@ -21,11 +49,16 @@ def _array(value: Any) -> Hashable:
 
 def _parameter(value: Any, depth: int | None) -> Any:
     if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
-        return fingerprint(value, depth)
+        own = _known.setdefault(value, {})
+        if depth not in own:
+            own[depth] = Key(fingerprint(value, depth))
+        return own[depth]
+    if isinstance(value, Recognisable) and depth is not None:
+        return value.key(depth)
     if isinstance(value, tuple | list):
         return tuple(_parameter(item, depth) for item in value)
     if isinstance(value, np.ndarray):
-        return _array(value)
+        return digest(value)
     # Callbacks are compared by identity, so a new one is never taken for an old one.
     hash(value)
     return type(value), repr(value) if isinstance(value, float) else value
@@ -63,7 +96,7 @@ def fingerprint(traced: Any, depth: int | None = None) -> Hashable:
 
     def name(var: Any) -> Hashable:
         if isinstance(var, core.Literal):
-            return var.aval, _array(var.val)
+            return var.aval, digest(var.val)
         return numbers.setdefault(var, len(numbers))
 
     def parameters(eqn: Any) -> Hashable:
@@ -77,4 +110,28 @@ def fingerprint(traced: Any, depth: int | None = None) -> Hashable:
         (eqn.primitive, tuple(map(name, (*eqn.invars, *eqn.outvars))), parameters(eqn))
         for eqn in jaxpr.eqns
     )
-    return inputs, tuple(map(_array, function.consts)), equations, tuple(map(name, jaxpr.outvars))
+    return inputs, tuple(map(digest, function.consts)), equations, tuple(map(name, jaxpr.outvars))
+
+
+def portable(key: Hashable, ours: Collection[core.Primitive]) -> str | None:
+    """A text for a key made of fingerprints, or None if it could mean another thing in another
+    process: if it holds a function, say, or a primitive with a user's rule."""
+    modules = vars(jax.lax), vars(jax.lax.linalg), vars(core.primitives)
+    theirs = {p for own in modules for p in own.values() if isinstance(p, core.Primitive)}
+
+    def text(part: Any) -> str:
+        if isinstance(part, tuple):
+            return f"({','.join(map(text, part))})"
+        if isinstance(part, core.Primitive) and (part in theirs or part in ours):
+            return part.name
+        is_known = type(part).__module__.partition(".")[0] in ("builtins", "numpy", "jax", "jaxlib")
+        is_data = not (callable(part) or isinstance(part, core.Primitive))
+        is_named = isinstance(part, type | jax.sharding.Mesh)
+        if is_named or (is_known and is_data and " at 0x" not in repr(part)):
+            return repr(part)
+        raise LookupError
+
+    try:
+        return None if any(map(registry.rule_for, theirs)) else text(key)
+    except LookupError:
+        return None

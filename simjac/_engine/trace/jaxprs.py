@@ -1,5 +1,6 @@
 """Reads jaxprs, in the same way on every supported JAX."""
 
+import contextlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.extend import core, source_info_util
+
+from simjac._engine.trace import shards
 
 # Calls that mean nothing but their body, by the parameter that holds it.
 _CALL_BODIES = {
@@ -31,8 +34,14 @@ class Closed:
     jaxpr: Any
     consts: Sequence[Any]
 
-    def __call__(self, *args: Any) -> list[Any]:
+    def typed(self, *args: Any) -> list[Any]:
+        """On values of the very types that it was traced with."""
         return jax.core.eval_jaxpr(self.jaxpr, self.consts, *args)
+
+    def __call__(self, *args: Any) -> list[Any]:
+        """On plain values; see `shards`."""
+        operands, types = [var.aval for var in self.jaxpr.invars], shards.types_in(self.jaxpr)
+        return list(shards.on_plain_values(self.typed, operands, types)(*args))
 
     def mapped(self, change: Callable[[Any], Any]) -> "Closed":
         """With `change` applied to each equation."""
@@ -78,16 +87,33 @@ def ruled_operands(eqn: Any) -> list[int]:
     return [i for i in own if is_inexact(eqn.invars[i].aval)]
 
 
-def as_function(eqn: Any) -> Callable[..., list[Any]]:
-    """The equation alone, as a function to a list of results."""
-    primitive = eqn.primitive
+@contextlib.contextmanager
+def as_written(eqn: Any) -> Iterator[None]:
+    """What is bound inside has the equation's settings, and its place in the user's code."""
+    with source_info_util.user_context(eqn.source_info.traceback), eqn.ctx.manager:
+        yield
+
+
+def bind(eqn: Any, *args: Any) -> list[Any]:
+    out = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
+    return list(out) if eqn.primitive.multiple_results else [out]
+
+
+def as_function(eqn: Any) -> Callable[..., Any]:
+    """The equation alone, as a function of plain values to a list of results; see `shards`."""
+    if eqn.primitive.name in shards.CASTS:
+        return lambda *args: list(args)
+    needs_types = shards.is_collective(eqn) or any(True for _ in core.jaxprs_in_params(eqn.params))
+    if not needs_types and any(shards.is_placed(var.aval) for var in eqn.outvars):
+        whole = dict.fromkeys(eqn.params.keys() & {"sharding", "out_sharding"})
+        eqn = eqn.replace(params=eqn.params | whole)
 
     def bound(*args: Any) -> list[Any]:
         with eqn.ctx.manager:
-            out = primitive.bind(*args, **primitive.get_bind_params(eqn.params))
-        return list(out) if primitive.multiple_results else [out]
+            return bind(eqn, *args)
 
-    return bound
+    types = shards.types_of(eqn) if needs_types else ()
+    return shards.on_plain_values(bound, [var.aval for var in eqn.invars], types)
 
 
 def nested_equations(eqn: Any) -> Iterator[Any]:
@@ -140,19 +166,3 @@ def source_line(eqn: Any) -> str:
 
 def contains(jaxpr: Any, names: Collection[str]) -> bool:
     return any(eqn.primitive.name in names for eqn in all_equations(jaxpr))
-
-
-def with_tracers_as_operands(function: Closed) -> tuple[Closed, list[Any]]:
-    """Moves the constants that belong to an outer transformation ahead of the operands."""
-    outer = [i for i, c in enumerate(function.consts) if isinstance(c, jax.core.Tracer)]
-    if not outer:
-        return function, []
-
-    def opened(*args: Any) -> list[Any]:
-        consts = dict(enumerate(function.consts)) | dict(zip(outer, args))
-        return Closed(function.jaxpr, list(consts.values()))(*args[len(outer) :])
-
-    captured = [function.consts[i] for i in outer]
-    return trace(
-        opened, [*map(jax.typeof, captured), *(v.aval for v in function.jaxpr.invars)]
-    ), captured

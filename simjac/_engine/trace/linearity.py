@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jax.extend.core import Literal
 
-from simjac._engine.trace import jaxprs
+from simjac._engine.trace import jaxprs, shards
 
 
 class _Kind(enum.IntEnum):
@@ -27,7 +27,7 @@ _SUMS = frozenset(
     "add add_any sub complex concatenate stack pad select_n dynamic_update_slice scatter "
     "scatter-add scatter-sub scatter-mul".split()
 )
-_KEEPING_ZERO = frozenset(
+_KEEPING_ZERO = shards.CASTS | frozenset(
     "broadcast_in_dim convert_element_type copy mul neg reduce_sum reshape slice squeeze "
     "transpose".split()
 )

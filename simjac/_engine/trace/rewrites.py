@@ -29,9 +29,7 @@ def _cond(eqn: Any) -> Rewrite:
     # Every branch will run, so none may loop without end, call out, or cost much.
     inner = list(jaxprs.nested_equations(eqn))
     unsafe = {"while", "scan", "pure_callback", "ffi_call", "platform_index"}
-    if eqn.effects or eqn.params.get("branches_platforms") is not None:
-        return None
-    if any(e.primitive.name in unsafe for e in inner):
+    if eqn.effects or any(e.primitive.name in unsafe for e in inner):
         return None
     return functools.partial(idle.select, list(map(jaxprs.closed, eqn.params["branches"])))
 
@@ -51,12 +49,12 @@ def _mapped(eqn: Any, body: jaxprs.Closed, consts: int) -> Rewrite:
     one = functools.partial(idle.guarded, body, None) if idle.may_hang(eqn) else body
     mapped = jax.vmap(one, [None] * consts + [0] * (len(eqn.invars) - consts))
     try:
-        jaxpr = jaxprs.trace(mapped, [var.aval for var in eqn.invars]).jaxpr
+        jaxpr = differentials.attempt(mapped, [var.aval for var in eqn.invars]).jaxpr
         # A backward pass is mapped only when it is called for.
         for call in jaxprs.all_equations(jaxpr):
             if call.primitive.name == "custom_vjp_call":
                 differentials.applied(call, jaxprs.ruled_operands(call), reverse=True)
-    except (*differentials.NO_RULE, idle.Unguarded):
+    except (differentials.NoRule, idle.Unguarded):
         return None
     scans = lambda jaxpr: sum(e.primitive.name == "scan" for e in jaxprs.all_equations(jaxpr))
     return mapped if scans(jaxpr) <= scans(body.jaxpr) else None
@@ -157,7 +155,8 @@ def _clamp(eqn: Any) -> Rewrite:
     def clamp(low: jax.Array, x: jax.Array, high: jax.Array) -> jax.Array:
         value = lax.stop_gradient(jnp.minimum(jnp.maximum(x, low), high))
         value = jnp.where((x > low) & (x < high), x, value)
-        return jnp.where(high < x, high, jnp.where((low > x) & (low < high), low, value))
+        value = jnp.where((low > x) & (low < high), low, value)
+        return jnp.where(high < x, jnp.where(low == low, high, high + value), value)
 
     return clamp
 
@@ -207,8 +206,8 @@ def implementation(eqn: Any) -> Rewrite:
     """The primitives of `jax.experimental.sparse` are mostly implemented by plain indexing."""
     plain = functools.partial(eqn.primitive.impl, **eqn.params)
     try:
-        jaxpr = jaxprs.trace(plain, [var.aval for var in eqn.invars]).jaxpr
-    except differentials.NO_RULE:
+        jaxpr = differentials.attempt(plain, [var.aval for var in eqn.invars]).jaxpr
+    except differentials.NoRule:
         return None
     nested = (inner for outer in jaxpr.eqns for inner in jaxprs.nested_equations(outer))
     return None if any(inner.primitive is eqn.primitive for inner in nested) else plain
@@ -226,8 +225,10 @@ REWRITES: dict[str, Callable[[Any], Rewrite]] = {
     "select_n": _select_n,
     "square": lambda eqn: lambda x: lax.integer_pow(x, 2),
     "one_minus_square": lambda eqn: lambda x: (1 + x) * (1 - x),
-    "fma": lambda eqn: lambda a, b, c: a * b + c,
 }
+# These take their derivative from JAX. Its versions differ in which triangle of a tangent Cholesky
+# reads, and the product rule on (1 + x)(1 - x) loses a small x.
+FOR_VALUES_ONLY = frozenset({"cholesky", "one_minus_square"})
 
 
 def _product(a: jax.Array, b: jax.Array) -> jax.Array:

@@ -48,12 +48,12 @@ def _run_sealed(fun: Callable[..., Any], primals: Any, tangents: Any = ()) -> An
                 return eqn
         return _seal(eqn)
 
-    results = jaxprs.closed(traced).mapped(seal)(*primals, *jax.tree.leaves(tangents))
+    results = jaxprs.closed(traced).mapped(seal).typed(*primals, *jax.tree.leaves(tangents))
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
 def _evaluate(*args: Any, body: Any) -> list[Any]:
-    return jaxprs.closed(body)(*args)
+    return jaxprs.closed(body).typed(*args)
 
 
 def _abstract(*avals: Any, body: Any) -> tuple[list[Any], Any]:
@@ -61,20 +61,24 @@ def _abstract(*avals: Any, body: Any) -> tuple[list[Any], Any]:
 
 
 def _jvp(primals: Any, tangents: Any, *, body: Any) -> tuple[Any, Any]:
-    return _run_sealed(functools.partial(differentials.jvp, jaxprs.closed(body)), primals, tangents)
+    return _run_sealed(
+        functools.partial(differentials.jvp, jaxprs.closed(body).typed), primals, tangents
+    )
 
 
 def _transpose(cotangents: Any, *args: Any, body: Any) -> list[Any]:
     """A rule may apply a linear function, itself with a rule, to its tangents."""
     linear = [i for i, arg in enumerate(args) if ad.is_undefined_primal(arg)]
-    fun = differentials.restricted(jaxprs.closed(body), args, linear)
-    pull = jax.linear_transpose(fun, *[jaxprs.spec(args[i].aval) for i in linear])
+    fun = differentials.restricted(jaxprs.closed(body).typed, args, linear)
+    pull = jax.linear_transpose(fun, *[args[i].aval for i in linear])
     pulled = dict(zip(linear, pull(list(map(ad.instantiate_zeros, cotangents)))))
     return [pulled.get(i) for i in range(len(args))]
 
 
 def _batch(args: Any, dims: Any, *, body: Any) -> tuple[Any, Any]:
-    results = _run_sealed(lambda args, _: jax.vmap(jaxprs.closed(body), tuple(dims))(*args), args)
+    results = _run_sealed(
+        lambda args, _: jax.vmap(jaxprs.closed(body).typed, tuple(dims))(*args), args
+    )
     return results, [0] * len(results)
 
 

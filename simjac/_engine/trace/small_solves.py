@@ -150,5 +150,3 @@ REWRITES: dict[str, Callable[[Any], Rewrite]] = {
     "lu": _lu,
     "triangular_solve": _triangular_solve,
 }
-# Restated for the value only: versions of JAX differ in which triangle of a tangent they read.
-BY_JAX_JVP = frozenset({"cholesky"})

@@ -152,7 +152,8 @@ def eigsh(
         A: real symmetric or complex Hermitian: a BCOO, a BCSR, a SciPy sparse matrix, a dense
             array, or an `sj.sparse.Operator`. Duplicates are summed, and padding is ignored.
         k: how many pairs, from 1 to the size of A.
-        M: Hermitian positive definite, of any of the same kinds; the identity by default.
+        M: Hermitian positive definite, of any of the same kinds; the identity by default. With a
+            sigma it may be semi-definite, and only the finite eigenvalues count.
         sigma: a shift, which may be traced. `which` then refers to 1 / (w - sigma), so that "LM"
             selects the eigenvalues nearest to it.
         which: "LM" or "SM" for the largest or smallest magnitudes, "LA" or "SA" for the highest or
@@ -167,8 +168,8 @@ def eigsh(
         and the signs of `eigh`.
 
     Raises:
-        ValueError: for a matrix that is not Hermitian or not finite, an M that is not positive
-            definite, or a sigma that is an eigenvalue.
+        ValueError: for a matrix that is not Hermitian or not finite, an M that is indefinite, or
+            singular without a sigma, or a sigma that is an eigenvalue.
         RuntimeError: if ARPACK does not converge. Under jit, JAX chooses the class of both errors.
     """
     check_mode(degenerate)

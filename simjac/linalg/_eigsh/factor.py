@@ -5,10 +5,26 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse.linalg
-from scipy.sparse.csgraph import reverse_cuthill_mckee
+from scipy.sparse.csgraph import maximum_flow, reverse_cuthill_mckee
 
 # A few seconds of SuperLU. Beyond this, products alone are worth a try.
 CHEAP_FLOPS = 1e10
+
+
+def structural_rank(matrix: Any) -> int:
+    """The most non-zero entries that share no row or column, as a flow from rows to columns.
+
+    SciPy's function of this name takes exponential time on a mesh.
+    """
+    # In this order the first, greedy pass leaves little to do.
+    order = reverse_cuthill_mckee(matrix, symmetric_mode=True)
+    n, (rows, cols) = len(order), matrix[order][:, order].nonzero()
+    source, sink, each = 2 * n, 2 * n + 1, np.arange(n)
+    tails = np.concatenate([np.full(n, source), rows, n + each], dtype=np.int32)
+    heads = np.concatenate([each, n + cols, np.full(n, sink)], dtype=np.int32)
+    edges = np.ones(len(tails), np.int32), (tails, heads)
+    graph = scipy.sparse.csr_array(edges, shape=(sink + 1, sink + 1))
+    return int(maximum_flow(graph, source, sink).flow_value)
 
 
 class Factor:
@@ -25,6 +41,9 @@ class Factor:
                 permc_spec="MMD_AT_PLUS_A", diag_pivot_thresh=0, options=dict(SymmetricMode=True)
             )
         self.matrix = matrix
+        # SuperLU writes outside its arrays if a column has no entry left to pivot on.
+        if not matrix.diagonal().all() and structural_rank(matrix) < matrix.shape[0]:
+            raise ZeroDivisionError
         try:
             self._lu = scipy.sparse.linalg.splu(matrix.T.conj(copy=False), **options)
         except RuntimeError as error:

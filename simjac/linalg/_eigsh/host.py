@@ -3,11 +3,16 @@
 A callback that itself calls JAX can deadlock. So under jit the solver of an Operator runs in a
 thread of its own, and a `while_loop` serves it: each pass hands over one product and takes the next
 request.
+
+If the program fails, as when a product raises, nothing tells the thread, which may hold the lock
+that SciPy 1.15 puts on ARPACK. So a solver that waits too long for a product gives up. If the
+product was only slow, the loop starts a more patient one.
 """
 
 import itertools
 import queue
 import threading
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -25,7 +30,8 @@ Task = Callable[..., Sequence[np.ndarray]]
 # (the number of a matrix, a vector) -> their product
 Multiply = Callable[[int, np.ndarray], Any]
 
-_FINISHED = -1
+_FINISHED, _GAVE_UP = -1, -2
+_PATIENCE = 1.0  # seconds, at the first attempt
 
 
 def _double(x: Any) -> np.ndarray:
@@ -63,7 +69,8 @@ class _Solver:
     running: dict[int, "_Solver"] = {}
     _numbers = itertools.count()
 
-    def __init__(self, run: Callable[[Multiply], Any]):
+    def __init__(self, run: Callable[[Multiply], Any], patience: float):
+        self._patience, self._began = patience, time.monotonic()
         self.ticket = next(self._numbers) % (2**31 - 1) + 1
         self.requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self.replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
@@ -73,17 +80,23 @@ class _Solver:
     def _work(self, run: Callable[[Multiply], Any]) -> None:
         try:
             self.outcome = run(self._multiply)
+        except queue.Empty:
+            del self.running[self.ticket]
+            self.requests.put((_GAVE_UP, None))
+            return
         except BaseException as error:
             self.outcome = error
         self.requests.put((_FINISHED, None))
 
     def _multiply(self, number: int, x: np.ndarray) -> Any:
         self.requests.put((number, x))
-        return self.replies.get()
+        # The more work there is to lose, the longer it waits.
+        return self.replies.get(timeout=self._patience + (time.monotonic() - self._began) / 10)
 
     def next_request(self, blank: np.ndarray) -> tuple[Any, ...]:
         number, x = self.requests.get()
-        return np.int32(self.ticket), np.int32(number), blank if x is None else x
+        ticket = 0 if number == _GAVE_UP else self.ticket
+        return np.int32(ticket), np.int32(number), blank if x is None else x
 
 
 def _serve(
@@ -93,12 +106,15 @@ def _serve(
     blank = np.zeros(forms[0].n, forms[0].dtype)
     state = np.int32(0), np.int32(0), blank  # the solver's ticket, which matrix, and the vector
 
-    def start(*operands: Any) -> Any:
+    def start(attempts: Any, *operands: Any) -> Any:
         copies = [np.array(x) for x in operands]
-        return _Solver(lambda multiply: run(multiply, *copies)).next_request(blank)
+        patience = _PATIENCE * 4.0 ** int(np.asarray(attempts))
+        return _Solver(lambda multiply: run(multiply, *copies), patience).next_request(blank)
 
     def reply(ticket: Any, product: Any) -> Any:
-        solver = _Solver.running[int(np.asarray(ticket))]
+        solver = _Solver.running.get(int(np.asarray(ticket)))
+        if solver is None:
+            return state
         solver.replies.put(np.array(product))
         return solver.next_request(blank)
 
@@ -115,12 +131,15 @@ def _serve(
         ]
         return jax.pure_callback(reply, state, ticket, jax.lax.switch(number, products, x))
 
-    def advance(request: Any) -> Any:
+    def advance(carry: Any) -> Any:
+        request, attempts = carry
         # Started inside the loop, so that XLA cannot share one solver between two loops.
-        begin = lambda *_: jax.pure_callback(start, state, *operands)
-        return jax.lax.cond(request[0] == 0, begin, answer, *request)
+        begin = lambda *_: jax.pure_callback(start, state, attempts, *operands)
+        fresh = request[0] == 0
+        return jax.lax.cond(fresh, begin, answer, *request), attempts + fresh.astype(np.int32)
 
-    ticket, _, _ = jax.lax.while_loop(lambda request: request[1] != _FINISHED, advance, state)
+    unfinished = lambda carry: carry[0][1] != _FINISHED
+    (ticket, _, _), _ = jax.lax.while_loop(unfinished, advance, (state, np.int32(0)))
     return jax.pure_callback(finish, results, ticket)
 
 

@@ -1,6 +1,7 @@
 """The pair (A, M) on the host, in double precision: its checks, its scales and its products."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -162,10 +163,13 @@ class Pencil:
             return self._mass_factor.solve(b / root) / root
         return solve_by_products(self._unit_mass.dot, b / root, self.accuracy) / root
 
-    def _mass_is_definite(self) -> bool:
+    def mass_is_definite(self, eps: float = EPS) -> bool:
+        """By more than a rounding of its entries to `eps` could explain."""
+        if self.m is None:
+            return True
         if self.weights.min() <= 0:
             return False
-        unit, least = self._unit_mass, 1000 * EPS
+        unit, least = self._unit_mass, max(1000 * EPS, 4 * eps)
         if scipy.sparse.issparse(unit) and abs(unit).sum(axis=1).max() < 2 - least:
             return True
         try:
@@ -173,22 +177,27 @@ class Pencil:
         except ZeroDivisionError:
             return False
         if factor is not None:
-            return factor.pivots is not None and factor.pivots.min() > least
+            if factor.pivots is None or not factor.pivots.min() > least:
+                return False
+            # Rounding can leave a singular matrix with larger pivots than that.
+            x = factor.solve(np.random.default_rng(0).standard_normal(self.n).astype(self.dtype))
+            return dots(x, unit @ x) > 16 * eps * dots(np.abs(x), abs(unit) @ np.abs(x))
+        least = max(least, 8 * self.accuracy)
         if self.n < 20:
             return np.linalg.eigvalsh(unit @ np.eye(self.n, dtype=self.dtype))[0] > least
         # The offset keeps ARPACK from losing an eigenvalue at 0.
         raised = scipy.sparse.linalg.LinearOperator(
             unit.shape, lambda x: unit @ x + x, dtype=self.dtype
         )
-        w = scipy.sparse.linalg.eigsh(raised, 1, which="SA", v0=self.random(), tol=1e-4)[0]
-        return w[0] - 1 > max(least, 8 * self.accuracy)
+        w, v = scipy.sparse.linalg.eigsh(raised, 1, which="SA", v0=self.random(), tol=1e-4)
+        if least < w[0] - 1 < 1e-4:  # At that tolerance it could still be 0.
+            with suppress(scipy.sparse.linalg.ArpackError):
+                w, _ = scipy.sparse.linalg.eigsh(raised, 1, which="SA", v0=v, tol=1e-9, maxiter=50)
+        return w[0] - 1 > least
 
-    def require_definite_mass(self) -> None:
-        if self.m is not None and not self._mass_is_definite():
-            raise ValueError(
-                "M is not positive definite. Look for a mass that is zero or negative, and remove "
-                "any unknown that has no mass."
-            )
+    def has_at_most(self, count: int) -> bool:
+        """Whether there can be no more than `count` eigenpairs."""
+        return self.n <= count
 
     @cached_property
     def radius(self) -> float:

@@ -19,8 +19,9 @@ from simjac._operands import batch_first
 from simjac._refusal import or_nan, report
 from simjac.linalg._clusters import tolerances
 from simjac.linalg._eigsh.host import on_host
+from simjac.linalg._eigsh.massless import Massless, with_singular_mass
 from simjac.linalg._eigsh.matrices import Form
-from simjac.linalg._eigsh.pencil import Pencil
+from simjac.linalg._eigsh.pencil import EPS, Pencil
 from simjac.linalg._eigsh.response import respond
 from simjac.linalg._eigsh.search import resolution
 from simjac.linalg._eigsh.strategy import select
@@ -80,15 +81,19 @@ def _find_pairs(forms: Forms, request: Request, matrices: Any, *operands: np.nda
     if v0 is not None and not (np.isfinite(v0).all() and v0.any()):
         raise ValueError("v0 must have no NaN or infinite entry, and must not be zero.")
     pencil = _pencil(forms, matrices)
-    pencil.require_definite_mass()
+    if not pencil.mass_is_definite(EPS if sigma is None else pencil.eps):
+        pencil = with_singular_mass(pencil, sigma)
     (w, v, scale), cut, shift = select(pencil, k, sigma, which, tol, maxiter, v0)
     # Equal eigenvalues get equal cotangents from any symmetric function of them.
     label = np.cumsum(np.diff(w, prepend=w[0]) > 4 * pencil.accuracy * scale)
     w = (np.bincount(label, w) / np.bincount(label))[label]
     # With this scale, what eigh's guard calls a cluster of k eigenvalues is what the solver does.
     scale = resolution(pencil, scale) / tolerances(k, forms[0].dtype).cluster
-    # The shifts travel as bits, since float32 could round one onto an eigenvalue.
-    bits = shift.view(np.uint32).reshape(k, 2)
+    # The shifts travel as bits, since float32 could round one onto an eigenvalue. A third column
+    # says whether M is singular.
+    singular = np.full(k, isinstance(pencil, Massless))
+    shift = np.where(singular, sigma or 0.0, shift)
+    bits = np.column_stack([shift.view(np.uint32).reshape(k, 2), singular])
     return [w, v, pencil.mass(v), np.maximum(scale, np.abs(w).max()), cut, bits]
 
 
@@ -97,7 +102,7 @@ def _pairs_shapes(
 ) -> list[ShapedArray]:
     k, dtype = request.k, forms[0].dtype
     values, vectors = ((k,), jnp.finfo(dtype).dtype), ((forms[0].n, k), dtype)
-    results = [values, vectors, vectors, values, ((k,), bool), ((k, 2), np.uint32)]
+    results = [values, vectors, vectors, values, ((k,), bool), ((k, 3), np.uint32)]
     return [ShapedArray((*(size for size, _ in axes), *shape), kind) for shape, kind in results]
 
 
@@ -120,8 +125,9 @@ defoperator(pairs_p, lambda **params: None)
 def _respond(forms: Forms, matrices: Any, w: Any, v: Any, cut: Any, bits: Any, b: Any) -> list[Any]:
     if not b.any():  # As for any loss of eigenvalues alone: no need to factorise.
         return [b]
-    shift = np.ascontiguousarray(bits).view(float).ravel()
-    return [respond(_pencil(forms, matrices), w, v, cut, shift, b)]
+    shift = np.ascontiguousarray(bits[:, :2]).view(float).ravel()
+    pencil = _pencil(forms, matrices)
+    return [respond(Massless(pencil, shift[0]) if bits[0, 2] else pencil, w, v, cut, shift, b)]
 
 
 def _solve(*operands: Array, forms: Forms, axes: Axes, traced: bool = True) -> list[Array]:

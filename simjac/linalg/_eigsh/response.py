@@ -4,8 +4,12 @@ For each pair (w, v) it solves (A − wM) x = b, for x and b away from all the c
 hold an end of the spectrum of the transform that found them, so there the system is definite.
 """
 
+from collections.abc import Callable
+from functools import partial
+
 import numpy as np
 
+from simjac.linalg._eigsh.massless import Massless
 from simjac.linalg._eigsh.pencil import NoConvergence, Pencil, dots
 from simjac.linalg._eigsh.search import Sieve, needs_dense, resolution, ties
 from simjac.linalg._eigsh.transforms import Direct, Inverse, Transform, without
@@ -62,12 +66,13 @@ def _with_ties(transform: Transform, v: np.ndarray, w: float) -> np.ndarray:
         side *= transform.shift - w
     transform.which = "SA" if side > 0 else "LA"
     while True:
-        if needs_dense(pencil, v.shape[1], count):
-            found = pencil.all_pairs(v)
-        else:
-            found = accurate(transform.candidates(v, count, 0.0, None))
+        dense = needs_dense(pencil, v.shape[1], count)
+        found = pencil.all_pairs(v) if dense else transform.candidates(v, count, 0.0, None)
+        if not len(found.w):
+            return v
+        found = found if dense else accurate(found)
         tied = found.take(ties(pencil, found, np.abs(found.w - w)))
-        if v.shape[1] == pencil.n or (len(found.w) and not len(tied.w)):
+        if len(found.w) and not len(tied.w):
             return v
         v, count = np.hstack([v, tied.v]), 2 * len(tied.w) + 1
         if v.shape[1] > _MOST_VECTORS:
@@ -75,6 +80,14 @@ def _with_ties(transform: Transform, v: np.ndarray, w: float) -> np.ndarray:
                 f"k cuts a cluster of over {_MOST_VECTORS} eigenvalues, which is too many for "
                 "degenerate='mask' to differentiate its vectors. Choose k at a gap in the spectrum."
             )
+
+
+def _solver(pencil: Pencil, shift: float) -> tuple[Transform, Callable[..., np.ndarray]]:
+    if isinstance(pencil, Massless):
+        return pencil.inverse, pencil.inverse.respond
+    is_direct = np.isnan(shift)
+    transform = Direct(pencil, "LA") if is_direct else Inverse(pencil, "LA", shift).stabilised()
+    return transform, partial(_conjugate_gradients, transform)
 
 
 def respond(
@@ -96,13 +109,12 @@ def respond(
         if np.isinf(value):
             x[:, columns] = _dense(pencil, v, w[pair[columns]], sides[:, columns])
             continue
-        is_direct = np.isnan(value)
-        transform = Direct(pencil, "LA") if is_direct else Inverse(pencil, "LA", value).stabilised()
+        transform, solve = _solver(pencil, value)
         # A column of a cut cluster must also keep away from the rest of that cluster.
         cluster = np.where(cut, w, np.inf)[pair[columns]]
         for at in np.unique(cluster):
             known = v if np.isinf(at) else _with_ties(transform, v, at)
             alike = columns[cluster == at]
             for part in np.split(alike, range(width, len(alike), width)):
-                x[:, part] = _conjugate_gradients(transform, known, w[pair[part]], sides[:, part])
+                x[:, part] = solve(known, w[pair[part]], sides[:, part])
     return np.moveaxis(x.reshape(pencil.n, *b.shape[:-2], k), 0, -2)

@@ -22,6 +22,16 @@ Priority = Callable[[np.ndarray], np.ndarray]
 _LOOSEST_TOL = 1e-10
 
 
+class TooFew(ValueError):
+    """The search ran out of eigenvalues, as only a singular M can make it."""
+
+    def __init__(self, count: int):
+        super().__init__(
+            f"k is out of range: M is singular, and only {count} eigenvalues are finite. Lower k, "
+            "or give more unknowns a mass."
+        )
+
+
 class Goal(NamedTuple):
     """k pairs, by `priority`, apart from those already `taken`."""
 
@@ -56,7 +66,7 @@ def ties(pencil: Pencil, pairs: Pairs, lead: np.ndarray) -> np.ndarray:
 
 
 def needs_dense(pencil: Pencil, known: int, count: int) -> bool:
-    return pencil.n <= known + max(2 * count + 1, 20)
+    return pencil.has_at_most(known + max(2 * count + 1, 20))
 
 
 class Sieve:
@@ -107,6 +117,8 @@ def _select(
     pencil: Pencil, goal: Goal, found: Pairs, others: np.ndarray, shift: float
 ) -> Selection:
     """The best of `found`. `others` are further eigenvalues, which may tie with them."""
+    if len(found.w) < goal.k:
+        raise TooFew(len(goal.taken.w) + len(found.w))
     priority = goal.priority(np.concatenate([found.w, others]))
     chosen = np.argsort(-priority[: len(found.w)], kind="stable")[: goal.k]
     chosen = chosen[np.argsort(found.w[chosen], kind="stable")]
@@ -134,6 +146,8 @@ def search(transform: Transform, goal: Goal, maxiter: int | None, slack: float =
     while not needs_dense(pencil, len(goal.taken.w) + len(found.w), count):
         known = goal.taken.join(found)
         candidates = transform.candidates(known.v, count, tol, maxiter, v0)
+        if not len(candidates.w):
+            return _select(pencil, goal, found, np.zeros(0), transform.shift)
         if len(found.w) >= k:
             old, new = np.split(goal.priority(np.append(found.w, candidates.w)), [len(found.w)])
             ranked = np.sort(old)[::-1]

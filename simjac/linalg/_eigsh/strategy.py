@@ -6,14 +6,17 @@ import numpy as np
 import scipy.sparse
 
 from simjac.linalg._eigsh.factor import CHEAP_FLOPS, estimated_flops
+from simjac.linalg._eigsh.massless import Massless
 from simjac.linalg._eigsh.pencil import NoConvergence, Pencil
-from simjac.linalg._eigsh.search import Goal, Selection, needs_dense, search, search_dense
+from simjac.linalg._eigsh.search import Goal, Selection, TooFew, needs_dense, search, search_dense
 from simjac.linalg._eigsh.transforms import Direct, Inverse, Transform
 
 # Restarts of ARPACK after which a better method is looked for.
 _PATIENCE = 20
 _SHIFT_MOVES = 5
 _NOTHING = np.zeros(0)
+# With a singular M, how many pairs, and entries of their vectors, may be found to pick a few.
+_MOST_PAIRS, _MOST_ENTRIES = 1000, 2**24
 
 
 def _just_outside(pencil: Pencil) -> float:
@@ -143,6 +146,28 @@ def _around(pencil: Pencil, goal: Goal, sigma: float, which: str, maxiter: int |
     return search(inverse, goal, maxiter)
 
 
+def _finite(pencil: Massless, goal: Goal, which: str, maxiter: int | None) -> Selection:
+    """As `_around`. Infinite eigenvalues hide the ends of the spectrum from an iteration."""
+    inverse, most = pencil.inverse, min(_MOST_PAIRS, _MOST_ENTRIES // pencil.n)
+    inverse.which = which
+    if which == "LM":
+        return search(inverse, goal, maxiter)
+    if which != "SM" and (which, inverse.side) not in (("SA", 1), ("LA", -1)):
+        try:
+            return search(inverse, goal, maxiter)
+        except TooFew:
+            pass
+        except NoConvergence:  # on the cluster at infinity, if the wanted side holds too few
+            if maxiter is not None or not pencil.has_at_most(most):
+                raise
+    if pencil.has_at_most(most):
+        return search_dense(pencil, goal)
+    raise ValueError(
+        "M is singular, so a large problem gives only the eigenvalues next to sigma, but this "
+        "choice of `which` reaches those far from it. Use which='LM', or move sigma."
+    )
+
+
 def _priority(which: str, sigma: float | None, w: np.ndarray) -> np.ndarray:
     if sigma is None:
         return {"LM": np.abs(w), "SM": -np.abs(w), "LA": w, "SA": -w}[which]
@@ -156,6 +181,8 @@ def _priority(which: str, sigma: float | None, w: np.ndarray) -> np.ndarray:
 def _one_end(
     pencil: Pencil, goal: Goal, sigma: float | None, which: str, maxiter: int | None
 ) -> Selection:
+    if isinstance(pencil, Massless):
+        return _finite(pencil, goal, which, maxiter)
     if sigma is not None and which != "SM":
         return _around(pencil, goal, sigma, which, maxiter)
     if needs_dense(pencil, len(goal.taken.w), goal.k + 2):

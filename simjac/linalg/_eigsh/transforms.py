@@ -29,6 +29,21 @@ def without(x: np.ndarray, basis: np.ndarray, dual: np.ndarray) -> np.ndarray:
     return x - basis @ (dual.conj().T @ x) if basis.size else x
 
 
+def arpack(solver: Any, count: int, least_basis: int, room: int, **arguments: Any) -> Any:
+    """SciPy's `eigsh` or `eigs`, with a basis of at most `room` vectors."""
+    ncv = min(max(2 * count + 1, least_basis), room)
+    while True:
+        try:
+            with np.errstate(divide="ignore", invalid="ignore"):  # in values that go unused
+                return solver(k=count, ncv=ncv, **arguments, **_SEED)
+        except ArpackNoConvergence as error:
+            raise NoConvergence(f"ARPACK stopped with {error}") from None
+        except ArpackError as error:  # Many copies of one eigenvalue can jam a small basis.
+            if ncv >= min(room, 16 * count + 4 * least_basis):
+                raise NoConvergence(str(error)) from None
+            ncv = min(2 * ncv, room)
+
+
 class Transform(ABC):
     """Subclasses give the Hermitian factor G of T, scaled so that wanted values are not small.
 
@@ -72,17 +87,7 @@ class Transform(ABC):
         if self.pencil.dtype.kind == "c":  # SciPy's eigsh does this too, but drops the seed.
             solver, which = scipy.sparse.linalg.eigs, which.replace("A", "R")
         arguments = self._arguments(self._operator(factor))
-        ncv = min(max(2 * count + 1, self.least_basis), room)
-        while True:
-            try:
-                with np.errstate(divide="ignore", invalid="ignore"):  # Its values go unused.
-                    return solver(k=count, which=which, ncv=ncv, **arguments, **options, **_SEED)[1]
-            except ArpackNoConvergence as error:
-                raise NoConvergence(f"ARPACK stopped with {error}") from None
-            except ArpackError as error:  # Many copies of one eigenvalue can jam a small basis.
-                if ncv >= min(room, 16 * count + 4 * self.least_basis):
-                    raise NoConvergence(str(error)) from None
-                ncv = min(2 * ncv, room)
+        return arpack(solver, count, self.least_basis, room, which=which, **arguments, **options)[1]
 
     def candidates(
         self, known: np.ndarray, count: int, tol: float, maxiter: int | None, v0: Any = None

@@ -5,10 +5,12 @@ schedule         divide the work into tasks for XLA's threads, with costs, bins 
 order, loop      an LLVM function for each loop, from loads, ops, functions, rows, columns and sums
 runtime          what all kernels share: the FFI handler, the workers, the slow paths
 host, call       compile for this processor, and bind the result to JAX
+dispatch         the one FFI target, which finds a call's kernel or loads it
 heap             have the C library keep the memory of large results
 """
 
 from simjac._engine.emit.native.call import compile_kernel
+from simjac._engine.emit.native.dispatch import identity
 from simjac._engine.emit.native.selftest import unavailable_reason
 
-__all__ = ["compile_kernel", "unavailable_reason"]
+__all__ = ["compile_kernel", "identity", "unavailable_reason"]

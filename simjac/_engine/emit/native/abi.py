@@ -20,10 +20,12 @@ FIELDS = {
         "struct_size": 0, "extension_start": 8, "major_version": 16, "minor_version": 20,
     },
     "Api": {
+        "XLA_FFI_Error_Create": 48,
         "XLA_FFI_Error_Destroy": 64,
         "XLA_FFI_ThreadPool_Schedule": 136,
         "XLA_FFI_ThreadPool_NumThreads": 144,
     },
+    "Error_Create_Args": {"struct_size": 0, "extension_start": 8, "message": 16, "errc": 24},
     "Error_Destroy_Args": {"struct_size": 0, "extension_start": 8, "error": 16},
     "ThreadPool_Schedule_Args": {
         "struct_size": 0, "extension_start": 8, "ctx": 16, "task": 24, "data": 32,
@@ -34,6 +36,7 @@ FIELDS = {
 }  # fmt: skip
 SIZES = {
     "Api_Version": 24,
+    "Error_Create_Args": 32,
     "Error_Destroy_Args": 24,
     "ThreadPool_Schedule_Args": 40,
     "ThreadPool_NumThreads_Args": 32,

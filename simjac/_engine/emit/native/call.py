@@ -1,13 +1,14 @@
-"""Compiles a kernel, registers it with XLA, and binds it to JAX."""
+"""Compiles a kernel, and binds it to JAX."""
 
-import ctypes
-import hashlib
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import jax
+import numpy as np
 
-from simjac._engine.emit.native import heap, host, runtime
+from simjac._engine.emit.native import dispatch, heap, host, runtime
 from simjac._engine.emit.native.ir import Module
 from simjac._engine.emit.native.loop import write_loop
 from simjac._engine.emit.native.runs import lay_out
@@ -18,7 +19,6 @@ from simjac._engine.graph.kernel import Kernel
 Call = Callable[[Sequence[jax.Array]], list[jax.Array]]
 
 _calls: WeakKeyDictionary[Kernel, dict[host.Target, Call]] = WeakKeyDictionary()
-_registered: set[str] = set()
 
 
 def compile_kernel(kernel: Kernel) -> Call:
@@ -31,6 +31,39 @@ def compile_kernel(kernel: Kernel) -> Call:
         return calls[target]
 
 
+@dataclass(eq=False)
+class _Launch:
+    code: dispatch.Code
+    tables: np.ndarray
+    program: np.ndarray
+    inputs: list[tuple[tuple[int], Any]]
+    results: list[jax.ShapeDtypeStruct]  # the kernel's `count` outputs, then scratch
+    count: int
+    aliases: dict[int, int]
+
+    def __call__(self, inputs: Sequence[jax.Array]) -> list[jax.Array]:
+        # The machine code trusts these sizes.
+        found = [(array.shape, array.dtype) for array in inputs]
+        if found != self.inputs:
+            raise TypeError(f"a kernel for arrays {self.inputs} was given {found}")
+        if any(jax.dtypes.canonicalize_dtype(each.dtype) != each.dtype for each in self.results):
+            raise TypeError("a kernel with 64-bit results needs jax_enable_x64")
+        handler = jax.ffi.ffi_call(
+            dispatch.TARGET,
+            self.results,
+            input_output_aliases=self.aliases,
+            vmap_method="sequential",
+        )
+        return list(handler(*inputs, self.tables, self.code.operand, self.program)[: self.count])
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.make_room()
+
+    def make_room(self) -> None:
+        heap.keep_blocks_of([own.size * own.dtype.itemsize for own in self.results[: self.count]])
+
+
 def _compile(kernel: Kernel, target: host.Target) -> Call:
     layouts = [lay_out(loop, target.vector_bytes) for loop in kernel.loops if loop.stores]
     plan = schedule(kernel, layouts)
@@ -39,38 +72,15 @@ def _compile(kernel: Kernel, target: host.Target) -> Call:
     for name, layout in zip(names, layouts):
         write_loop(module, name, kernel, layout, tables)
     runtime.write_handler(module, names)
-
-    heap.keep_blocks_of([buffer.size * buffer.dtype.itemsize for buffer in kernel.outputs])
-    name = _register(module.source(), target)
-    constants = (tables.pack(), plan.program)
-    expected = [((buffer.size,), buffer.dtype) for buffer in kernel.inputs]
-    results = [jax.ShapeDtypeStruct((b.size,), b.dtype) for b in kernel.outputs + plan.scratch]
-    count = len(kernel.outputs)
     first_base = len(kernel.inputs) - len(kernel.bases)
-    aliases = dict(enumerate(map(kernel.outputs.index, kernel.bases), first_base))
-
-    def call(inputs: Sequence[jax.Array]) -> list[jax.Array]:
-        # The machine code trusts these sizes.
-        found = [(array.shape, array.dtype) for array in inputs]
-        if found != expected:
-            raise TypeError(f"a kernel for arrays {expected} was given {found}")
-        if any(jax.dtypes.canonicalize_dtype(each.dtype) != each.dtype for each in results):
-            raise TypeError("a kernel with 64-bit results needs jax_enable_x64")
-        handler = jax.ffi.ffi_call(
-            name, results, input_output_aliases=aliases, vmap_method="sequential"
-        )
-        return list(handler(*inputs, *constants)[:count])
-
-    return call
-
-
-def _register(source: str, target: host.Target) -> str:
-    """The name is a hash of the code, so it means the same in JAX's compilation cache."""
-    content = "\n".join([repr(target), runtime.source(), source])
-    name = "simjac_" + hashlib.sha256(content.encode()).hexdigest()[:32]
-    if name not in _registered:
-        address = host.load(source, ["handler"], runtime.symbols(target))["handler"]
-        handler = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(address)
-        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
-        _registered.add(name)
-    return name
+    launch = _Launch(
+        dispatch.load(dispatch.pack(module.source())),
+        tables.pack(),
+        plan.program,
+        [((buffer.size,), buffer.dtype) for buffer in kernel.inputs],
+        [jax.ShapeDtypeStruct((b.size,), b.dtype) for b in kernel.outputs + plan.scratch],
+        len(kernel.outputs),
+        dict(enumerate(map(kernel.outputs.index, kernel.bases), first_base)),
+    )
+    launch.make_room()
+    return launch

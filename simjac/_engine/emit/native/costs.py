@@ -6,7 +6,7 @@ from simjac._engine.graph.nodes import FLOAT_FUNCTIONS, Node
 # Until a result is ready, and until the next such operation can start.
 _CYCLES = {
     **dict.fromkeys(FLOAT_FUNCTIONS, (80, 15)),
-    **dict.fromkeys(("add", "sub", "mul", "integer_pow"), (4, 0.5)),
+    **dict.fromkeys(("add", "sub", "mul", "fma", "integer_pow"), (4, 0.5)),
     "div": (13, 5),
     "sqrt": (20, 9),
 }

@@ -20,8 +20,8 @@ _INF = math.inf
 
 
 def write(op: str, *args: Value) -> Value:
-    # A single lane is as quick in the C library, and compiles sooner.
-    if args[0].width == 1 and op != "logistic":
+    # A single lane is as quick in the C library, and compiles sooner, but it rounds otherwise.
+    if args[0].width == 1 and op != "logistic" and not args[0].code.is_strict:
         return _library(op, *args)
     return _FUNCTIONS[op](*args)
 
@@ -82,14 +82,14 @@ def _series(x: Value, coefficients: Sequence[float]) -> Value:
     def horner(at: Value, terms: Sequence[float]) -> Value:
         total = at.like(terms[-1])
         for term in terms[-2::-1]:
-            total = total * at + term
+            total = _fma(total, at, term)
         return total
 
     if len(coefficients) < 6:
         return horner(x, coefficients)
     square = x * x
-    rest = horner(square, coefficients[2::2]) * x + horner(square, coefficients[1::2])
-    return rest * x + coefficients[0]
+    rest = _fma(horner(square, coefficients[2::2]), x, horner(square, coefficients[1::2]))
+    return _fma(rest, x, coefficients[0])
 
 
 def _nearest(x: Value, factor: float) -> tuple[Value, Value]:

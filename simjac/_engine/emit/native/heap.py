@@ -36,7 +36,7 @@ def keep_blocks_of(sizes: list[int]) -> None:
 
 
 def _is_allowed() -> bool:
-    setting = os.environ.get("SIMJAC_MALLOC", "").lower() or "reuse"
+    setting = os.environ.get("SIMJAC_MALLOC", "").lower() or "system"
     if setting not in ("reuse", "system"):
         raise ValueError(
             f"SIMJAC_MALLOC is {setting!r}; set it to 'reuse' or 'system', or unset it"

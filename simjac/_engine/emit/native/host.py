@@ -1,15 +1,17 @@
 """This processor, and LLVM's compiler for it. Only this module imports llvmlite."""
 
+import itertools
 import os
 import threading
 from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
+from simjac._engine import disk
+
 # Guards LLVM, and everything that must happen once in a process.
 LOCK = threading.RLock()
-# XLA cannot forget a target, so its code must never be unloaded.
-_libraries: list[Any] = []
+_serials = itertools.count()
 
 
 class Target(NamedTuple):
@@ -62,30 +64,42 @@ def _machine(host: Target) -> Any:
     )
 
 
+def _compile(source: str, optimise: bool) -> bytes:
+    llvm, machine = _llvm(), _machine(target())
+    # A context of its own frees the module's constants and types along with it.
+    with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
+        module.verify()
+        if optimise:
+            tuning = llvm.create_pipeline_tuning_options(2)
+            tuning.loop_unrolling = tuning.loop_interleaving = False
+            passes = llvm.create_pass_builder(machine, tuning)
+            passes.getModulePassManager().run(module, passes)
+        return machine.emit_object(module)
+
+
 def load(
     source: str, exports: Sequence[str], imports: Mapping[str, int], optimise: bool = False
-) -> dict[str, int]:
-    """Compiles LLVM source into this process, and returns the addresses of `exports`.
+) -> Any:
+    """Compiles LLVM source into this process. The result maps `exports` to their addresses, and
+    the code is unloaded when it is closed or freed.
 
     Kernels arrive vectorised and free of repeats, so `optimise` would only cost them time.
     """
     llvm = _llvm()
     with LOCK:
-        linker, machine = _linker(), _machine(target())
-        # A context of its own frees the module's constants and types along with it.
-        with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
-            module.triple, module.data_layout = machine.triple, str(machine.target_data)
-            module.verify()
-            if optimise:
-                tuning = llvm.create_pipeline_tuning_options(2)
-                tuning.loop_unrolling = tuning.loop_interleaving = False
-                passes = llvm.create_pass_builder(machine, tuning)
-                passes.getModulePassManager().run(module, passes)
-            library = llvm.JITLibraryBuilder().add_object_img(machine.emit_object(module))
+        linker, system = _linker(), (llvm.get_process_triple(), llvm.llvm_version_info)
+        name = disk.is_enabled() and disk.name_of(
+            disk.version(), system, target(), optimise, source
+        )
+        if (compiled := disk.read(name) if name else None) is None:
+            compiled = _compile(source, optimise)
+            if name:
+                disk.write(name, compiled)
+        library = llvm.JITLibraryBuilder().add_object_img(compiled)
         library.add_current_process()
-        for name, address in imports.items():
-            library.import_symbol(name, address)
-        for name in exports:
-            library.export_symbol(name)
-        _libraries.append(library.link(linker, f"simjac{len(_libraries)}"))
-        return {name: _libraries[-1][name] for name in exports}
+        for symbol, address in imports.items():
+            library.import_symbol(symbol, address)
+        for symbol in exports:
+            library.export_symbol(symbol)
+        return library.link(linker, f"simjac{next(_serials)}")

@@ -55,14 +55,19 @@ class Value:
     def binary(self, opcode: str, other: "Value | float") -> "Value":
         return self.code.pure(f"{opcode} {self}, {self.like(other).name}", self.scalar, self.width)
 
+    def _arithmetic(self, opcode: str, other: "Value | float") -> "Value":
+        if self.is_float:
+            opcode = f"f{opcode}" if self.code.is_strict else f"f{opcode} contract"
+        return self.binary(opcode, other)
+
     def __add__(self, other: "Value | float") -> "Value":
-        return self.binary("fadd contract" if self.is_float else "add", other)
+        return self._arithmetic("add", other)
 
     def __sub__(self, other: "Value | float") -> "Value":
-        return self.binary("fsub contract" if self.is_float else "sub", other)
+        return self._arithmetic("sub", other)
 
     def __mul__(self, other: "Value | float") -> "Value":
-        return self.binary("fmul contract" if self.is_float else "mul", other)
+        return self._arithmetic("mul", other)
 
     def __truediv__(self, other: "Value | float") -> "Value":
         return self.binary("fdiv" if self.is_float else "sdiv", other)
@@ -216,6 +221,7 @@ class Function:
         linkage: str = "",
     ) -> None:
         self.module = module
+        self.is_strict = False  # whether LLVM is forbidden to fuse the arithmetic written now
         shapes = [(each, 0) if isinstance(each, str) else each for each in parameters]
         self.parameters = [Value(self, f"%p{k}", *shape) for k, shape in enumerate(shapes)]
         self._head = f"define {linkage} {result} @{name}({', '.join(map(str, self.parameters))})"

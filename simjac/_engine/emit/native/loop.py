@@ -35,7 +35,7 @@ def write_loop(module: Module, name: str, kernel: Kernel, layout: Layout, tables
     rows = Rows(block, [run for run in layout.runs if run.step is None], views)
     columns = [column_sink(block, views[r.buffer], r) for r in layout.runs if r.step is not None]
     sums = Sums(block, layout, views)
-    operations = Operations(loop.nodes)
+    operations = Operations(loop.nodes, kernel.strict)
 
     def write(item: Node | Sink) -> None:
         code.split_if_long(block.never)

@@ -2,7 +2,7 @@
 
 import operator
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from simjac._engine.emit.native import functions
 from simjac._engine.emit.native.ir import BYTES, SCALARS, Function, Value
@@ -66,6 +66,7 @@ _PLAIN: dict[str, Callable[..., Value]] = {
     "select": Value.select,
     "max": lambda x, y: x.intrinsic("maximum" if x.is_float else "smax", y),
     "min": lambda x, y: x.intrinsic("minimum" if x.is_float else "smin", y),
+    "fma": lambda x, y, z: x.intrinsic("fma", y, z),
     "floor": lambda x: x.intrinsic("floor"),
     "ceil": lambda x: x.intrinsic("ceil"),
     "round_even": lambda x: x.intrinsic("roundeven"),
@@ -79,10 +80,18 @@ _ON_BOOLEANS = {"add": "or", "max": "or", "mul": "and", "min": "and"}
 
 
 class Operations:
-    def __init__(self, nodes: Sequence[Node]) -> None:
+    def __init__(self, nodes: Sequence[Node], strict: Collection[Node]) -> None:
+        self._strict = strict
         self._uses = Counter(node.op for node in nodes)
 
     def write(self, node: Node, args: list[Value]) -> Value:
+        code = args[0].code
+        code.is_strict = node in self._strict
+        value = self._write(node, args)
+        code.is_strict = False
+        return value
+
+    def _write(self, node: Node, args: list[Value]) -> Value:
         op, x = node.op, args[0]
         if op in COMPARISONS:
             return x.compare(op, args[1])
@@ -97,9 +106,10 @@ class Operations:
         if self._uses[op] <= _MOST_INLINED:
             return functions.write(op, *args)
 
-        name = f"{op}.{x.scalar}.{x.width}"
+        name = f"{op}.{x.scalar}.{x.width}" + ".strict" * x.code.is_strict
         if name not in x.code.module.functions:
             shapes = [(x.scalar, x.width)] * len(args)
             code = Function(x.code.module, name, shapes, x.type, "internal")
+            code.is_strict = x.code.is_strict
             code.finish(functions.write(op, *code.parameters))
         return x.code.call(name, *args, result=x.scalar, width=x.width)

@@ -1,6 +1,6 @@
 """The code that all kernels share: the FFI handler, its workers, and the slow paths.
 
-A call's last two operands are the kernel's tables and its program. The program, in int32 words:
+A call's last operands are the kernel's tables, source and program. The program, in int32 words:
 
     header   number of tasks, offset of the tasks, most tasks that can run together
     task     number of tasks to wait for, offset of its steps, number of steps
@@ -12,6 +12,7 @@ A step calls `function(frame, begin, end, arguments)`: one of _STEPS, or a loop 
 from functools import cache
 from typing import Any
 
+from simjac._engine import disk
 from simjac._engine.emit.native import abi, host
 from simjac._engine.emit.native.ir import Function, Module, Value, stored
 from simjac._engine.graph.nodes import DROP
@@ -64,20 +65,24 @@ def write_handler(module: Module, loops: list[str]) -> None:
     module.globals["functions"] = (
         f"@functions = private constant [{len(names)} x ptr] [{', '.join(names)}]"
     )
-    code = Function(module, "handler", ["ptr"], "ptr")
+    code = Function(module, "handler", ["ptr"])
     code.call("handle", code.parameters[0], code.symbol("functions"))
-    code.finish(code.constant(0, "ptr"))
+    code.finish()
 
 
 @cache
-def source() -> str:
-    return _module().source()
+def identity() -> str:
+    return disk.name_of(_module().source())
 
 
 @cache
+def _library(target: host.Target) -> Any:
+    return host.load(_module().source(), list(_module().functions), {}, optimise=True)
+
+
 def symbols(target: host.Target) -> dict[str, int]:
     """The addresses of the runtime's functions, compiled for the current target."""
-    return host.load(source(), list(_module().functions), {}, optimise=True)
+    return {name: _library(target)[name] for name in _module().functions}
 
 
 @cache
@@ -99,10 +104,13 @@ def _data(buffers: Value, slot: Value | int) -> Value:
     return _field(buffers.load("ptr").at(slot, "ptr").load("ptr"), "Buffer", "data").load("ptr")
 
 
+def operand_from_last(frame: Value, count: int) -> Value:
+    size = _field(_field(frame, "CallFrame", "args"), "Args", "size").load("i64")
+    return operand(frame, size - count)
+
+
 def _program(frame: Value) -> Value:
-    return operand(
-        frame, _field(_field(frame, "CallFrame", "args"), "Args", "size").load("i64") - 1
-    )
+    return operand_from_last(frame, 1)
 
 
 def _set_struct(pointer: Value, struct: str, **fields: Value) -> None:
@@ -112,19 +120,20 @@ def _set_struct(pointer: Value, struct: str, **fields: Value) -> None:
         _field(pointer, struct, name).store(value)
 
 
+def xla(frame: Value, name: str, **fields: Value) -> str:
+    """The text that calls a function of XLA's."""
+    arguments = frame.code.allocate("i8", abi.SIZES[f"{name}_Args"])
+    _set_struct(arguments, f"{name}_Args", **fields)
+    api = _field(frame, "CallFrame", "api").load("ptr")
+    return f"{_field(api, 'Api', f'XLA_FFI_{name}').load('ptr').name}({arguments})"
+
+
 def _call_xla(frame: Value, name: str, **fields: Value) -> Value:
     """Calls a function of the thread pool, and returns whether it succeeded."""
-    code, api = frame.code, _field(frame, "CallFrame", "api").load("ptr")
-
-    def prepare(name: str, **fields: Value) -> str:
-        arguments = code.allocate("i8", abi.SIZES[f"{name}_Args"])
-        _set_struct(arguments, f"{name}_Args", **fields)
-        return f"{_field(api, 'Api', f'XLA_FFI_{name}').load('ptr').name}({arguments})"
-
-    context = _field(frame, "CallFrame", "ctx").load("ptr")
-    error = code.effect(f"call ptr {prepare(name, ctx=context, **fields)}", "ptr")
+    code, context = frame.code, _field(frame, "CallFrame", "ctx").load("ptr")
+    error = code.effect(f"call ptr {xla(frame, name, ctx=context, **fields)}", "ptr")
     with code.when(error.compare("ne", 0)):
-        code.lines.append(f"call void {prepare('Error_Destroy', error=error)}")
+        code.lines.append(f"call void {xla(frame, 'Error_Destroy', error=error)}")
     return error.compare("eq", 0)
 
 
@@ -146,9 +155,9 @@ def _wait(job: Value, tasks: Value) -> None:
             code.call("sched_yield", result="i32")
 
 
-def _handle(module: Module) -> None:
-    code = Function(module, "handle", ["ptr", "ptr"])
-    frame, functions = code.parameters
+def answer_query(frame: Value) -> Value:
+    """Returns whether XLA was only asking for the version of its API that the handler uses."""
+    code = frame.code
     extension = _field(frame, "CallFrame", "extension_start").load("ptr")
     asks = code.allocate("i32", 1)
     asks.store(code.constant(0, "i32"))
@@ -164,22 +173,27 @@ def _handle(module: Module) -> None:
             minor_version=code.constant(abi.MINOR, "i32"),
         )
         _field(metadata, "Metadata", "traits").store(code.constant(0, "i32"))
-    with code.when(~is_query):
-        tasks, _, widest = words(_program(frame), HEADER_WORDS)
-        threads = code.allocate("i64", 1)
-        threads.store(widest.like(1))
-        with code.when(widest > 1):
-            _call_xla(frame, "ThreadPool_NumThreads", num_threads=threads)
-        helpers = threads.load("i64").intrinsic("smin", widest) - 1
-        (job,) = code.rarely(
-            helpers > 0,
-            lambda: [code.call("calloc", len(_JOB), 8, result="ptr")],
-            lambda: [frame.like(0)],
-        )
-        with code.when(job.compare("ne", 0)):
-            code.call("share", job, frame, functions, tasks, helpers)
-        with code.when(job.compare("eq", 0)), code.count(0, tasks) as task:
-            code.call("run_task", frame, functions, task, job)
+    return is_query
+
+
+def _handle(module: Module) -> None:
+    code = Function(module, "handle", ["ptr", "ptr"])
+    frame, functions = code.parameters
+    tasks, _, widest = words(_program(frame), HEADER_WORDS)
+    threads = code.allocate("i64", 1)
+    threads.store(widest.like(1))
+    with code.when(widest > 1):
+        _call_xla(frame, "ThreadPool_NumThreads", num_threads=threads)
+    helpers = threads.load("i64").intrinsic("smin", widest) - 1
+    (job,) = code.rarely(
+        helpers > 0,
+        lambda: [code.call("calloc", len(_JOB), 8, result="ptr")],
+        lambda: [frame.like(0)],
+    )
+    with code.when(job.compare("ne", 0)):
+        code.call("share", job, frame, functions, tasks, helpers)
+    with code.when(job.compare("eq", 0)), code.count(0, tasks) as task:
+        code.call("run_task", frame, functions, task, job)
     code.finish()
 
 

@@ -1,14 +1,12 @@
 """Decides, once, whether native kernels work in this process."""
 
-import os
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
 import jax
 import numpy as np
 
-from simjac._engine.emit.native import abi, host
+from simjac._engine.emit.native import dispatch, host
 from simjac._engine.emit.native.call import compile_kernel
 from simjac._engine.graph.builder import Builder
 from simjac._engine.graph.kernel import Kernel, Loop, Store
@@ -18,10 +16,8 @@ from simjac._engine.graph.nodes import INDEX, Buffer
 @cache
 def unavailable_reason() -> str | None:
     """None if native kernels work here, and otherwise why they do not."""
-    if os.name != "posix" or sys.maxsize < 2**32 or sys.byteorder != "little":
-        return "native kernels need Linux or macOS on a 64-bit little-endian processor"
     try:
-        abi.check_version(abi.header().read_text(encoding="utf-8"))
+        dispatch.check_system()
         host.target()
         # A new thread is outside whatever JAX is tracing in this one.
         with ThreadPoolExecutor(1) as thread:

@@ -1,0 +1,176 @@
+"""A plan with its schedule: the code that computes one derivative, on each platform."""
+
+import contextlib
+import functools
+import pickle
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+
+from simjac._engine import disk
+from simjac._engine.emit import lapack, native, runtime, schedule, xla
+from simjac._engine.graph.kernel import Kernel
+from simjac._engine.graph.program import Call
+from simjac._engine.lanes import kernels
+from simjac._engine.planner import Ends, Pattern, Planner, Request, plan
+from simjac._engine.trace import jaxprs
+
+_NODE_BYTES = 400
+
+
+@contextlib.contextmanager
+def standard_promotion() -> Iterator[None]:
+    """A user's stricter settings are for the user's code, which has been traced by now."""
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
+
+
+def _has_native_kernels(backend: str) -> bool:
+    if backend == "xla":
+        return False
+    if (reason := native.unavailable_reason()) is not None:
+        warnings.warn(f"simjac is using its slower XLA back end: {reason}", stacklevel=2)
+    return reason is None
+
+
+class Summary(NamedTuple):
+    """All that a call needs to know of a plan, short of running it."""
+
+    ends: Ends
+    patterns: list[Pattern]
+    nnz: int
+    flops: int
+    mostly_calls: bool
+    has_effects: bool
+    is_collective: bool
+    bytes: int  # roughly what the plan holds
+
+
+class Compiled:
+    """The derivative that `request` asks for, as a function of the operands of `function`.
+
+    The plan is tuned for JAX's default platform, and runs on any. Given a `key` that means the same
+    in every process, one that is all native kernels is kept on disk, and read in place of planning.
+    """
+
+    def __init__(self, function: jaxprs.Closed, request: Request, key: str | None = None) -> None:
+        self.function, self.request = function, request
+        self._is_native = jax.default_backend() == "cpu" and _has_native_kernels(request.backend)
+        self._lock = threading.RLock()  # scheduling adds nodes to the program
+        self._name = None
+        if key and self._is_native:
+            self._name = disk.name_of(key, disk.version(), native.identity())
+        self._launches: dict[Any, runtime.Compiled] | None = None
+        if self._name and (stored := disk.read(self._name)):
+            self.summary, self._launches = pickle.loads(stored)
+        else:
+            self.summary = self._summarised()
+        self.bytes = self.summary.bytes
+
+    @functools.cached_property
+    def _scheduled(self) -> tuple[Planner, list[schedule.Step]]:
+        with standard_promotion():
+            planned = plan(self.function, self.request, self._is_native)
+        buffers = Ends(planned.inputs, planned.results).buffers
+        return planned, schedule.schedule(planned.program, buffers, keep_rules=False)
+
+    @property
+    def planned(self) -> Planner:
+        with self._lock:
+            return self._scheduled[0]
+
+    @property
+    def steps(self) -> list[schedule.Step]:
+        with self._lock:
+            return self._scheduled[1]
+
+    @property
+    def _ends(self) -> Ends:
+        return Ends(self.planned.inputs, self.planned.results)
+
+    def _summarised(self) -> Summary:
+        planned, nodes = self.planned, self.planned.program.nodes
+        flops = sum(map(schedule.flops, self.steps))
+        calls = [step for step in self.steps if isinstance(step, Call)]
+        # XLA has a copy of the tables.
+        tables = nodes.table_bytes + sum(pattern.constant.nbytes for pattern in planned.patterns)
+        constants = sum(getattr(const, "nbytes", 0) for const in self.function.consts)
+        return Summary(
+            self._ends,
+            planned.patterns,
+            planned.nnz,
+            flops,
+            2 * sum(call.flops for call in calls) > flops,
+            any(call.has_effects for call in calls),
+            bool(planned.program.collective),
+            2 * tables + _NODE_BYTES * len(nodes) + constants,
+        )
+
+    @property
+    def backend(self) -> str:
+        """On the default platform."""
+        is_used = self._is_native and (self._native or self.request.backend == "native")
+        return "native" if is_used else "xla"
+
+    @functools.cached_property
+    def _native(self) -> list[schedule.Step]:
+        if not _has_native_kernels(self.request.backend):
+            return []
+        return [step for step in self.steps if self._is_worth_compiling(step)]
+
+    def _is_worth_compiling(self, step: schedule.Step) -> bool:
+        if isinstance(step, Call):
+            return step.fusable and self.request.kind != "value"
+        may_mix = self.request.backend == "auto" and self.summary.mostly_calls
+        return bool(step.loops) and not (may_mix and xla.is_plain(step))
+
+    def _fused(self, call: Call) -> runtime.Compiled:
+        avals = [jax.ShapeDtypeStruct((buffer.size,), buffer.dtype) for buffer in call.inputs]
+        function = jaxprs.trace(call.fun, avals)
+        inner = Compiled(function, self.request.for_values(function))
+        return lambda args: inner.on_cpu(*args)
+
+    @functools.cached_property
+    def _kernels(self) -> dict[schedule.Step, runtime.Compiled]:
+        kernels = {
+            step: native.compile_kernel(step) if isinstance(step, Kernel) else self._fused(step)
+            for step in self._native
+        }
+        is_whole = all(isinstance(step, Kernel) and step in kernels for step in self.steps)
+        if self._name and is_whole:
+            launches = {Call(list, s.inputs, s.outputs): kernels[s] for s in self.steps}
+            disk.write(self._name, pickle.dumps((self.summary, launches)))
+        return kernels
+
+    def on_cpu(self, *args: Any) -> list[Any]:
+        if self._launches is not None:
+            return self.summary.ends.run(list(self._launches), self._launches, args)
+        run = lambda *args: self._ends.run(self.steps, self._kernels, args)
+        if self.request.kind != "grad" and lapack.is_at_risk(self.function.jaxpr):
+            return lapack.run_safely(run, args)
+        return run(*args)
+
+    def on_any_device(self, *args: Any) -> list[Any]:
+        if self.request.backend == "native":
+            raise ValueError(
+                "backend='native' needs a CPU, but this program is for another device. "
+                "Use backend='auto' or 'xla'."
+            )
+        return self._ends.run(self.steps, {}, args)
+
+    @functools.cached_property
+    def differentiable(self) -> jaxprs.Closed:
+        """The plan as a jaxpr that the engine can plan again: kernels, calls and custom rules."""
+        program = self.planned.program
+        with self._lock:
+            steps = schedule.schedule(program, self._ends.buffers, keep_rules=True)
+        code: dict[Any, Callable[..., Any]] = {
+            **{s: functools.partial(kernels.bind, s) for s in steps if isinstance(s, Kernel)},
+            **{s: lambda args, call=call: call.fun(*args) for s, call in program.restated.items()},
+        }
+        avals = [var.aval for var in self.function.jaxpr.invars]
+        with standard_promotion():
+            return jaxprs.trace(lambda *args: self._ends.run(steps, code, args), avals)
