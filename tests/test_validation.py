@@ -3,12 +3,16 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import simjac as sj
+from simjac.energies import TIP4P_MASSES, TIP4P_POINTS, tip4p
 from validation import Derivative, Value, case, load, report
 from validation import __main__ as command
+from validation.cases import physics
 from validation.checks import discover
 from validation.measure import run
 
@@ -99,3 +103,22 @@ def test_the_command_prints_a_table_and_writes_json_and_a_plot(tmp_path):
     assert document["version"] == 1
     assert {"plain", "simjac", "engine", "differences"} <= set(document["checks"][0]["outcomes"])
     assert (tmp_path / "errors.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_an_integrator_that_drifts_fails_the_drift_check():
+    """A trace of friction, which over the whole run loses less than the energy fluctuates."""
+
+    def path(damping):
+        def stretch(state, _):
+            body, p, spin = state
+            arguments = tip4p, body, TIP4P_POINTS, TIP4P_MASSES, p, spin, 0.01, 20
+            run = sj.simulate.nve(*arguments, record_every=20)
+            slower = run.body, (1 - damping) * run.momentum, (1 - damping) * run.angular_momentum
+            return slower, jax.tree.map(lambda a: a[0], run.trajectory)
+
+        return jax.lax.scan(stretch, physics.warm_dimer(), length=500)[1]
+
+    exact, damped = map(jax.jit(path), (0.0, 5e-8))
+    assert abs(damped.energy[-100:].mean() - damped.energy[:100].mean()) < damped.energy.std()
+    kept, lost = (physics.no_drift(run, 0.01) for run in (exact, damped))
+    assert kept.computed < kept.atol < lost.computed / 2

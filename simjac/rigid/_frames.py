@@ -1,20 +1,25 @@
 """Orientations found from points: principal frames and best fits."""
 
+import warnings
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
+from simjac._operands import known
+from simjac._units import exponent, magnitude, out_of_range, require_resolved, restored, scaled
 from simjac.linalg import eigh, projector
 from simjac.quaternion import apply
 from simjac.quaternion._arguments import nan_where, refuse, require_batches
 from simjac.quaternion._rotations import alignment_matrix, canonical, largest_row
 from simjac.rigid._body import RigidBody
-from simjac.rigid._inertia import moment_of_inertia, point_masses
+from simjac.rigid._inertia import point_masses, reduced_inertia, reduced_masses
 
 
 def _shares(caller: str, masses: jax.Array) -> jax.Array:
+    masses, _ = reduced_masses(masses)
     total = jnp.sum(masses, axis=-1)
     refuse(total == 0, caller + " found masses that are all zero{where}; one must be positive.")
     return (masses / total[..., None])[..., None]
@@ -38,17 +43,25 @@ def principal_frame(
     """The principal moments, ascending, and axes about the centre of mass.
 
     The axes are the columns of a rotation, never of a mirror: `(points - centre) @ axes` is the
-    same body in its principal frame.
+    same body in its principal frame. Moments that the type cannot hold are NaN, with a warning;
+    the axes are still right.
 
     Args:
         points, masses, radius: as in `moment_of_inertia`.
         reference: earlier axes to stay close to, as along a trajectory.
         degenerate: as in `sj.linalg.eigh`. Axes that share a moment have no derivative.
     """
-    points, weights = point_masses("principal_frame", points, masses)
-    _, centred = _centred(points, _shares("principal_frame", weights))
-    inertia = moment_of_inertia(centred, weights, radius)
+    caller = "principal_frame"
+    sites, weights, radii = point_masses(caller, points, masses, radius)
+    if not hasattr(points, "point_count"):
+        require_resolved(points, sites)
+    _, centred = _centred(sites, _shares(caller, weights))
+    inertia, unit = reduced_inertia(caller, centred, weights, radii)
     moments, axes = eigh(inertia, reference=reference, degenerate=degenerate)
+    moments, lost = restored(moments, unit, moments.ndim - 1)
+    if np.asarray(known(lost)).any():
+        message = out_of_range("these moments of inertia, so they are NaN", moments.dtype)
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
 
     fixed, dimension = jax.lax.stop_gradient(axes), axes.shape[-1]
     # A mirror is mended by turning round the last axis, or the one furthest from its reference.
@@ -57,11 +70,12 @@ def principal_frame(
         turned = jnp.argmin(jnp.sum(fixed * jnp.broadcast_to(reference, axes.shape), -2), -1)
     column = jax.lax.broadcasted_iota(turned.dtype, moments.shape, moments.ndim - 1)
     flip = (jnp.linalg.det(fixed) < 0)[..., None] & (column == turned[..., None])
-    return moments, jnp.where(flip[..., None, :], -axes, axes)
+    return nan_where(lost, moments), jnp.where(flip[..., None, :], -axes, axes)
 
 
 def _covariance(a: jax.Array, b: jax.Array, shares: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Σ share a bᵀ scaled to norm 1, and about its second singular value; 0 and 0 if it is zero."""
+    a, b = (scaled(v, -exponent(magnitude(v, (-2, -1)), v.dtype, roughly=True)) for v in (a, b))
     m = jnp.sum((shares * a)[..., :, None] * b[..., None, :], axis=-3)
     largest = jax.lax.stop_gradient(jnp.max(jnp.abs(m), axis=(-2, -1), keepdims=True))
     m = m / jnp.where(largest == 0, 1, largest)
@@ -115,6 +129,7 @@ def fit(points: Any, sites: ArrayLike, masses: ArrayLike | None = None) -> Rigid
         )
     require_batches("fit", points=points.shape[:-2], sites=targets.shape[:-2])
     refuse(~jnp.isfinite(targets), "fit found a NaN or infinite coordinate in sites{where}.")
+    require_resolved(sites, targets)
     body = _best_fit(points, targets, _shares("fit", weights))
     refuse(
         jnp.isnan(body.orientation[..., 0]),

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from simjac._engine.extend import elemental
+from simjac._units import exponent, magnitude, out_of_range, restored, scaled
 from simjac.quaternion._arguments import as_floats, nan_where, refuse, require_batches
 from simjac.rigid._body import points_and_masses
 
@@ -64,6 +65,27 @@ def point_masses(caller: str, points: Any, masses: Any, *others: Any) -> tuple[j
     return points, jnp.broadcast_to(nan_where(bad, masses), shape), *rest
 
 
+def reduced_masses(masses: jax.Array) -> tuple[jax.Array, Any]:
+    """Each body's masses in a unit near the largest, and the exponent of that unit."""
+    unit = exponent(magnitude(masses, -1), masses.dtype, roughly=True)
+    return scaled(masses, -unit), unit
+
+
+def reduced_inertia(
+    caller: str, points: jax.Array, masses: jax.Array, radii: jax.Array
+) -> tuple[jax.Array, Any]:
+    """Each tensor in a unit that keeps it within range, and the exponent of that unit."""
+    require_batches(caller, masses=masses.shape, radius=radii.shape)
+    shape = jnp.broadcast_shapes(masses.shape, radii.shape)
+    masses, radii = jnp.broadcast_to(masses, shape), jnp.broadcast_to(radii, shape)
+    points = jnp.broadcast_to(points, shape + points.shape[-1:])
+    size = magnitude(points, (-2, -1)) + magnitude(radii, -1)
+    length = exponent(size, points.dtype, roughly=True)
+    masses, mass = reduced_masses(masses)
+    balls = _inertia(scaled(points, -length), masses, scaled(radii, -length))
+    return jnp.sum(balls, axis=-3), mass + 2 * length
+
+
 def moment_of_inertia(
     points: Any, masses: ArrayLike | None = None, radius: ArrayLike = 0.0
 ) -> jax.Array:
@@ -75,6 +97,8 @@ def moment_of_inertia(
         masses: `(..., sites)` or one number. By default 1, or those of the point union.
         radius: of the solid ball at each point; one number, or it broadcasts against the masses.
     """
-    points, weights, radii = point_masses("moment_of_inertia", points, masses, radius)
-    require_batches("moment_of_inertia", masses=weights.shape, radius=radii.shape)
-    return jnp.sum(_inertia(points, weights, radii), axis=-3)
+    caller = "moment_of_inertia"
+    tensor, unit = reduced_inertia(caller, *point_masses(caller, points, masses, radius))
+    tensor, lost = restored(tensor, unit, tensor.ndim - 2)
+    message = out_of_range("this moment of inertia{where}", tensor.dtype)
+    return nan_where(refuse(lost, message), tensor)

@@ -1,7 +1,8 @@
 """Minima, normal modes, harmonic free energies and dynamics of atoms and rigid bodies."""
 
+from simjac.simulate._faults import ConvergenceError
 from simjac.simulate._free_energy import harmonic_free_energy
-from simjac.simulate._minimize import ConvergenceError, minimize
+from simjac.simulate._minimize import minimize
 from simjac.simulate._modes import Modes, normal_modes
 from simjac.simulate._nve import Run, Trajectory, nve
 

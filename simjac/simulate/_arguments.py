@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from simjac import quaternion
+from simjac._units import cast, require_resolved
 from simjac.quaternion._arguments import as_floats, require_batches
 from simjac.rigid import RigidBody
 from simjac.rigid._body import as_body, is_body, like
@@ -47,6 +48,7 @@ def _require_particles(caller: str, x: jax.Array) -> None:
 def body_layout(caller: str, given: Any) -> Layout:
     center, q = as_body(given, caller)
     _require_particles(caller, center)
+    require_resolved(given.center, center)
     shape = jnp.broadcast_shapes(center.shape[:-1], q.shape[:-1])
     full = shape or (1,)
     x = RigidBody(
@@ -63,6 +65,8 @@ def array_layout(caller: str, given: Any, batch_ndim: int) -> Layout:
     _require_particles(caller, x)
     batch, core = x.shape[:batch_ndim], x.shape[batch_ndim:]
     d = core[-1] if len(core) >= 2 and core[-1] <= 3 else 1
+    if d > 1:
+        require_resolved(given, x)
     return Layout(x.reshape(*batch, -1, d), lambda y: y.reshape(y.shape[:-2] + core))
 
 
@@ -82,8 +86,8 @@ def _atoms(caller: str, given: Any, masses: Any) -> tuple[Layout, tuple[Any, ...
             f"{caller} needs positions of shape (..., atoms, 3), or in one or two dimensions, but "
             f"found shape {x.shape}. For rigid bodies, pass a RigidBody."
         )
-    layout = array_layout(caller, x, max(x.ndim - 2, 0))
-    n, masses = layout.x.shape[-2], jnp.asarray(1.0 if masses is None else masses, x.dtype)
+    layout = array_layout(caller, given, max(x.ndim - 2, 0))
+    n, masses = layout.x.shape[-2], cast(1.0 if masses is None else masses, x.dtype)
     if masses.shape[-2:] == (n, 1):  # as jax-md keeps them
         masses = masses[..., 0]
     if masses.shape[-1:] not in ((), (n,)):
@@ -101,7 +105,7 @@ def _bodies(
 ) -> tuple[Layout, tuple[Any, ...]]:
     layout = body_layout(caller, given)
     points, masses, radius = (
-        a.astype(layout.x.center.dtype) for a in point_masses(caller, points, masses, radius)
+        cast(a, layout.x.center.dtype) for a in point_masses(caller, points, masses, radius)
     )
     if points.shape[-1] != 3:
         raise ValueError(f"{caller} needs points of shape (sites, 3), but found {points.shape}.")

@@ -1,25 +1,31 @@
 """Local coordinates round a configuration, which is an `(n, d)` array or a `RigidBody`.
 
 A step is an `(n, width)` array. For bodies the width is 6: the shift of the center, then a
-rotation vector in the space frame.
+rotation vector in the space frame. These functions keep NumPy's arrays in NumPy, for the host.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy.spatial import KDTree
 
 from simjac import quaternion
 from simjac.rigid import RigidBody
-from simjac.simulate._faults import Fault
 
 Configuration = Any
 
 
-def positions(x: Configuration) -> jax.Array:
+def namespace(*arrays: Any) -> Any:
+    return jnp if any(isinstance(a, jax.Array) for a in jax.tree.leaves(arrays)) else np
+
+
+def positions(x: Configuration) -> Any:
     return x.center if isinstance(x, RigidBody) else x
+
+
+def with_positions(x: Configuration, new: Any) -> Configuration:
+    return x._replace(center=new) if isinstance(x, RigidBody) else new
 
 
 def step_shape(x: Configuration) -> tuple[int, int]:
@@ -32,91 +38,44 @@ def zero_step(x: Configuration) -> jax.Array:
     return jnp.zeros(step_shape(x), positions(x).dtype)
 
 
-def move(x: Configuration, step: jax.Array) -> Configuration:
+def product(p: Any, q: Any) -> Any:
+    """Of `(n, 4)` quaternions."""
+    if namespace(p, q) is jnp:
+        return quaternion.multiply(p, q)
+    (a, u), (b, v) = np.split(p, [1], axis=1), np.split(q, [1], axis=1)
+    return np.hstack([a * b - np.sum(u * v, 1, keepdims=True), a * v + b * u + np.cross(u, v)])
+
+
+def move(x: Configuration, step: Any) -> Configuration:
     """x after a step. This Cayley chart equals the exponential one to second order.
 
     It has no special case at zero, and keeps every quaternion on the unit sphere.
     """
     if not isinstance(x, RigidBody):
         return x + step
-    turn = jnp.concatenate([jnp.ones_like(step[:, :1]), step[:, 3:] / 2], axis=1)
-    q = quaternion.multiply(turn, x.orientation)
-    return RigidBody(x.center + step[:, :3], q / jnp.sqrt(jnp.sum(q * q, axis=1, keepdims=True)))
+    xp = namespace(x, step)
+    q = product(xp.concatenate([xp.ones_like(step[:, :1]), step[:, 3:] / 2], 1), x.orientation)
+    return RigidBody(x.center + step[:, :3], q / xp.sqrt(xp.sum(q * q, axis=1, keepdims=True)))
 
 
-def offset(x: Configuration, origin: Configuration) -> jax.Array:
-    """The gradient, by a step from x, of half its squared distance from `origin`."""
+def turn_from(origin: RigidBody, x: RigidBody) -> Any:
+    return product(x.orientation, origin.orientation * np.array([[1, -1, -1, -1]], np.int8))
+
+
+def step_to(x: Configuration, y: Configuration) -> np.ndarray:
+    """The inverse of `move`, in float64 on the host."""
+    x, y = jax.tree.map(lambda a: a.astype(float), (x, y))
     if not isinstance(x, RigidBody):
-        return x - origin
-    turn = quaternion.multiply(x.orientation, quaternion.conjugate(origin.orientation))
-    return jnp.concatenate([x.center - origin.center, 2 * turn[:, :1] * turn[:, 1:]], axis=1)
+        return y - x
+    turn = turn_from(x, y)
+    return np.hstack([y.center - x.center, 2 * turn[:, 1:] / turn[:, :1]])
 
 
-def units(x: Configuration, length: jax.Array) -> jax.Array:
+def units(x: Configuration, length: Any) -> Any:
     """The size of a step of order one in each column: `length`, or a radian."""
-    shifts = jnp.full(positions(x).shape[1], length)
-    return jnp.concatenate([shifts, jnp.ones_like(shifts)]) if isinstance(x, RigidBody) else shifts
+    return namespace(length).where(np.arange(step_shape(x)[1]) < 3, length, 1)
 
 
-class Spacing(NamedTuple):
-    """The lengths of a configuration, which make every tolerance independent of units."""
-
-    typical: jax.Array  # the median distance to the nearest neighbour
-    distance: jax.Array  # of each particle to its nearest neighbour
-    neighbour: jax.Array
-
-
-def _spacing(points: Any) -> tuple[np.ndarray, ...]:
-    points = np.asarray(points)
-    n, dtype = len(points), points.dtype
-    if n < 2 or not np.all(np.abs(points) < np.sqrt(np.finfo(dtype).max) / 4):
-        return np.ones((), dtype), np.ones(n, dtype), np.zeros(n, np.int32)
-    # A k-d tree takes quadratic time on coincident points, so it sees each place once.
-    places, first, place = np.unique(points, axis=0, return_index=True, return_inverse=True)
-    gaps, nearest = (a[:, 1] for a in KDTree(places).query(places, k=2))
-    distance, neighbour = gaps[place], first[nearest % len(places)][place]
-    is_copy = first[place] != np.arange(n)
-    distance[is_copy], neighbour[is_copy] = 0, first[place][is_copy]
-    typical = np.median(gaps)
-    # Coordinates that differ by mere rounding, as displacements from rest do, hold no length.
-    eps, extent = np.finfo(dtype).eps, np.abs(points).max()
-    if not max(1e-12, 1e3 * eps, 16 * eps * extent) < typical < np.inf:
-        typical = 1
-    return np.asarray(typical, dtype), distance.astype(dtype), neighbour.astype(np.int32)
-
-
-def spacing(x: Configuration) -> Spacing:
-    points = jax.lax.stop_gradient(positions(x))
-    n, dtype = len(points), points.dtype
-    shapes = [jax.ShapeDtypeStruct(*s) for s in (((), dtype), ((n,), dtype), ((n,), np.int32))]
-    return Spacing(*jax.pure_callback(_spacing, tuple(shapes), points, vmap_method="sequential"))
-
-
-def all_finite(tree: Any) -> jax.Array:
-    return jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
-
-
-def closest_pair(gaps: Spacing) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Two indices and their distance."""
-    i = jnp.argmin(gaps.distance)
-    return jnp.minimum(i, gaps.neighbour[i]), jnp.maximum(i, gaps.neighbour[i]), gaps.distance[i]
-
-
-def singularities(x: Configuration, gaps: Spacing, derivatives: Any) -> list[Fault]:
-    """Why the energy or its `derivatives` at x are not finite, if they are not."""
-    broken, pair = ~all_finite(derivatives), closest_pair(gaps)
-    kind = "bodies" if isinstance(x, RigidBody) else "atoms"
-    return [
-        Fault(~all_finite(x), "the coordinates hold NaN or infinity, or a quaternion is zero."),
-        Fault(
-            broken & (pair[2] < 0.05 * gaps.typical) & (positions(x).shape[1] > 1),
-            kind + " {} and {} overlap (they are {:.3g} apart), so the energy or its derivatives "
-            "are not finite. Move them apart, or remove the duplicate.",
-            pair,
-        ),
-        Fault(
-            broken,
-            "the energy or its derivatives are not finite. Look for overlapping atoms or sites, "
-            "NaN in a parameter, or a square root or division at zero distance.",
-        ),
-    ]
+def all_finite(tree: Any) -> Any:
+    xp = namespace(tree)
+    return xp.stack([xp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()

@@ -3,6 +3,7 @@
 Random numbers stand in for whatever is traced. The caller checks the forecast at run time.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -10,24 +11,39 @@ import jax.numpy as jnp
 import numpy as np
 
 from simjac._operands import known
-from simjac.simulate._arguments import System, system
-from simjac.simulate._chart import positions, spacing
-from simjac.simulate._harmonic import count_missing
-from simjac.simulate._inertia import weighting
-from simjac.simulate._potential import Potential
+from simjac._units import magnitude
+from simjac.simulate._arguments import system
+from simjac.simulate._chart import Configuration, positions
+from simjac.simulate._energy import Energy
+from simjac.simulate._harmonic import weigh
+from simjac.simulate._host import Asking, Routine, converse, hessian_at, sample
+from simjac.simulate._lengths import measure
+from simjac.simulate._solves import Curvature
+from simjac.simulate._survey import in_lengths
+from simjac.simulate._symmetry import find_symmetry
 
 # Sizes for a traced geometry: at some of them the particles interact, and cross a periodic box.
 _EXTENTS = (0.1, 1.0, 3.0, 10.0, 100.0)
 
 
-@jax.jit
-def _missing(potential: Potential, particles: System) -> tuple[jax.Array, jax.Array]:
-    length = spacing(particles.x).typical
-    symmetry, n_zero, n_massless = count_missing(potential, particles, weighting(particles), length)
-    return n_zero + n_massless, symmetry.is_certain
+def _count_free(x: Configuration, visible: np.ndarray, length_unit: np.ndarray) -> Asking[Any]:
+    """Whether the free motions could be counted, and their number."""
+    point = yield from sample(x, x)
+    if not point.is_finite:
+        return False, 0
+    curvature = Curvature((yield from hessian_at(point)), visible.shape[:2])
+    lengths = yield from measure(point, curvature)
+    visible = in_lengths(visible, lengths.least, length_unit)
+    symmetry = yield from find_symmetry(point, curvature, lengths, lengths.least, visible)
+    return (False, 0) if symmetry is None else (True, symmetry.n_free)
 
 
-def forecast_missing(potential: Potential, x: Any, masses: Any, points: Any, radius: Any) -> int:
+_COUNT = Routine(
+    _count_free, lambda _: tuple(jax.ShapeDtypeStruct((), t) for t in (bool, np.int32))
+)
+
+
+def forecast_missing(energy: Energy, x: Any, masses: Any, points: Any, radius: Any) -> int:
     rng = np.random.default_rng(0)
 
     def stand_in(tree: Any, low: float, high: float) -> Any:
@@ -42,12 +58,14 @@ def forecast_missing(potential: Potential, x: Any, masses: Any, points: Any, rad
 
         return jax.tree.map(value, tree)
 
+    potential = energy.potential
     is_traced = any(known(leaf) is None for leaf in jax.tree.leaves(x))
     forecasts = []
     with jax.core.eval_context():
         masses, points, radius = stand_in((masses, points, radius), 0.5, 1.5)
+        unit = magnitude(points) if isinstance(points, np.ndarray | jax.Array) else 0
         for extent in _EXTENTS if is_traced else _EXTENTS[:1]:
-            guess = stand_in(x, -extent, extent)
+            guess = stand_in(x, -extent * (unit or 1), extent * (unit or 1))
             layout, particles = system("normal_modes", guess, masses, points, radius)
             particles = jax.tree.map(lambda a, b=layout.batch: a[(0,) * len(b)], particles)
             n = len(positions(particles.x))
@@ -55,6 +73,10 @@ def forecast_missing(potential: Potential, x: Any, masses: Any, points: Any, rad
                 stand_in(v, 0.8, 1.2 if jnp.issubdtype(jnp.result_type(v), jnp.floating) else n)
                 for v in potential.values
             ]
-            missing, is_certain = _missing(Potential(potential.program, values), particles)
-            forecasts.append((not is_certain, int(missing)))
+            lists = stand_in(potential.lists, 0, n)
+            weighed, _ = weigh(particles)
+            operands = weighed.visible, weighed.length_unit
+            changed = replace(potential, values=values, lists=lists)
+            is_certain, n_free = converse(_COUNT, changed, particles.x, *operands).result
+            forecasts.append((not is_certain, int(n_free + weighed.n_massless)))
     return min(forecasts)[1]

@@ -1,35 +1,31 @@
 """The harmonic model at a stationary point, which modes and free energies share."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.experimental.sparse import BCOO
 
-from simjac.rigid import RigidBody
+from simjac._units import magnitude, scaled
 from simjac.simulate._arguments import System
-from simjac.simulate._chart import (
-    Spacing,
-    closest_pair,
-    positions,
-    singularities,
-    spacing,
-    step_shape,
-    units,
-)
+from simjac.simulate._chart import step_shape, units
 from simjac.simulate._faults import Fault
-from simjac.simulate._inertia import Weighting, mass_fault, massless_fault, weighting
-from simjac.simulate._potential import Potential
-from simjac.simulate._symmetry import Symmetry, find_symmetry, generators
+from simjac.simulate._host import converse, hessian_entries
+from simjac.simulate._inertia import Weighting, mass_fault, reduced, weighting
+from simjac.simulate._potential import Potential, rescaled
+from simjac.simulate._survey import SURVEY, Survey
+from simjac.simulate._symmetry import generators
 
 DENSE_LIMIT = 8000  # coordinates; beyond it the few n × n matrices need many gigabytes
 
 
 class Harmonic(NamedTuple):
-    """`free` and `held` are rigid motions in mass-weighted coordinates, padded with zeros."""
+    """In units that make masses, shapes and stiffnesses near one.
 
-    energy: jax.Array
+    `free` and `held` are rigid motions in mass-weighted coordinates, padded with zeros.
+    """
+
     entries: jax.Array  # of the sparse Hessian
     indices: jax.Array
     weights: Weighting
@@ -39,6 +35,8 @@ class Harmonic(NamedTuple):
     n_zero: jax.Array
     n_massless: jax.Array
     residual: jax.Array  # the distance to the stationary point, in spacings
+    frequency_unit: jax.Array  # the exponent of 2
+    displacement_units: jax.Array  # likewise, for each coordinate of a mode
 
     @property
     def hessian(self) -> BCOO:
@@ -61,92 +59,62 @@ def _own_blocks(hessian: BCOO, n: int, width: int) -> jax.Array:
     return blocks.at[particle[:, 0], axis[:, 0], axis[:, 1]].add(own, mode="drop")
 
 
-def _stationarity(
-    system: System, gaps: Spacing, gradient: jax.Array, blocks: jax.Array, tolerance: jax.Array
-) -> tuple[jax.Array, list[Fault]]:
-    """Compares each particle's force with its own stiffness, so that units do not matter."""
-    points, scale = positions(system.x), units(system.x, gaps.typical)
-    stiffness = jnp.max(jnp.abs(blocks * scale[:, None] * scale), axis=(1, 2))
-    force = jnp.max(jnp.abs(gradient * scale), axis=1)
-    reach = (jnp.max(jnp.abs(points)) + jnp.maximum(gaps.typical, 1)) / gaps.typical
-    noise = 64 * jnp.finfo(points.dtype).eps * reach
-    # Overlapping atoms are so stiff that any force would pass, unless their own gap is the length.
-    is_spatial = isinstance(system.x, RigidBody) or points.shape[1] > 1
-    room = jnp.minimum(gaps.distance, gaps.distance[gaps.neighbour]) / gaps.typical
-    room = jnp.where((room > 0) & (room < 0.05) & is_spatial, room, 1)
-    floor = jnp.finfo(points.dtype).eps * stiffness.max()
-    excess = force - (tolerance * room + noise) * stiffness - floor
-    moving, pair = jnp.any(excess > 0), closest_pair(gaps)
-    worst = jnp.argmax(jnp.where(excess > 0, force, 0))
-    faults = [
-        Fault(
-            moving & (room[worst] < 1),
-            "this is not a stationary point: atoms {} and {} overlap (they are {:.3g} apart). Move "
-            "them apart, and call minimize first.",
-            pair,
-        ),
-        Fault(
-            moving,
-            "this is not a stationary point, so it has no normal modes: particle {} feels a force "
-            "or torque of {:.3g}. Call minimize first, with the same energy, or raise tol.",
-            (worst, jnp.max(jnp.abs(gradient[worst]))),
-        ),
-    ]
-    return force.max() / jnp.where(stiffness.max() > 0, stiffness.max(), 1), faults
-
-
-def _driven(weights: Weighting, blocks: jax.Array, scale: jax.Array) -> jax.Array:
-    """Which particles have a stiffness about an axis without inertia."""
-    axes = weights.inverse @ weights.massless
-    size = jnp.max(jnp.abs(axes / scale[:, None]), axis=(1, 2))
-    about = jnp.max(jnp.abs(axes.mT @ blocks @ axes), axis=(1, 2))
-    return about > 1e-3 * size**2 * jnp.max(jnp.abs(blocks * scale[:, None] * scale), axis=(1, 2))
-
-
-def _existing(weights: Weighting, steps: jax.Array) -> jax.Array:
-    weighted = weights.root @ steps
-    return weighted - weights.massless @ weighted
-
-
-def count_missing(
-    potential: Potential, system: System, weights: Weighting, length: jax.Array
-) -> tuple[Symmetry, jax.Array, jax.Array]:
-    """The symmetry, and the numbers of free motions and of rotations without inertia."""
-    weights = jax.lax.stop_gradient(weights)
-    visible = lambda steps: weights.inverse @ _existing(weights, steps)
-    symmetry = find_symmetry(potential, system.x, length, visible)
-    massless = jnp.round(jnp.trace(weights.massless, axis1=1, axis2=2)).astype(int).sum()
-    return symmetry, symmetry.is_free.sum(), massless
+class Masses(NamedTuple):
+    weights: Weighting
+    visible: jax.Array  # blocks that remove from a step the turns without inertia
+    n_massless: jax.Array
+    length_unit: jax.Array
+    mass_unit: jax.Array
 
 
 @jax.jit
-def analyse(
-    potential: Potential, tolerance: jax.Array, system: System
-) -> tuple[Harmonic, list[Fault]]:
-    x, gaps, weights = system.x, spacing(system.x), weighting(system)
-    (energy, gradient), hessian = potential.value_and_gradient(x), potential.hessian(x)
-    symmetry, n_zero, n_massless = count_missing(potential, system, weights, gaps.typical)
-    steps = _existing(weights, generators(x, symmetry.pivot)).reshape(gradient.size, -1)
-    free, held = steps @ symmetry.free, steps @ symmetry.held
+def weigh(system: System) -> tuple[Masses, Fault]:
+    particles, length, mass = reduced(system)
+    weights = weighting(particles)
+    root, inverse, massless = jax.lax.stop_gradient(weights)
+    n_massless = jnp.round(jnp.trace(massless, axis1=1, axis2=2)).astype(int).sum()
+    visible = jnp.nan_to_num(jnp.eye(root.shape[1], dtype=root.dtype) - inverse @ massless @ root)
+    return Masses(weights, visible, n_massless, length, mass), mass_fault(system)
 
-    frozen = jax.lax.stop_gradient((system, weights, gradient, hessian.data))
-    system, fixed, gradient, entries = frozen
-    blocks = _own_blocks(BCOO((entries, hessian.indices), shape=hessian.shape), *gradient.shape)
-    residual, unsteady = _stationarity(system, gaps, gradient, blocks, tolerance)
-    stiffness = (
-        jnp.abs(jnp.diagonal(fixed.inverse.mT @ blocks @ fixed.inverse, 0, 1, 2)).sum(1).max()
-    )
-    faults = [
-        mass_fault(system),
-        *singularities(system.x, gaps, (jax.lax.stop_gradient(energy), gradient, entries)),
-        *unsteady,
-        massless_fault(_driven(fixed, blocks, units(x, gaps.typical))),
-    ]
-    stiffness = jnp.where(stiffness > 0, stiffness, 1)
-    counts = n_zero, n_massless, residual
+
+@jax.jit
+def _model(x: Any, entries: Any, masses: Masses, found: Survey) -> Harmonic:
+    weights, symmetry, (n, width) = masses.weights, found.symmetry, step_shape(x)
+    steps = generators(x, symmetry.pivot)
+    steps = steps * units(x, scaled(symmetry.pivot.length, -masses.length_unit))[:, None]
+    steps = weights.root @ (steps / magnitude(steps))
+    steps = (steps - weights.massless @ steps).reshape(n * width, -1)
+
+    lengths = jnp.tile(jnp.where(jnp.arange(width) < 3, masses.length_unit, 0), n)
+    factors = scaled(jnp.ones(n * width, steps.dtype), lengths - found.energy_unit // 2)
+    hessian = rescaled(entries[0], entries[1], factors, factors)
+    inverse, fixed = jax.lax.stop_gradient((weights.inverse, hessian))
+    blocks = inverse.mT @ _own_blocks(fixed, n, width) @ inverse
+    stiffness = jnp.abs(jnp.diagonal(blocks, 0, 1, 2)).sum(1).max()
+    inertia_unit = masses.mass_unit + 2 * masses.length_unit
     return Harmonic(
-        energy, hessian.data, hessian.indices, weights, stiffness, free, held, *counts
-    ), faults
+        hessian.data,
+        hessian.indices,
+        weights,
+        jnp.where(stiffness > 0, stiffness, 1),
+        steps @ symmetry.free,
+        steps @ symmetry.held,
+        symmetry.n_free,
+        masses.n_massless,
+        found.residual,
+        (found.energy_unit - inertia_unit) // 2,
+        lengths - inertia_unit // 2,
+    )
+
+
+def analyse(potential: Potential, tolerance: Any, system: System) -> tuple[Any, list[Fault], Any]:
+    """The model and the potential with current lists, then what `Energy.run` needs."""
+    masses, bad_mass = weigh(system)
+    found, faults, potential, errors = converse(
+        SURVEY, potential, system.x, masses.visible, masses.length_unit, tolerance
+    )
+    model = _model(system.x, hessian_entries(potential, system.x)[0], masses, found)
+    return (model, potential.lists), [bad_mass, *faults], errors
 
 
 def per_particle(blocks: jax.Array, columns: jax.Array) -> jax.Array:

@@ -10,6 +10,7 @@ point a minimum, and c = 0 picks one out of the family that the free motions swe
 (H + Z C) du = -∂r/∂p dp, with C = ∂c/∂u, which can be solved although H is singular.
 """
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -20,10 +21,26 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from simjac._operands import replaced
-from simjac.simulate._chart import Configuration, move, units, zero_step
-from simjac.simulate._potential import Potential
+from simjac.quaternion._arguments import nan_where
+from simjac.simulate._chart import Configuration, move, zero_step
+from simjac.simulate._energy import in_full_precision
+from simjac.simulate._faults import Failure, Fault, enforce
+from simjac.simulate._potential import Potential, rescaled
 from simjac.simulate._solves import pseudo_solve
 from simjac.simulate._symmetry import Symmetry, misalignment
+
+_NEARBY = 0.03  # in units of the scale
+
+
+class Basin(NamedTuple):
+    """What the search found. Steps here are in units of `scale`, and energies of order one."""
+
+    x: Configuration
+    symmetry: Symmetry
+    scale: Any  # (n, width)
+    compliance: Any  # (n, width): turns a gradient into these units
+    blur: Any  # the rounding of a step
+    suspect: Any  # from 1, a particle at which the Hessian disagrees with the forces; else 0
 
 
 class Minimum(NamedTuple):
@@ -31,100 +48,99 @@ class Minimum(NamedTuple):
 
     potential: Potential
     start: Configuration
-    x: Configuration
-    symmetry: Symmetry
-    length: jax.Array
-
-    @property
-    def scale(self) -> jax.Array:
-        return units(self.x, self.length)
+    basin: Basin
 
     @property
     def motions(self) -> jax.Array:
-        return self.symmetry.motions(self.x)
+        return self.basin.symmetry.motions(self.basin.x)
+
+    def hessian(self) -> BCOO:
+        matrix = self.potential.hessian(self.basin.x)
+        return rescaled(matrix.data, matrix.indices, self.basin.compliance, self.basin.scale)
 
     def gauge(self, step: jax.Array) -> jax.Array:
-        return misalignment(move(self.x, step), self.start, self.symmetry, self.length)
+        x, symmetry, scale = self.basin[:3]
+        return misalignment(move(x, step * scale), self.start, symmetry)
 
-    def residual(self, step: jax.Array, stiffness: jax.Array) -> jax.Array:
-        gradient = self.potential.value_and_gradient(self.x, step)[1]
-        return gradient + stiffness * (self.motions @ self.gauge(step)) / self.scale**2
-
-
-def _stiffness(at: Minimum, hessian: BCOO) -> jax.Array:
-    """The largest curvature, as an energy."""
-    scale = at.scale[hessian.indices % len(at.scale)]
-    stored = jnp.all(hessian.indices < hessian.shape[0], axis=1)
-    largest = jnp.max(jnp.abs(hessian.data) * scale.prod(axis=1), initial=0, where=stored)
-    return jnp.where(largest > 0, largest, 1)
+    def residual(self, step: jax.Array) -> jax.Array:
+        gradient = self.potential.value_and_gradient(self.basin.x, step * self.basin.scale)[1]
+        return gradient * self.basin.compliance + self.motions @ self.gauge(step)
 
 
-def _solvers(at: Minimum, hessian: BCOO, stiffness: jax.Array) -> tuple[Any, Any]:
+def _solvers(at: Minimum, hessian: BCOO) -> tuple[Any, Any]:
     """The inverse of H + Z C and its transpose, from a generalised inverse of H."""
-    z, dual = at.motions, at.motions / at.scale[:, None] ** 2
-    c = jnp.moveaxis(jax.jacrev(at.gauge)(zero_step(at.x)), 0, -1)
+    z, c = at.motions, jnp.moveaxis(jax.jacrev(at.gauge)(zero_step(at.start)), 0, -1)
     along = lambda columns, b: jnp.einsum("nwm,nw->m", columns, b)
     u, sizes, v = jnp.linalg.svd(jnp.einsum("nwa,nwb->ab", c, z))
     inverse = (v.T * jnp.where(sizes > 1e-3, 1 / sizes, 0)) @ u.T
 
     def solve(_: Any, b: jax.Array) -> jax.Array:
-        y = pseudo_solve(hessian, at.scale, z, b - dual @ along(z, b))
-        return y + z @ (inverse @ (along(z, b) / stiffness - along(c, y)))
+        y = pseudo_solve(hessian, z, b - z @ along(z, b))
+        return y + z @ (inverse @ (along(z, b) - along(c, y)))
 
     def transposed(_: Any, b: jax.Array) -> jax.Array:
         amounts = along(z, b) @ inverse
-        y = pseudo_solve(hessian, at.scale, z, b - c @ amounts)
-        return y + z @ (amounts / stiffness - along(dual, y))
+        y = pseudo_solve(hessian, z, b - c @ amounts)
+        return y + z @ (amounts - along(z, y))
 
     return solve, transposed
 
 
-def _unbalanced(at: Minimum, hessian: BCOO, stiffness: jax.Array, moving: list[int]) -> list[Any]:
+def _unbalanced(at: Minimum, hessian: BCOO, moving: list[int]) -> list[Any]:
     """For each moving value, which entries push along a zero mode, as a field does that is off.
 
-    The minimum jumps when such an entry changes, so it has no derivative.
+    The minimum jumps when such an entry changes, so it has no derivative. A parameter has no
+    natural size, so its push is compared with those in random directions at points nearby.
     """
-    zero = zero_step(at.x)
-    flat = np.random.default_rng(0).normal(size=zero.shape).astype(zero.dtype) * at.scale
+    x, _, scale, compliance, blur, _ = at.basin
+    drawn = np.random.default_rng(0).normal(size=(4, *scale.shape)).astype(scale.dtype)
+    flat = jnp.asarray(drawn[0])
     for _ in range(2):  # the second pass removes the error of the first
-        force = (hessian @ flat.ravel()).reshape(zero.shape)
-        flat = flat - pseudo_solve(hessian, at.scale, at.motions, force)
+        flat = flat - pseudo_solve(
+            hessian, at.motions, (hessian @ flat.ravel()).reshape(flat.shape)
+        )
 
-    def push(chosen: list[jax.Array]) -> jax.Array:
-        values = replaced(at.potential.values, moving, chosen)
-        return jnp.vdot(flat, Potential(at.potential.program, values).value_and_gradient(at.x)[1])
+    def pushes(probe: tuple[jax.Array, jax.Array]) -> list[jax.Array]:
+        direction, y = probe[0], move(x, probe[1] * probe[0] * scale)
+        potential, _ = at.potential.refreshed(y)
 
-    chosen = [at.potential.values[i] for i in moving]
-    limit = max(1e-7, 300 * float(jnp.finfo(zero.dtype).eps)) * stiffness
-    return [
-        jnp.abs(slope * jnp.where(value == 0, 1, value)) > limit
-        for value, slope in zip(chosen, jax.grad(push)(chosen))
-    ]
+        def push(chosen: list[jax.Array]) -> jax.Array:
+            changed = replace(potential, values=replaced(potential.values, moving, chosen))
+            return jnp.vdot(direction * compliance, changed.value_and_gradient(y)[1])
+
+        return jax.grad(push)([potential.values[i] for i in moving])
+
+    distances = np.array([0, _NEARBY, _NEARBY, _NEARBY], scale.dtype)
+    found = jax.lax.map(pushes, (jnp.concatenate([flat[None], drawn[1:]]), distances))
+    limit = 1e-7 + 100 * (blur + jnp.finfo(scale.dtype).eps)
+    return [jnp.abs(p[0]) > limit * jnp.nanmax(jnp.abs(p), axis=0) for p in found]
 
 
+@in_full_precision
 def _differential(
     tree: Any, moving: list[int], step: jax.Array, leaves: Any, tangents: Any
 ) -> jax.Array:
     at = tree.unflatten(leaves)
     frozen = jax.lax.stop_gradient(at)
-    hessian = frozen.potential.hessian(frozen.x)
-    stiffness = _stiffness(frozen, hessian)
+    hessian, suspect = frozen.hessian(), frozen.basin.suspect
 
     # The potential's values are the first leaves, so that both lists number them alike.
     parameters = [i for i in moving if i < len(at.potential.values)]
     if parameters:
-        unbalanced = _unbalanced(frozen, hessian, stiffness, parameters)
+        unbalanced = _unbalanced(frozen, hessian, parameters)
         factors = [jnp.where(u, jnp.nan, 1).astype(t.dtype) for u, t in zip(unbalanced, tangents)]
         tangents = [t * f for t, f in zip(tangents, factors)] + tangents[len(factors) :]
 
     def by_inputs(chosen: list[jax.Array]) -> jax.Array:
-        return tree.unflatten(replaced(leaves, moving, chosen)).residual(step, stiffness)
+        return tree.unflatten(replaced(leaves, moving, chosen)).residual(step)
 
     def by_step(change: jax.Array) -> jax.Array:
-        return jax.jvp(lambda u: at.residual(u, stiffness), (step,), (change,))[1]
+        return jax.jvp(at.residual, (step,), (change,))[1]
 
     force = jax.jvp(by_inputs, ([leaves[i] for i in moving],), (tangents,))[1]
-    return jax.lax.custom_linear_solve(by_step, -force, *_solvers(frozen, hessian, stiffness))
+    fault = Fault(suspect > 0, Failure.DISAGREES.message, (suspect - 1,))
+    force = nan_where(enforce("the derivative of minimize", [fault]), force)
+    return jax.lax.custom_linear_solve(by_step, -force, *_solvers(frozen, hessian))
 
 
 # A primitive, not a custom_jvp: jax 0.10.2 loses a custom_jvp at second order inside scan. Its
@@ -164,7 +180,9 @@ ad.primitive_jvps[_root_p] = _jvp
 batching.primitive_batchers[_root_p] = _batch
 
 
+@jax.jit
 def follow(minimum: Minimum) -> Configuration:
-    """`minimum.x`, with the derivatives of a point that stays a minimum."""
+    """The point found, with the derivatives of a point that stays a minimum."""
     leaves, tree = jax.tree.flatten(minimum)
-    return move(minimum.x, _root_p.bind(zero_step(minimum.x), *leaves, tree=tree, batched=()))
+    step = _root_p.bind(zero_step(minimum.start), *leaves, tree=tree, batched=())
+    return move(minimum.basin.x, step * minimum.basin.scale)

@@ -1,14 +1,16 @@
 """The mass distribution of rigid bodies, linear and single-site ones included."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from simjac import quaternion
+from simjac._units import exponent, magnitude, scaled
 from simjac.rigid import RigidBody, moment_of_inertia
 from simjac.simulate._arguments import System
-from simjac.simulate._faults import Fault
+from simjac.simulate._chart import positions
+from simjac.simulate._faults import Failure, Fault
 
 
 class Inertia(NamedTuple):
@@ -52,12 +54,20 @@ def mass_fault(system: System) -> Fault:
 
 
 def massless_fault(driven: jax.Array) -> Fault:
-    return Fault(
-        driven.any(),
-        "the energy turns body {} about an axis round which its masses have no inertia, as they "
-        "lie on a line or at one point. Give the other sites mass, or pass radius=.",
-        (jnp.argmax(driven),),
-    )
+    return Fault(driven.any(), Failure.MASSLESS.message, (jnp.argmax(driven),))
+
+
+def reduced(system: System) -> tuple[System, Any, Any]:
+    """With masses and shapes near one, and the exponents of those units of length and mass."""
+    at, dtype = positions(system.x), system.masses.dtype
+    size = jnp.where((spread := magnitude(at - at[:1])) > 0, spread, magnitude(at))
+    if system.points is not None:
+        size = jnp.where(
+            (own := magnitude(system.points) + magnitude(system.radius)) > 0, own, size
+        )
+    length, mass = exponent(size, dtype), exponent(magnitude(system.masses), dtype)
+    shape = jax.tree.map(lambda a: scaled(a, -length), system[2:])
+    return System(system.x, scaled(system.masses, -mass), *shape), length, mass
 
 
 class Weighting(NamedTuple):

@@ -5,23 +5,30 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from simjac._operands import over_batch
 from simjac.quaternion._arguments import as_floats, nan_where
 from simjac.rigid._body import is_body
 from simjac.simulate._arguments import Layout, array_layout, body_layout, count
-from simjac.simulate._chart import Configuration, singularities, spacing
-from simjac.simulate._descent import Search, descend, evaluate
-from simjac.simulate._faults import Fault, enforce
-from simjac.simulate._implicit import Minimum, follow
-from simjac.simulate._potential import Potential, trace
-from simjac.simulate._symmetry import align, find_symmetry
-
-
-class ConvergenceError(RuntimeError):
-    """`minimize` did not reach a minimum."""
+from simjac.simulate._chart import Configuration, all_finite, move, positions, step_shape, units
+from simjac.simulate._consistency import disagreement
+from simjac.simulate._descent import Descent
+from simjac.simulate._energy import Energy, in_full_precision
+from simjac.simulate._faults import enforce
+from simjac.simulate._host import Asking, Routine, converse, sample
+from simjac.simulate._implicit import Basin, Minimum, follow
+from simjac.simulate._lengths import Lengths, singularity
+from simjac.simulate._potential import Potential
+from simjac.simulate._symmetry import (
+    Symmetry,
+    align,
+    find_symmetry,
+    length_for_alignment,
+    no_symmetry,
+    symmetry_shapes,
+)
 
 
 def _layout(energy: Callable[..., Any], start: Any, params: tuple[Any, ...]) -> Layout:
@@ -41,69 +48,89 @@ def _layout(energy: Callable[..., Any], start: Any, params: tuple[Any, ...]) -> 
     # Leading axes are a batch only if the energy treats them so.
     batch = jax.eval_shape(lambda x: energy(x, *params), x).shape if x.ndim > 2 else ()
     is_batch = batch == x.shape[: len(batch)] and len(batch) <= x.ndim - 2
-    return array_layout("minimize", x, len(batch) if is_batch else 0)
+    return array_layout("minimize", start, len(batch) if is_batch else 0)
 
 
-def _failures(search: Search) -> list[Fault]:
-    details = search.steps, search.point.value, jnp.max(jnp.abs(search.point.gradient))
-    summary = "did not converge: after {} steps the energy is {:.6g} and the largest force {:.3g}"
-    return [
-        Fault(
-            search.stuck,
-            summary + ", and no step helps. The energy may have no minimum (it falls without end, "
-            "or the particles fly apart), or a kink or a jump, as at an unsmoothed cutoff.",
-            details,
-            ConvergenceError,
-        ),
-        Fault(
-            ~search.converged,
-            summary + ". Raise max_steps or start nearer, and check that the energy is smooth and "
-            "has a minimum.",
-            details,
-            ConvergenceError,
-        ),
-    ]
+def _symmetry(descent: Descent, lengths: Lengths) -> Asking[Symmetry]:
+    length = length_for_alignment(descent.start.x, lengths)
+    # Among columns in different units, moving only the weakest would pass for a free motion.
+    is_table = descent.curvature.is_list and lengths.scale.shape[1] > 1
+    search = find_symmetry(descent.here, descent.curvature, lengths, length)
+    found = None if is_table else (yield from search)
+    return no_symmetry(descent.here.x, length) if found is None else found
 
 
-@jax.jit
-def _search(potential: Potential, budget: jax.Array, start: Configuration) -> tuple[Any, Any]:
-    gaps, first = spacing(start), evaluate(potential, start)
-
-    def settle(state: Any) -> Any:
-        search, _, passes = state
-        budget_left = jnp.where(passes == 0, budget, jnp.maximum(budget - search.steps, 10))
-        search = descend(potential, search.point, gaps.typical, budget_left)
-        x, length = search.point.x, spacing(search.point.x).typical
-        symmetry = find_symmetry(potential, x, length)
-        # Aligning makes the result a smooth function of the inputs, whatever path led to it. A
-        # symmetry may hold only locally, as in a box with walls, so a second pass checks.
-        point = jax.lax.cond(
-            search.converged & (passes == 0),
-            lambda: evaluate(potential, align(x, start, symmetry, length)),
-            lambda: search.point,
-        )
-        return search._replace(point=point), (symmetry, length), passes + 1
-
-    shapes = jax.eval_shape(find_symmetry, potential, start, gaps.typical)
-    unknown = jax.tree.map(jnp.zeros_like, shapes), gaps.typical
-    state = Search(first, jnp.zeros_like(budget), jnp.asarray(True), jnp.asarray(False)), unknown, 0
-    search, found, _ = jax.lax.while_loop(lambda s: s[0].converged & (s[2] < 2), settle, state)
-    return (search.point.x, *found), singularities(start, gaps, first) + _failures(search)
+def _move_to_nearest_copy(descent: Descent, lengths: Lengths, symmetry: Symmetry) -> Asking[bool]:
+    """That makes the result a smooth function of the inputs, whatever path led to it."""
+    here, rng = descent.here, np.random.default_rng(0)
+    x = align(here.x, descent.start.x, symmetry)
+    there, close = (yield from sample(x, here.x)), here.eps**0.5 * lengths.scale
+    for _ in range(8):  # rounding may have put it on a point where the formula is singular
+        if not there.is_finite:
+            there = yield from sample(move(x, close * rng.normal(size=close.shape)), here.x)
+    # A symmetry may hold only locally, as in a box with walls.
+    forces = np.abs(here.gradient) + descent.curvature.shared * (8 * close + 16 * lengths.blur)
+    if np.all(np.abs(there.gradient) <= 4 * forces):
+        descent.here = there
+    return descent.here is there
 
 
-@jax.jit
-def _minimize(potential: Potential, budget: jax.Array, start: Configuration) -> tuple[Any, Any]:
-    found, faults = _search(*jax.lax.stop_gradient((potential, budget, start)))
-    return follow(Minimum(potential, start, *found)), faults
+def _search(start: Configuration, budget: np.ndarray) -> Asking[Basin]:
+    first = yield from sample(start, start)
+    if not (first.is_finite and all_finite(start)):
+        raise singularity(start)
+    descent = Descent(first, int(budget))
+    lengths = yield from descent.run()
+    symmetry = yield from _symmetry(descent, lengths)
+    if symmetry.n_free and (yield from _move_to_nearest_copy(descent, lengths, symmetry)):
+        descent.budget += 20
+        lengths = yield from descent.run()
+        symmetry = yield from _symmetry(descent, lengths)
+    here, curvature = descent.here, descent.curvature
+    suspect = yield from disagreement(here, curvature, lengths)
+    if not (yield from sample(here.x, here.x)).is_finite:  # a neighbour list must hold here too
+        raise singularity(here.x)
+
+    scale = lengths.scale
+    if symmetry.n_free:
+        scale = np.broadcast_to(units(start, symmetry.pivot.length), scale.shape)
+    stiffness = np.max(curvature.shared * scale**2) or 1
+    blur = np.max(lengths.blur / lengths.scale)
+    return Basin(
+        here.x, symmetry, scale, scale / stiffness, blur, 0 if suspect is None else suspect + 1
+    )
 
 
+def _shapes(x: Configuration) -> Basin:
+    array = partial(jax.ShapeDtypeStruct, dtype=positions(x).dtype)
+    steps, index = array(step_shape(x)), array((), dtype=np.int32)
+    return Basin(
+        jax.tree.map(lambda a: array(a.shape), x),
+        symmetry_shapes(x),
+        steps,
+        steps,
+        array(()),
+        index,
+    )
+
+
+_SEARCH = Routine(_search, _shapes)
+
+
+def _minimize(potential: Potential, budget: int, start: Configuration) -> Any:
+    basin, faults, potential, errors = converse(_SEARCH, potential, start, np.int32(budget))
+    return follow(Minimum(potential, start, basin)), faults, errors
+
+
+@in_full_precision
 def minimize(
     energy: Callable[..., jax.Array], start: Any, *params: Any, max_steps: int = 20_000
 ) -> Any:
     """The local minimum of `energy(x, *params)` that lies downhill from `start`.
 
-    It runs L-BFGS, then Newton steps on the sparse Hessian until the forces are rounding noise,
-    and steps off any saddle. Quaternions move on the unit sphere. Where the whole system can
+    It runs damped Newton steps on the sparse Hessian, with L-BFGS between them, until the forces
+    are rounding noise, and steps off any saddle. No step goes uphill or across a barrier, whatever
+    the unit of each coordinate. Quaternions move on the unit sphere. Where the whole system can
     shift or turn freely, the result is the copy nearest `start`.
 
     The result is differentiable to any order in `params`, in whatever `energy` closes over, and
@@ -112,7 +139,7 @@ def minimize(
     Args:
         energy: returns a scalar. It gets x in the form of `start`.
         start: an array, a pytree of arrays, or a `RigidBody`, simjac's or jax-md's.
-        params: any pytrees.
+        params: any pytrees. A jax-md neighbour list here, or in `sj.energies`, is kept current.
         max_steps: the most steps to take.
 
     Raises:
@@ -120,8 +147,8 @@ def minimize(
         ValueError: the energy is not finite at `start`, as when atoms overlap. Under `jit` and
             `vmap`, either error is a warning instead, and the result is NaN.
     """
-    budget = jnp.asarray(min(count("minimize", "max_steps", max_steps, 1), 2**30), jnp.int32)
+    budget = min(count("minimize", "max_steps", max_steps, 1), 2**30)
     layout = _layout(energy, start, params)
-    potential = trace("minimize", energy, layout.restore, layout.member, params)
-    x, faults = over_batch(partial(_minimize, potential, budget), len(layout.batch))(layout.x)
+    job = lambda p: over_batch(partial(_minimize, p, budget), len(layout.batch))(layout.x)
+    x, faults = Energy("minimize", energy, layout, params).run(job)
     return layout.restore(jax.tree.map(partial(nan_where, enforce("minimize", faults)), x))

@@ -1,6 +1,7 @@
 """Normal modes of atoms and rigid bodies."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,9 +12,11 @@ from jax.experimental.sparse import BCOO
 
 from simjac import linalg
 from simjac._operands import known, over_batch
+from simjac._units import out_of_range, restored, scaled
 from simjac.quaternion._arguments import nan_where
 from simjac.simulate._arguments import count, system
 from simjac.simulate._chart import step_shape
+from simjac.simulate._energy import Energy, in_full_precision
 from simjac.simulate._faults import Fault, enforce
 from simjac.simulate._forecast import forecast_missing
 from simjac.simulate._harmonic import (
@@ -25,7 +28,6 @@ from simjac.simulate._harmonic import (
     require_dense,
     vibrational,
 )
-from simjac.simulate._potential import trace
 
 
 class Modes(NamedTuple):
@@ -103,6 +105,14 @@ def _how_many(model: Harmonic, size: int, forecast: Callable[[], int]) -> int:
     return size - int(np.max(missing))
 
 
+@jax.jit
+def _with_units(model: Harmonic, w: jax.Array, v: jax.Array) -> tuple[Any, Any, Fault]:
+    w, lost = restored(w, 2 * model.frequency_unit)
+    fault = Fault(lost, out_of_range("the squares of these frequencies", w.dtype))
+    return w, scaled(v, model.displacement_units), fault
+
+
+@in_full_precision
 def normal_modes(
     energy: Callable[..., jax.Array],
     x: Any,
@@ -113,6 +123,7 @@ def normal_modes(
     radius: Any = 0.0,
     tol: float = 1e-4,
     degenerate: str = "nan",
+    params: tuple[Any, ...] = (),
 ) -> Modes:
     """The vibrations about a stationary point of `energy(x)`; a saddle has negative eigenvalues.
 
@@ -125,7 +136,7 @@ def normal_modes(
     and a warning asks for `k`.
 
     Args:
-        energy: a scalar function of x alone, which may close over parameters.
+        energy: `energy(x, *params)` is a scalar. It may close over parameters too.
         x: positions `(n, d)`, or a `RigidBody`, simjac's or jax-md's.
         masses: one number, one for each atom, or for a body one for each of its `points`.
         points: a body's sites, `(sites, 3)` or `(n, sites, 3)`, or a jax-md point union.
@@ -133,6 +144,7 @@ def normal_modes(
         radius: of a solid ball at each point, as in `rigid.moment_of_inertia`.
         tol: how far x may be from a stationary point, in nearest-neighbour distances.
         degenerate: what derivatives do at repeated eigenvalues, as in `linalg.eigh`.
+        params: as in `minimize`; the place for a jax-md neighbour list.
     """
     caller = "normal_modes"
     layout, particles = system(caller, x, masses, points, radius)
@@ -145,13 +157,15 @@ def normal_modes(
     if not is_sparse:
         require_dense(caller, particles, "Pass a small k, for the lowest modes alone.")
 
-    potential = trace(caller, energy, layout.restore, layout.member)
-    model, faults = over_batch(partial(analyse, potential, tol), len(layout.batch))(particles)
+    reading = Energy(caller, energy, layout, params)
+    job = lambda p: over_batch(partial(analyse, p, tol), len(layout.batch))(particles)
+    (model, _), faults = reading.run(job)
     failed = enforce(caller, faults)
-    forecast = partial(forecast_missing, potential, x, masses, points, radius)
+    forecast = partial(forecast_missing, reading, x, masses, points, radius)
     wanted = _how_many(model, size, forecast) if k is None else k
     solve = partial(_sparse if is_sparse else _dense, wanted, degenerate)
     w, v, available = over_batch(solve, len(layout.batch))(model)
+    w, v, beyond = over_batch(_with_units, len(layout.batch))(model, w, v)
 
     if k is None:
         message = (
@@ -161,6 +175,6 @@ def normal_modes(
     else:
         message = f"k={k} is more than the {{}} modes that are left after the free rigid motions."
         mismatch = Fault(available < k, message, (available,))
-    failed = failed | enforce(caller, [mismatch])
+    failed = failed | enforce(caller, [replace(mismatch, found=mismatch.found & ~failed), beyond])
     n_zero = model.n_zero if known(model.n_zero) is None or layout.batch else int(model.n_zero)
     return Modes(nan_where(failed, w), nan_where(failed, v), n_zero)

@@ -6,17 +6,21 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from simjac import quaternion
 from simjac._operands import over_batch
+from simjac._units import cast, exponent, magnitude, out_of_range, restored, scaled
 from simjac.quaternion._arguments import nan_where, require_batches
 from simjac.rigid import RigidBody
 from simjac.simulate._arguments import Layout, System, count, system
-from simjac.simulate._chart import Configuration, all_finite, positions, singularities, spacing
-from simjac.simulate._faults import Fault, enforce
-from simjac.simulate._inertia import inertia_of, mass_fault, massless_fault
+from simjac.simulate._chart import Configuration, all_finite, positions, with_positions
+from simjac.simulate._energy import Energy, in_full_precision
+from simjac.simulate._faults import Fault, encoded, enforce, failure_faults
+from simjac.simulate._inertia import inertia_of, mass_fault, massless_fault, reduced
+from simjac.simulate._lengths import singularity
 from simjac.simulate._loop import repeat
-from simjac.simulate._potential import Potential, trace
+from simjac.simulate._potential import Lists, Potential
 from simjac.simulate._rotor import free_turn, times
 
 
@@ -45,11 +49,16 @@ class Run(NamedTuple):
 
 
 class _State(NamedTuple):
-    """Momenta and forces are `(n, width)`: for bodies linear, then about the centre of mass."""
+    """In units that make the masses, the shapes and the time step near one.
 
-    x: Configuration  # bodies are held by their centres of mass
+    Momenta and forces are `(n, width)`: for bodies linear, then about the centre of mass.
+    """
+
+    x: Configuration  # from the start, so that no step is lost; bodies by their centres of mass
+    lists: Lists
+    list_errors: jax.Array
     momenta: jax.Array
-    potential: jax.Array
+    potential: jax.Array  # in the user's unit
     forces: jax.Array
     too_fast: jax.Array  # whether any body has turned too far in one step
 
@@ -125,45 +134,100 @@ class _Options(NamedTuple):
     checkpoint: bool
 
 
+def _singularities(x: Configuration, is_finite: jax.Array) -> list[Fault]:
+    dtype = positions(x).dtype
+
+    def cause(x: Configuration, is_finite: Any) -> Any:
+        is_finite, x = bool(np.asarray(is_finite)), jax.tree.map(np.asarray, x)
+        return encoded(None if is_finite else singularity(x), dtype)
+
+    operands = jax.lax.stop_gradient(x), is_finite
+    found = jax.pure_callback(cause, encoded(None, dtype), *operands, vmap_method="sequential")
+    return failure_faults(*found)
+
+
 @partial(jax.jit, static_argnums=0)
 def _integrate(
-    options: _Options, potential: Potential, dt: jax.Array, particles: System, momenta: jax.Array
-) -> tuple[Any, Any, list[Fault]]:
+    options: _Options, potential: Potential, dt: jax.Array, given: System, momenta: jax.Array
+) -> tuple[Any, list[Fault], jax.Array]:
+    (particles, length, mass), origin, dtype = reduced(given), positions(given.x), dt.dtype
     kind = (_Bodies if isinstance(particles.x, RigidBody) else _Atoms)(particles)
+    time = exponent(jnp.abs(jax.lax.stop_gradient(dt)), dtype)
+    momentum_units = mass - time + length * jnp.where(jnp.arange(momenta.shape[1]) < 3, 1, 2)
+    metre = scaled(jnp.ones((), dtype), length)
+    per_force = scaled(jnp.ones(momenta.shape[1], dtype), time - momentum_units)
+    h = scaled(dt, -time)
 
-    def feel(x: Configuration) -> tuple[jax.Array, jax.Array]:
-        value, gradient = potential.value_and_gradient(kind.recentre(x, -1))
-        return value, kind.forces(x, gradient)
+    def place(x: Configuration) -> Configuration:
+        x = kind.recentre(x, -1)
+        return with_positions(x, origin + metre * positions(x))
+
+    def feel(x: Configuration, lists: Lists, errors: Any) -> tuple[Any, ...]:
+        current, met = potential.with_lists(lists).refreshed(y := place(x))
+        value, gradient = current.value_and_gradient(y)
+        errors = jnp.where(errors.any(), errors, met)  # later ones follow from the first
+        return current.lists, errors, value, kind.forces(x, gradient * per_force[None])
 
     def step(state: _State, active: jax.Array) -> _State:
-        h = jnp.where(active, dt, 0)
-        halfway = state.momenta + h / 2 * state.forces
-        x, too_fast = kind.drift(state.x, halfway, h)
-        value, forces = feel(x)
-        return _State(x, halfway + h / 2 * forces, value, forces, state.too_fast | too_fast)
+        lapse = jnp.where(active, h, 0)
+        halfway = state.momenta + lapse / 2 * state.forces
+        x, too_fast = kind.drift(state.x, halfway, lapse)
+        lists, errors, value, forces = feel(x, state.lists, state.list_errors)
+        momenta = halfway + lapse / 2 * forces
+        return _State(x, lists, errors, momenta, value, forces, state.too_fast | too_fast)
 
     def observe(state: _State) -> Any:
-        return kind.recentre(state.x, -1), state.momenta, state.potential, kind.kinetic(state)
+        speed = exponent(magnitude(state.momenta), dtype)
+        kinetic = kind.kinetic(state._replace(momenta=scaled(state.momenta, -speed)))
+        return place(state.x), state.momenta, state.potential, kinetic, speed
 
-    x = kind.recentre(particles.x, +1)
-    first = _State(x, momenta, *feel(x), jnp.asarray(False))
+    def with_units(x: Any, momenta: jax.Array, value: Any, kinetic: Any, speed: Any) -> Any:
+        groups = [
+            restored(momenta[..., k : k + 3], momentum_units[k])
+            for k in range(0, momenta.shape[-1], 3)
+        ]
+        unit = mass + 2 * (speed + length - time)
+        # Frames are judged by the fastest, since a system may pass through rest.
+        top = jnp.max(jnp.where(kinetic > 0, unit, unit.min()))
+        kinetic, lost = restored(scaled(kinetic, unit - top), top)
+        parts, losses = zip(*groups)
+        return (x, jnp.concatenate(parts, -1), value, kinetic), jnp.stack([*losses, lost])
+
+    x = kind.recentre(with_positions(particles.x, jnp.zeros_like(origin)), +1)
+    lists, errors, value, forces = feel(
+        x, potential.lists, jnp.zeros(len(potential.lists), "uint8")
+    )
+    moving = scaled(momenta.T, -momentum_units).T
+    first = _State(x, lists, errors, moving, value, forces, jnp.asarray(False))
     last, frames = repeat(step, first, options.steps, observe, *options[1:])
+    end, losses = with_units(*observe(last))
+    lost = losses[:-1].any()
     if frames is not None:
         frames = jax.tree.map(lambda a, b: jnp.concatenate([a[None], b]), observe(first), frames)
+        frames, losses = with_units(*frames)
+        lost = losses.any()
 
+    # The least force that the type holds must be too weak to matter over the whole run.
+    drift = jnp.finfo(dtype).tiny * per_force[0] * (h * options.steps) ** 2
+    is_huge = ~all_finite(per_force)  # then the step is to blame, and not the start
     faults = [
-        mass_fault(particles),
+        mass_fault(given),
         Fault(~all_finite((momenta, dt)), "the momenta or dt hold NaN or infinity."),
-        *singularities(particles.x, spacing(particles.x), (first.potential, first.forces)),
+        *_singularities(given.x, all_finite((given.x, value)) & (all_finite(forces) | is_huge)),
         Fault(
             last.too_fast,
             "a body turned too far in one step, about a radian or more. Lower dt, and check for "
             "overlapping sites and for a moment of inertia near zero.",
         ),
-        Fault(~all_finite(last), "the trajectory blew up to NaN or infinity. Lower dt."),
-        *kind.faults(first, last, dt * options.steps),
+        Fault(
+            ~all_finite(last._replace(lists=[])),
+            "the trajectory blew up to NaN or infinity. Lower dt. If the energy is jitted and "
+            "closes over a neighbour list, that may have gone stale: pass it in params.",
+        ),
+        Fault(lost | (drift > 1e-3), out_of_range("the forces or momenta of this run", dtype)),
+        *kind.faults(first, last, h * options.steps),
     ]
-    return observe(last)[:2], frames, jax.lax.stop_gradient(faults)
+    return (end[:2], frames), jax.lax.stop_gradient(faults), last.list_errors
 
 
 def _momenta(layout: Layout, momentum: Any, angular_momentum: Any) -> jax.Array:
@@ -176,7 +240,7 @@ def _momenta(layout: Layout, momentum: Any, angular_momentum: Any) -> jax.Array:
         raise ValueError("nve found an angular_momentum for plain atoms. Pass None.")
     parts = []
     for name, value in given.items():
-        value = jnp.asarray(0.0 if value is None else value, points.dtype)
+        value = cast(0.0 if value is None else value, points.dtype)
         if d == 1 and value.shape == (n,):
             value = value[:, None]
         if value.shape[-2:] not in ((), (d,), (1, d), (n, d)):
@@ -189,6 +253,7 @@ def _momenta(layout: Layout, momentum: Any, angular_momentum: Any) -> jax.Array:
     return jnp.concatenate(jnp.broadcast_arrays(points, *parts)[1:], axis=-1)
 
 
+@in_full_precision
 def nve(
     energy: Callable[..., jax.Array],
     body: Any,
@@ -203,6 +268,7 @@ def nve(
     progress: bool = False,
     checkpoint: bool = True,
     radius: Any = 0.0,
+    params: tuple[Any, ...] = (),
 ) -> Run:
     """Integrates Newton's and Euler's equations in `energy(body)` for `steps` steps of `dt`.
 
@@ -210,7 +276,7 @@ def nve(
     and no principal axes, so derivatives by the shape are right for symmetric tops too.
 
     Args:
-        energy: a scalar function of the bodies alone, which may close over parameters.
+        energy: `energy(body, *params)` is a scalar. It may close over parameters too.
         body: a `RigidBody`, simjac's or jax-md's; or positions `(n, d)` of plain atoms, with None
             for `points` and `angular_momentum`.
         points: the sites, `(sites, 3)` or `(n, sites, 3)`, or a jax-md point union. Their centre
@@ -224,6 +290,7 @@ def nve(
         progress: show a progress bar; needs tqdm.
         checkpoint: let reverse mode keep about 2 √steps states, and recompute the others.
         radius: of a solid ball at each point, as in `rigid.moment_of_inertia`.
+        params: any pytrees. A jax-md neighbour list here, or in `sj.energies`, is kept current.
 
     Raises:
         ValueError: atoms overlap, or the run is unstable. Under `jit` and `vmap` this is a
@@ -233,13 +300,13 @@ def nve(
     options = _Options(count("nve", "steps", steps, 0), every, bool(progress), bool(checkpoint))
     layout, particles = system("nve", body, masses, points, radius)
     momenta = _momenta(layout, momentum, angular_momentum)
-    dt, batch = jnp.asarray(dt, momenta.dtype), momenta.shape[:-2]
+    dt, batch = cast(dt, momenta.dtype), momenta.shape[:-2]
     if dt.ndim:
         raise ValueError(f"nve needs dt to be one number, but found shape {dt.shape}.")
     spread = lambda a: jnp.broadcast_to(a, batch + a.shape[len(layout.batch) :])
-    potential = trace("nve", energy, layout.restore, layout.member)
-    integrate = over_batch(partial(_integrate, options, potential, dt), len(batch))
-    last, frames, faults = integrate(jax.tree.map(spread, particles), momenta)
+    operands = jax.tree.map(spread, particles), momenta
+    job = lambda p: over_batch(partial(_integrate, options, p, dt), len(batch))(*operands)
+    (last, frames), faults = Energy("nve", energy, layout, params).run(job)
     last, frames = jax.tree.map(partial(nan_where, enforce("nve", faults)), (last, frames))
 
     def for_user(x: Configuration, momenta: jax.Array) -> tuple[Any, Any, Any]:

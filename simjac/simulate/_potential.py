@@ -1,55 +1,85 @@
 """A user's energy, split into a program that is planned once and the values that it runs on."""
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
-from functools import lru_cache, partial
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from jax.experimental.sparse import BCOO
+from jax.extend.core import ClosedJaxpr
+from jax.interpreters import partial_eval
 
 from simjac._engine.extend import fingerprint, hessian, value_and_grad
-from simjac._operands import replaced
-from simjac.simulate._chart import Configuration, move, positions, zero_step
+from simjac.simulate._chart import Configuration, move, zero_step
 
-# A closed-over float array up to this size is likely a parameter, and changing it must not cost a
-# compilation. A larger one stays a constant, so that the engine sees its zeros.
-_PARAMETER_SIZE = 64
+Lists = list[list[jax.Array]]  # the leaves of each neighbour list
+
+
+def _only(traced: Any, outputs: slice) -> Any:
+    """The part of a closed jaxpr that some of its outputs need."""
+    used = [False] * len(traced.jaxpr.outvars)
+    used[outputs] = [True] * len(used[outputs])
+    return partial_eval.dce_jaxpr(traced.jaxpr, used, instantiate=True)[0]
 
 
 class _Program:
-    """The energy in the chart, as `f(step, x, values)`, and the engine's derivatives of it."""
+    """The energy in the chart, as `f(step, x, values, lists)`, and the engine's derivatives of it.
+
+    `traced` gives the energy, then the lists' errors, then their leaves once they are current.
+    """
 
     def __init__(self, traced: Any) -> None:
-        def in_chart(step: jax.Array, x: Configuration, values: list[jax.Array]) -> jax.Array:
-            leaves = jax.tree.leaves(move(x, step))
-            return jax.core.eval_jaxpr(traced.jaxpr, traced.consts, *leaves, *values)[0]
+        energy, lists = _only(traced, slice(1)), _only(traced, slice(1, None))
+
+        @jax.jit
+        def in_chart(step: jax.Array, x: Configuration, *rest: Any) -> jax.Array:
+            leaves = jax.tree.leaves((move(x, step), rest))
+            return jax.core.eval_jaxpr(energy, traced.consts, *leaves)[0]
 
         self.value_and_grad = value_and_grad(in_chart)
         self.hessian = hessian(in_chart, sparse=True)
+        self.refresh = lambda *a: jax.core.eval_jaxpr(lists, traced.consts, *jax.tree.leaves(a))
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Potential:
-    """An energy as a pytree, whose leaves are its parameters and the tracers it closes over."""
+    """An energy as a pytree: its parameters, the tracers it closes over, its neighbour lists."""
 
     program: _Program = field(metadata={"static": True})
     values: list[jax.Array]
+    lists: Lists
+
+    def with_lists(self, lists: Lists) -> "Potential":
+        return replace(self, lists=lists)
+
+    def refreshed(self, x: Configuration) -> tuple["Potential", jax.Array]:
+        """With lists that are current at x, and for each the errors that prevented that."""
+        errors, *leaves = self.program.refresh(*jax.lax.stop_gradient((x, self.values, self.lists)))
+        return self.with_lists(jax.tree.unflatten(jax.tree.structure(self.lists), leaves)), errors
 
     def value_and_gradient(
         self, x: Configuration, step: jax.Array | None = None
     ) -> tuple[jax.Array, jax.Array]:
         """At x, or a step away in the chart round x."""
-        return self.program.value_and_grad(zero_step(x) if step is None else step, x, self.values)
+        step = zero_step(x) if step is None else step
+        return self.program.value_and_grad(step, x, self.values, self.lists)
 
     def hessian(self, x: Configuration) -> BCOO:
-        matrix = self.program.hessian(zero_step(x), x, self.values)
+        matrix = self.program.hessian(zero_step(x), x, self.values, self.lists)
         # XLA would otherwise fold all arithmetic on constant indices, slowly, while it compiles.
         indices = jax.lax.optimization_barrier(matrix.indices)
         return BCOO((matrix.data, indices), shape=matrix.shape)
+
+
+def rescaled(data: jax.Array, indices: jax.Array, rows: jax.Array, columns: jax.Array) -> BCOO:
+    """A Hessian in other units, given a factor for each row and for each column."""
+    left, right = (
+        factors.ravel().at[index].get(mode="clip")
+        for factors, index in zip((rows, columns), indices.T)
+    )
+    return BCOO((data * left * right, indices), shape=(rows.size,) * 2)
 
 
 @dataclass(frozen=True)
@@ -59,74 +89,24 @@ class _Request:
 
 
 @lru_cache(maxsize=64)
-def _program(request: _Request) -> _Program:
+def _cached(request: _Request) -> _Program:
     return _Program(request.traced)
 
 
-def _is_float(value: Any) -> bool:
-    if isinstance(value, np.ndarray | np.generic | jax.Array):
-        return jnp.issubdtype(value.dtype, jnp.inexact)
-    return isinstance(value, float)
+def program_for(traced: Any, x: Configuration, energy: Callable[..., Any]) -> _Program:
+    """Programs are cached by their structure.
 
-
-def _is_opaque(value: Any) -> bool:
-    """Whether the value cannot be read: a tracer or a random key."""
-    return isinstance(value, jax.core.Tracer) or (
-        isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.extended)
-    )
-
-
-def _split(items: Any, chosen: Callable[[Any], bool]) -> tuple[list[Any], Any]:
-    """The chosen items, and a function that puts new ones in their places."""
-    places = [i for i, item in enumerate(items) if chosen(item)]
-    return [items[i] for i in places], partial(replaced, items, places)
-
-
-def trace(
-    caller: str,
-    energy: Callable[..., Any],
-    restore: Callable[[Configuration], Any],
-    x: Configuration,
-    params: tuple[Any, ...] = (),
-) -> Potential:
-    """Reads `energy(restore(x), *params)`; x gives only shapes.
-
-    Programs are cached by their structure, so a new lambda round the same code, as in a loop
-    over parameters, is not planned or compiled again, unless it calls a custom rule.
+    So a new lambda round the same code, as in a loop over parameters, is not planned or compiled
+    again, unless it calls a custom rule.
     """
-    if not callable(energy):
-        raise TypeError(f"{caller} needs the energy as a function, but found {energy!r}.")
-    leaves, tree = jax.tree.flatten(params)
-    given, with_given = _split(leaves, lambda v: _is_opaque(v) or _is_float(v))
-    dtype = positions(x).dtype
-
-    def scalar(x: Configuration, given: list[Any]) -> jax.Array:
-        value = energy(restore(x), *jax.tree.unflatten(tree, with_given(given)))
-        is_number = _is_float(value) or isinstance(value, int)
-        if not is_number or jnp.shape(value) != () or jnp.iscomplexobj(value):
-            found = jax.typeof(value).str_short() if hasattr(value, "dtype") else repr(type(value))
-            raise TypeError(
-                f"{caller} needs an energy that returns one real number, but it returned {found}. "
-                "Sum over the particles."
-            )
-        return jnp.asarray(value, dtype)
-
-    closed = jax.make_jaxpr(scalar)(x, given)
-    hoisted, with_hoisted = _split(
-        closed.consts, lambda c: _is_opaque(c) or (_is_float(c) and np.size(c) <= _PARAMETER_SIZE)
-    )
-
-    def pure(x: Configuration, given: list[Any], hoisted: list[Any]) -> list[Any]:
-        return jax.core.eval_jaxpr(closed.jaxpr, with_hoisted(hoisted), *jax.tree.leaves(x), *given)
-
-    traced = jax.make_jaxpr(pure)(x, given, hoisted)
     try:
         key = fingerprint(traced, depth=1)
         # The energy stands for any rules that its custom rules call, which are slow to read.
-        if key != fingerprint(traced, depth=0):
+        alone = ClosedJaxpr(_only(traced, slice(1)), traced.consts)
+        if fingerprint(alone, depth=1) != fingerprint(alone, depth=0):
             key = key, energy
         request = _Request((jax.tree.structure(x), key), traced)
         hash(request)
     except TypeError:  # something in the program has no hash, so it cannot be recognised again
-        return Potential(_Program(traced), [*given, *hoisted])
-    return Potential(_program(request), [*given, *hoisted])
+        return _Program(traced)
+    return _cached(request)

@@ -14,26 +14,67 @@ import scipy.sparse
 from jax.experimental.sparse import BCOO
 
 _DENSE_UP_TO = 400
-_FLAT = 32  # curvatures below this many ε, on the equilibrated matrix, are rounding noise
+FLAT = 32  # curvatures below this many ε, on the equilibrated matrix, are rounding noise
 
 
-def _assemble(data: np.ndarray, indices: np.ndarray, scale: np.ndarray) -> Any:
-    """The matrix in the units `scale`, without its padding."""
-    n = scale.size
+def assemble(data: np.ndarray, indices: np.ndarray, n: int) -> scipy.sparse.csr_array:
+    """The matrix without its padding."""
     stored = np.all(indices < n, axis=1)
-    rows, columns = indices[stored].T
-    entries = data[stored] * scale[rows] * scale[columns]
-    return scipy.sparse.csr_array((entries, (rows, columns)), shape=(n, n))
+    return scipy.sparse.csr_array((data[stored].astype(float), indices[stored].T), shape=(n, n))
 
 
-def _largest_in_particle(values: np.ndarray, width: int) -> np.ndarray:
-    return np.repeat(values.reshape(-1, width).max(axis=1), width)
+def _inverse_root(weights: np.ndarray) -> np.ndarray:
+    return np.where(weights > 0, 1 / np.sqrt(np.where(weights > 0, weights, 1)), 0)
 
 
-def _equilibrate(matrix: Any, weights: np.ndarray) -> tuple[Any, np.ndarray]:
-    root = 1 / np.sqrt(np.where(weights > 0, weights, 1))
+def _equilibrated(matrix: Any, root: np.ndarray) -> Any:
     diagonal = scipy.sparse.diags_array(root)
-    return (diagonal @ matrix @ diagonal).tocsr(), root
+    return (diagonal @ matrix @ diagonal).tocsr()
+
+
+def largest_in_particle(values: np.ndarray) -> np.ndarray:
+    """For an `(n, width)` array. A body's shifts and turns have different units, and stay apart."""
+    group = min(values.shape[1], 3)
+    return np.repeat(values.reshape(-1, group).max(axis=1), group).reshape(values.shape)
+
+
+class Curvature:
+    """A Hessian, with a stiffness for each coordinate that follows that coordinate's unit.
+
+    Attributes:
+        own: `(n, width)`. Dividing rows and columns by its root makes each row sum to about one.
+        shared: the largest of those in each particle. Rounding is relative to this one: across a
+            relaxed bond, a coordinate's own stiffness is nothing but noise.
+        is_loose: which coordinates the others hardly pull.
+        is_list: whether the coordinates are plain numbers, each perhaps in a unit of its own.
+    """
+
+    def __init__(self, matrix: Any, shape: tuple[int, ...], *, is_spatial: bool = True) -> None:
+        self.is_finite = bool(np.isfinite(matrix.data).all())
+        matrix.data[~np.isfinite(matrix.data)] = 0
+        self.matrix, self.absolute, self.shape = matrix, abs(matrix), shape
+        diagonal = self.absolute.diagonal()
+        own = np.where(diagonal > 0, diagonal, self.absolute.sum(axis=1))
+        for _ in range(4):  # Ruiz's iteration
+            own = np.sqrt(own) * (self.absolute @ _inverse_root(own))
+        self.own, self.diagonal = own.reshape(shape), diagonal.reshape(shape)
+        self.shared, self.is_loose = largest_in_particle(self.own), self.own <= 1.5 * self.diagonal
+        self.is_list = shape[1] == 1 or (not is_spatial and self._has_unlike_columns())
+        if self.is_list:
+            self.shared = self.own
+
+    def _has_unlike_columns(self) -> bool:
+        """As a table of parameters has, and particles that can all shift freely have not."""
+        shift = np.ones(self.shape)
+        is_held = np.any(np.abs(self.times(shift)) > 1e-3 * self.bound(shift))
+        return bool(is_held and np.any((self.own > 0) & (self.own < 1e-4 * self.shared)))
+
+    def times(self, step: np.ndarray) -> np.ndarray:
+        return (self.matrix @ step.ravel()).reshape(self.shape)
+
+    def bound(self, step: np.ndarray) -> np.ndarray:
+        """The largest change of force that steps of this size could make."""
+        return (self.absolute @ np.abs(step).ravel()).reshape(self.shape)
 
 
 class _Iterate(NamedTuple):
@@ -64,88 +105,67 @@ def _conjugate_gradients(
     return _Iterate(x, False)
 
 
-class NewtonStep(NamedTuple):
-    step: Any  # in the units given
-    exact: Any  # the gradient is rounding noise, and the point is no saddle
-    near: Any  # likewise, to half the digits
+def newton_step(
+    curvature: Curvature, gradient: np.ndarray, noise: np.ndarray, damping: np.ndarray, eps: float
+) -> np.ndarray:
+    """A step downhill, with a stiffness `damping` added to each coordinate.
 
-
-def _newton_step(
-    data: Any, indices: Any, gradient: Any, scale: Any, reach: Any, radius: Any
-) -> Any:
-    shape, dtype, eps = gradient.shape, gradient.dtype, float(np.finfo(gradient.dtype).eps)
-    scale = np.broadcast_to(np.asarray(scale, float), shape).ravel()
-    g = np.asarray(gradient, float).ravel() * scale
-    matrix = _assemble(np.asarray(data, float), np.asarray(indices), scale)
-    if not (np.isfinite(matrix.data).all() and np.isfinite(g).all()):
-        return np.full(shape, np.nan, dtype), np.False_, np.False_
-    weights = _largest_in_particle(abs(matrix).sum(axis=1) + np.abs(g), shape[1])
-    matrix, root = _equilibrate(matrix, weights)
-    distance = np.abs(g) * root**2  # about how far each coordinate is from where it would rest
-    noise = 4 * eps * float(reach)
-    exact, near = distance.max() <= noise, distance.max() <= max(noise, np.sqrt(eps))
-    # Damping in proportion to the gradient keeps convergence quadratic among zero modes.
-    damping = max(distance.max() - noise, 0) / float(radius) + _FLAT * eps
-    saddle = 10 * distance.max() + 4 * _FLAT * eps
-    b, floor = -g * root, 0.25 * eps * np.linalg.norm(np.sqrt(weights))
-
-    downhill = None
-    if len(g) <= _DENSE_UP_TO:
+    `noise` is the gradient's rounding, which must not drive a step along a zero mode.
+    """
+    root = _inverse_root(curvature.own + damping).ravel()
+    matrix, extra = _equilibrated(curvature.matrix, root), damping.ravel() * root**2 + FLAT * eps
+    b, noise = -gradient.ravel() * root, noise.ravel() * root
+    if len(b) <= _DENSE_UP_TO:
         w, v = scipy.linalg.eigh(matrix.toarray())
         parts = b @ v
-        parts[(np.abs(w) < _FLAT * eps) & (np.abs(parts) < eps * (np.sqrt(weights) @ abs(v)))] = 0
-        step = v @ (parts / (np.abs(w) + damping))
-        if near and w[0] < -saddle:
-            downhill = v[:, 0]
+        parts[(np.abs(w) < FLAT * eps) & (np.abs(parts) < noise @ np.abs(v))] = 0
+        step = v @ np.linalg.solve(np.diag(np.abs(w)) + (v.T * extra) @ v, parts)
     else:
-        budget = 1000 + 2 * len(g)
-        tolerance = max(1e-6 * np.linalg.norm(b), min(floor, 0.1 * np.linalg.norm(b)))
-        found = _conjugate_gradients(lambda p: matrix @ p + damping * p, b, tolerance, 0, budget)
-        step = found.solution if found.solution.any() else b
-        if near:
-            probe = np.random.default_rng(0).normal(size=len(g))
-            shifted = lambda p: matrix @ p + saddle * p
-            downhill = _conjugate_gradients(shifted, shifted(probe), 1e-9, 0, budget).downhill
-    if downhill is not None:
-        step = np.copysign(0.1, b @ downhill) * downhill / np.abs(downhill * root).max()
-    stable = downhill is None
-    return (step * root).reshape(shape).astype(dtype), exact & stable, near & stable
+        size = np.linalg.norm(b)
+        tolerance = max(1e-6 * size, min(np.linalg.norm(noise), size) / 1e4)
+        product = lambda p: matrix @ p + extra * p
+        step = _conjugate_gradients(product, b, tolerance, 0, 1000 + 2 * len(b)).solution
+        step = step if step.any() else b
+    return (step * root).reshape(gradient.shape)
 
 
-def newton_step(
-    hessian: BCOO, gradient: jax.Array, scale: jax.Array, reach: jax.Array, radius: jax.Array
-) -> NewtonStep:
-    """A damped Newton step downhill, or at a saddle a step off it.
+def concavity(curvature: Curvature) -> float:
+    """How far the least curvature is below zero, relative to the particles' own. Dense work."""
+    matrix = _equilibrated(curvature.matrix, _inverse_root(curvature.shared).ravel())
+    return max(-scipy.linalg.eigvalsh(matrix.toarray(), subset_by_index=(0, 0))[0], 0)
 
-    Args:
-        hessian, gradient: in the chart.
-        scale: the unit of each column of a step.
-        reach: the size of the coordinates in those units, which sets their rounding noise.
-        radius: about the longest step wanted.
-    """
-    flag = jax.ShapeDtypeStruct((), bool)
-    shapes = jax.ShapeDtypeStruct(gradient.shape, gradient.dtype), flag, flag
-    operands = hessian.data, hessian.indices, gradient, scale, reach, radius
-    return NewtonStep(*jax.pure_callback(_newton_step, shapes, *operands, vmap_method="sequential"))
+
+def negative_direction(curvature: Curvature, below: float) -> np.ndarray | None:
+    """A step along which the curvature, relative to the particles' own, is under -`below`."""
+    root = _inverse_root(curvature.shared).ravel()
+    matrix = _equilibrated(curvature.matrix, root)
+    if len(root) <= _DENSE_UP_TO:
+        w, v = scipy.linalg.eigh(matrix.toarray(), subset_by_index=(0, 0))
+        found = v[:, 0] if w[0] < -below else None
+    else:
+        shifted = lambda p: matrix @ p + below * p
+        probe = shifted(np.random.default_rng(0).normal(size=len(root)))
+        found = _conjugate_gradients(shifted, probe, 1e-9, 0, 1000 + 2 * len(root)).downhill
+    return None if found is None else (found * root).reshape(curvature.shape)
 
 
 def _inverse(
-    data: np.ndarray, indices: np.ndarray, scale: np.ndarray, motions: np.ndarray
+    data: np.ndarray, indices: np.ndarray, motions: np.ndarray
 ) -> Callable[[np.ndarray], np.ndarray]:
     eps, (n, width, _) = float(np.finfo(data.dtype).eps), motions.shape
-    scale = np.tile(scale.astype(float), n)
-    matrix = _assemble(data.astype(float), indices, scale)
-    if not (np.isfinite(matrix.data).all() and np.isfinite(motions).all()):
+    curvature = Curvature(assemble(data, indices, n * width), (n, width))
+    if not (curvature.is_finite and np.isfinite(motions).all()):
         return lambda b: np.full_like(b, np.nan)
-    sums = abs(matrix).sum(axis=1)
-    matrix, root = _equilibrate(matrix, _largest_in_particle(sums, width))
-    outer = np.where(sums > 0, root * scale, 0)
+    # With no free motion, the columns need not be directions in space, nor share a unit.
+    weights = curvature.shared if motions.any() else curvature.own
+    outer = _inverse_root(np.where(curvature.own > 0, weights, 0)).ravel()
+    matrix = _equilibrated(curvature.matrix, outer)
     # Known zero modes get a curvature of one, so that no threshold has to find them.
-    known = motions.reshape(n * width, -1) * ((sums > 0) / (root * scale))[:, None]
+    known = motions.reshape(n * width, -1) * (outer * weights.ravel())[:, None]
     known = scipy.linalg.orth(known, np.sqrt(eps))
     if n * width <= _DENSE_UP_TO:
         dense = matrix.toarray() + known @ known.T
-        inverse = scipy.linalg.pinvh(dense, atol=_FLAT * eps, rtol=0)
+        inverse = scipy.linalg.pinvh(dense, atol=FLAT * eps, rtol=0)
         return lambda b: outer * (inverse @ (outer * b))
 
     def product(p: np.ndarray) -> np.ndarray:
@@ -153,7 +173,7 @@ def _inverse(
 
     def iterate(b: np.ndarray, tolerance: float) -> _Iterate:
         tolerance *= float(np.linalg.norm(b))
-        return _conjugate_gradients(product, b, tolerance, _FLAT * eps, 1000 + 20 * len(b))
+        return _conjugate_gradients(product, b, tolerance, FLAT * eps, 1000 + 20 * len(b))
 
     def solve(b: np.ndarray) -> np.ndarray:
         found = iterate(outer * b, max(1e-12, eps))
@@ -180,11 +200,11 @@ def _solve_each(*operands: Any) -> np.ndarray:
     return result
 
 
-def pseudo_solve(hessian: BCOO, scale: jax.Array, motions: jax.Array, b: jax.Array) -> jax.Array:
+def pseudo_solve(hessian: BCOO, motions: jax.Array, b: jax.Array) -> jax.Array:
     """Applies a symmetric generalised inverse of a Hessian at a minimum; NaN if that fails.
 
     `motions`, `(n, width, m)`, are zero modes that are known, or zeros. There may be others.
     """
     shape = jax.ShapeDtypeStruct(b.shape, b.dtype)
-    operands = hessian.data, hessian.indices, scale, motions, b
+    operands = hessian.data, hessian.indices, motions, b
     return jax.pure_callback(_solve_each, shape, *operands, vmap_method="expand_dims")

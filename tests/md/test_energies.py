@@ -77,3 +77,15 @@ def test_a_constant_list_in_a_general_box_gives_sorted_unique_entries():
     assert_allclose(hessian.todense(), expected, atol=1e-12)
     assert np.all(np.diff(np.ravel_multi_index(np.array(hessian.indices).T, hessian.shape)) > 0)
     assert hessian.nse < expected.size / 4
+
+
+@pytest.mark.parametrize("backend", ["native", "xla"])
+def test_particle_mesh_ewald(backend):
+    """Its sum over wave vectors multiplies the infinite first term by False."""
+    rng, box = np.random.default_rng(0), 6.0
+    x, charges = rng.uniform(0, box, (8, 3)), jnp.array([1.0, -1] * 4)
+    f = energy.coulomb(space.periodic(box)[0], box, charges, 8)
+    value, slopes = sj.value_and_grad(f, backend=backend)(x)
+    expected = jax.jit(jax.value_and_grad(f))(x)
+    assert_allclose(value, expected[0], 1e-10, equal_nan=False)
+    assert_allclose(slopes, expected[1], 1e-9, equal_nan=False)

@@ -44,3 +44,16 @@ def difference(f, x, direction, h=1e-3):
     """The directional derivative, to fourth order."""
     at = lambda t: np.asarray(f(x + t * h * direction))
     return (8 * (at(1) - at(-1)) - (at(2) - at(-2))) / (12 * h)
+
+
+LINE = np.outer([-1, 0, 1], [2, 3, 6]) / 7
+
+
+def bent(x, formula):
+    """A straight molecule, whose energy is smooth at 180 degrees though these formulas are not."""
+    a, b, norm = x[0] - x[1], x[2] - x[1], jnp.linalg.norm
+    if formula == "arccos":
+        angle = jnp.arccos(a @ b / (norm(a) * norm(b)))
+    else:
+        angle = jnp.arctan2(norm(jnp.cross(a, b)), a @ b)
+    return 4 * (norm(a) - 1) ** 2 + 4 * (norm(b) - 1) ** 2 + 0.35 * (angle - np.pi) ** 2

@@ -74,6 +74,14 @@ def test_padded_pairs_add_nothing_to_the_hessian():
     assert_allclose(found, jax.jit(jax.hessian(lambda x: morse(x[:2])))(X))
 
 
+def test_a_pair_counts_once_however_it_is_listed():
+    once, expected = np.array([[0, 1], [0, 2], [1, 2]]), jax.jit(morse)(X[:3])
+    for extra in once[:, ::-1], [[8, 8]] * 3, [[8, 8], [2, 0], [0, 1]]:
+        pairs = np.vstack([once, extra])
+        assert_allclose(jax.jit(lambda x, pairs=pairs: morse(x, neighbor=pairs))(X), expected)
+        assert_allclose(jax.jit(morse)(X, neighbor=pairs), expected)
+
+
 def test_tip4p_is_coulomb_plus_lennard_jones_and_is_imaged_whole():
     repulsion, dispersion = 2510400.0, 2552.24
     epsilon = np.array([dispersion**2 / (4 * repulsion), 0, 0, 0])

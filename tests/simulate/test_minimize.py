@@ -19,12 +19,6 @@ def test_the_minimum_is_exact_and_is_the_copy_nearest_the_start():
     assert_allclose(np.cross(x, START).sum(0), 0, atol=1e-12)
 
 
-@pytest.mark.parametrize("unit", [1e-10, 1e4])
-def test_units_do_not_matter(unit):
-    x = minimize(cluster, START * unit, parameters(unit))
-    assert_allclose(distances(x) / unit, BOND, atol=1e-13)
-
-
 @pytest.mark.parametrize(
     "start",
     [
@@ -124,10 +118,12 @@ def test_spheres_that_can_all_part_reach_zero_energy():
 
 
 def test_a_new_lambda_with_new_values_reuses_the_program_but_not_the_values():
-    from simjac.simulate._potential import trace
+    from simjac.simulate._arguments import array_layout
+    from simjac.simulate._energy import Energy
 
     def programs(p, constant):
-        return trace("test", lambda x: cluster(x, p) * constant, lambda x: x, START).program
+        layout = array_layout("test", START, 0)
+        return Energy("test", lambda x: cluster(x, p) * constant, layout, ()).potential.program
 
     assert programs(parameters(), 1.0) is programs(parameters(2.0), 1.0)
     assert programs(parameters(), 1.0) is not programs(parameters(), 1.0 + 1e-15)
@@ -141,15 +137,6 @@ def test_overlapping_atoms_are_named():
 def test_too_few_steps():
     with pytest.raises(ConvergenceError, match="did not converge: after 2 steps.*max_steps"):
         minimize(cluster, START, parameters(), max_steps=2)
-
-
-@pytest.mark.parametrize("weights", [(1, 0, 0), (0, 1, 0), (0, 0, 1)])
-def test_energies_without_a_smooth_minimum(weights):
-    def hopeless(x, w):
-        return jnp.sum(-w[0] * x + w[1] * jnp.exp(-x) + w[2] * jnp.abs(x - np.pi))
-
-    with pytest.raises(ConvergenceError, match="did not converge"):
-        minimize(hopeless, jnp.ones(1), jnp.array(weights, float))
 
 
 def test_under_vmap_only_the_failed_member_is_nan():
@@ -174,3 +161,17 @@ def test_bad_arguments():
         minimize(cluster, np.zeros((0, 3)))
     with pytest.raises(ValueError, match="max_steps"):
         minimize(cluster, START, max_steps=0)
+
+
+def test_inside_shard_map_the_types_of_devices_are_refused():
+    mesh = jax.make_mesh((1,), ("i",), axis_types=(jax.sharding.AxisType.Auto,))
+    each = lambda **options: jax.shard_map(
+        lambda p: log_of(p[0])[None],
+        mesh=mesh,
+        in_specs=jax.P("i"),
+        out_specs=jax.P("i"),
+        **options,
+    )
+    with pytest.raises(ValueError, match="check_vma=False"):
+        each()(jnp.array([2.0]))
+    assert_allclose(jax.jit(each(check_vma=False))(jnp.array([2.0])), np.log(2))

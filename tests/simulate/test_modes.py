@@ -6,9 +6,11 @@ import scipy.linalg
 from numpy.testing import assert_allclose
 from simulate.systems import (
     BOND,
+    LINE,
     SPRING,
     TETRAHEDRON,
     TETRAHEDRON_MODES,
+    bent,
     cluster,
     cluster_with,
     difference,
@@ -55,15 +57,44 @@ def triatomic(x):
     return 5 * jnp.sum((lengths - 1) ** 2) + 1 - bonds[0] @ bonds[1] / lengths.prod()
 
 
-LINE = np.outer([-1, 0, 1], [2, 3, 6]) / 7
 LINE_MASSES, LINE_MODES = np.array([4.0, 3, 4]), [11 / 6, 11 / 6, 10 / 4, 55 / 6]
 
 
 def test_a_linear_molecule_also_as_a_file_would_round_it():
-    for x, tolerance in ((LINE, 1e-12), (LINE.round(5) + [[0], [1e-5], [0]], 1e-3)):
-        modes = normal_modes(triatomic, x, LINE_MASSES)
+    rounded, unrelaxed = (
+        LINE.round(5) + [[0], [1e-5], [0]],
+        LINE + np.outer([0, 1e-3, 0], [3, -2, 0]),
+    )
+    for x, tol, tolerance in (LINE, 1e-4, 1e-12), (rounded, 1e-4, 1e-3), (unrelaxed, 1e-2, 1e-3):
+        modes = normal_modes(triatomic, x, LINE_MASSES, tol=tol)
         assert modes.n_zero == 5
         assert_allclose(modes.eigenvalues, LINE_MODES, rtol=tolerance)
+
+
+@pytest.mark.parametrize("dtype", ["f8", "f4"])
+def test_a_hessian_that_disagrees_with_its_forces_is_refused(dtype):
+    masses, refusals = np.array([16.0, 12, 16]), 0
+    for seed in range(4):
+        x = minimize(
+            bent, jiggled(np.outer([-1, 0, 1], [0, 0, 1]), 0.1, seed).astype(dtype), "arctan2"
+        )
+        try:
+            w = normal_modes(bent, x, masses, params=("arctan2",)).eigenvalues
+        except ValueError as error:
+            assert "180°" in str(error) and "cosine" in str(error)
+            refusals += 1
+        else:
+            assert_allclose(w, [0.7 * 11 / 24] * 2 + [1 / 2, 11 / 6], rtol=1e-3)
+    assert refusals
+
+
+def test_a_wrong_hessian_gives_no_free_energy_and_no_derivative_of_the_minimum():
+    """The slope of the force is 2 + k, of which the Hessian sees only 2."""
+    f = lambda x, k: jnp.sum((x - 1) ** 2 + k * x * jax.lax.stop_gradient(x))
+    with pytest.raises(ValueError, match="disagrees with its own forces"):
+        harmonic_free_energy(f, np.array([2 / 2.1]), 1.0, 1.0, params=(0.1,))
+    with pytest.warns(RuntimeWarning, match="derivative of minimize.*disagrees"):
+        assert np.isnan(jax.grad(lambda k: minimize(f, np.array([2 / 2.1]), k)[0])(0.1))
 
 
 def test_under_jit_a_traced_line_asks_for_k():

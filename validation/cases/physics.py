@@ -150,25 +150,60 @@ def driven_top():
     return checks
 
 
-@case
-def energy_conservation():
-    """A warm water dimer over 10⁵ steps of 1 fs and of 0.5 fs."""
+def warm_dimer():
     given = PHYSICS["tip4p"]["clusters"]["2"]
     start = sj.rigid.RigidBody(np.array(given["centres"]), np.array(given["quaternions_wxyz"]))
     p, spin = np.random.default_rng(0).normal(size=(2, 2, 3)) * np.array([3, 0.8])[:, None, None]
+    return start, p, spin
 
-    def energies(dt):  # the unit of time is 0.1 ps
-        run = sj.simulate.nve(
-            tip4p, start, TIP4P_POINTS, TIP4P_MASSES, p, spin, dt, 100_000, record_every=10
-        )
-        return np.asarray(run.trajectory.energy)
 
-    coarse, fine = energies(0.01), energies(0.005)
-    drift = coarse[-1000:].mean() - coarse[:1000].mean()
+@jax.jit
+@jax.vmap
+def shadow_term(body, momentum, spin):
+    """H₂ of the dimer, where the integrator conserves H + dt² H₂ but for terms in dt⁴.
+
+    Kicks round a free drift give V''/12 - (F M⁻¹ F + τ I⁻¹ τ)/24, with V'' along the drift. The
+    rotor's step adds -α I α/24, where α is the free body's angular acceleration.
+    """
+    mass, turn = TIP4P_MASSES.sum(), sj.quaternion.to_matrix(body.orientation)
+    inertia = turn @ np.diag(PHYSICS["tip4p"]["body_moments_xyz"]) @ turn.mT
+    per_inertia = lambda v: jnp.linalg.solve(inertia, v[..., None])[..., 0]
+    omega = per_inertia(spin)
+    alpha = per_inertia(jnp.cross(spin, omega))
+
+    def moved(shift, rotation):
+        q = sj.quaternion.multiply(sj.quaternion.exp(rotation), body.orientation)
+        return tip4p(sj.rigid.RigidBody(body.center + shift, q))
+
+    drifting = lambda t: moved(t * momentum / mass, t * omega + t * t / 2 * alpha)
+    force, torque = jax.grad(moved, (0, 1))(0 * spin, 0 * spin)
+    kicks = jnp.sum(force**2) / mass + jnp.sum(torque * per_inertia(torque))
+    rotor = jnp.sum(alpha * jnp.cross(spin, omega))
+    return jax.jacfwd(jax.jacfwd(drifting))(0.0) / 12 - (kicks + rotor) / 24
+
+
+def no_drift(path, dt):
+    """The energy's error is of order (ω dt)², and the next term is (ω dt)² times smaller again."""
+    fastest = max(PHYSICS["tip4p"]["clusters"]["2"]["frequencies_cm1"]) / TIP4P_WAVENUMBER
+    correction = dt**2 * shadow_term(path.body, path.momentum, path.angular_momentum)
+    return within(np.ptp(path.energy + correction) / np.ptp(correction), 0, (fastest * dt) ** 2)
+
+
+@case
+def energy_conservation():
+    """A warm water dimer over 10⁵ steps of 1 fs keeps the integrator's shadow energy."""
+    start, p, spin = warm_dimer()
+
+    def path(dt):  # the unit of time is 0.1 ps
+        arguments = tip4p, start, TIP4P_POINTS, TIP4P_MASSES, p, spin, dt, 100_000
+        return sj.simulate.nve(*arguments, record_every=10).trajectory
+
+    run = path(0.01)
+    coarse, fine = np.asarray(run.energy), np.asarray(path(0.005).energy)
     # The motion is chaotic, so the two runs are the same trajectory only at first: for 1 ps here.
     errors = [np.std(e - e[0]) for e in (coarse[:101], fine[:201:2])]
     return {
-        "drift-below-fluctuation": within(drift / coarse.std(), 0, 1),
+        "no-drift": no_drift(run, 0.01),
         "largest-error": within(np.abs(coarse / coarse[0] - 1).max(), 0, 1e-4),
         "order": within(np.log2(errors[0] / errors[1]), 2, 0.05),
     }

@@ -1,0 +1,199 @@
+"""Reading a user's energy, with the jax-md neighbour lists that it uses, which are kept current."""
+
+from collections.abc import Callable
+from functools import partial, wraps
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import get_opaque_trace_state
+
+from simjac import _neighbors
+from simjac._operands import replaced
+from simjac._units import cast
+from simjac.simulate._arguments import Layout
+from simjac.simulate._chart import Configuration, positions
+from simjac.simulate._faults import Fault
+from simjac.simulate._potential import Lists, Potential, program_for
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# A closed-over float array up to this size is likely a parameter, and changing it must not cost a
+# compilation. A larger one stays a constant, so that the engine sees its zeros.
+_PARAMETER_SIZE = 64
+
+_LIST_ERRORS = {
+    _neighbors.CELLS_TOO_SMALL: "a neighbour list's cells are too small. Allocate it again.",
+    _neighbors.ELSEWHERE: "a neighbour list among params was made from other coordinates than "
+    "these. Update it at the start; if the energy takes displacements, close over the list.",
+    _neighbors.TOO_FEW_IMAGES: "the atoms have spread beyond the images that their neighbour list "
+    "tries. Wrap them into the cell, and run in shorter stretches.",
+    _neighbors.SCATTERED: "the particles have flown too far for their neighbour list. Lower dt.",
+    _neighbors.OVERFLOW: "a neighbour list has overflowed, and cannot grow under jit or vmap. "
+    "Allocate it with a larger capacity_multiplier or extra_capacity.",
+}
+
+
+def in_full_precision(function: F) -> F:
+    """A GPU would otherwise multiply float32 matrices with ten bits."""
+
+    @wraps(function)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with jax.default_matmul_precision("highest"):
+            return function(*args, **kwargs)
+
+    return run  # type: ignore[return-value]
+
+
+def _is_float(value: Any) -> bool:
+    if isinstance(value, np.ndarray | np.generic | jax.Array):
+        return jnp.issubdtype(value.dtype, jnp.inexact)
+    return isinstance(value, float)
+
+
+def _is_opaque(value: Any) -> bool:
+    """Whether the value cannot be read: a tracer or a random key."""
+    return isinstance(value, jax.core.Tracer) or (
+        isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.extended)
+    )
+
+
+def _split(items: Any, chosen: Callable[[Any], bool]) -> tuple[list[Any], Any]:
+    """The chosen items, and a function that puts new ones in their places."""
+    places = [i for i, item in enumerate(items) if chosen(item)]
+    return [items[i] for i in places], partial(replaced, items, places)
+
+
+def _place(item: Any, among: list[Any]) -> int | None:
+    return next((k for k, other in enumerate(among) if other is item), None)
+
+
+class Energy:
+    """`energy(layout.restore(x), *params)`."""
+
+    def __init__(
+        self, caller: str, energy: Callable[..., Any], layout: Layout, params: tuple[Any, ...]
+    ) -> None:
+        if not callable(energy):
+            raise TypeError(f"{caller} needs the energy as a function, but found {energy!r}.")
+        if not isinstance(params, tuple):
+            raise TypeError(f"{caller} needs params as a tuple, such as (neighbor,).")
+        self.caller, self.energy, self.layout = caller, energy, layout
+        leaves, self.tree = jax.tree.flatten(params, is_leaf=_neighbors.is_list)
+        self.given, self.with_given = _split(leaves, lambda v: _is_opaque(v) or _is_float(v))
+        for value in self.given:
+            if not isinstance(value, jax.Array) and not np.iscomplexobj(value):
+                cast(value, jnp.result_type(value))
+        self.originals = [leaf for leaf in leaves if _neighbors.is_list(leaf)]
+        self.n_passed = len(self.originals)
+        self.lists = [_neighbors.padded(neighbor) for neighbor in self.originals]
+        self.potential = self._trace()
+
+    def _value(self, x: Configuration, given: list[Any], lists: list[Any]) -> jax.Array:
+        leaves = [
+            leaf if (k := _place(leaf, self.originals)) is None else lists[k]
+            for leaf in self.with_given(given)
+        ]
+        value = self.energy(self.layout.restore(x), *jax.tree.unflatten(self.tree, leaves))
+        is_number = _is_float(value) or isinstance(value, int)
+        if not is_number or jnp.shape(value) != () or jnp.iscomplexobj(value):
+            found = jax.typeof(value).str_short() if hasattr(value, "dtype") else repr(type(value))
+            raise TypeError(
+                f"{self.caller} needs an energy that returns one real number, but it returned "
+                f"{found}. Sum over the particles."
+            )
+        return jnp.asarray(value, positions(x).dtype)
+
+    def _listed_positions(self, neighbor: Any, x: Configuration) -> jax.Array:
+        """Where a list's particles are, if the energy has not said."""
+        if (sites := _neighbors.search_of(neighbor).sites) is not None:
+            return sites(self.layout.restore(x))
+        if positions(x).size != neighbor.reference_position.size:
+            raise ValueError(
+                f"{self.caller} cannot keep a neighbour list current: it was made from positions "
+                f"of shape {neighbor.reference_position.shape}, which are not those of the start. "
+                "For bodies, list the centers, or use jax-md's point_energy_neighbor_list."
+            )
+        return positions(x).reshape(neighbor.reference_position.shape)
+
+    def _read(self, met: list[Any], x: Configuration, given: list[Any], leaves: Lists) -> Any:
+        """The energy, then the lists' errors and leaves. Adds any further list to `met`."""
+        lists = [jax.tree.unflatten(jax.tree.structure(a), b) for a, b in zip(self.lists, leaves)]
+        needs: list[list[Any]] = [[] for _ in lists]
+        is_used, level = [k < self.n_passed for k in range(len(lists))], get_opaque_trace_state()
+
+        def keep(neighbor: Any, at: jax.Array, reach: Any) -> Any:
+            if (k := _place(neighbor, self.originals + lists)) is None:
+                if _place(neighbor, met) is None:
+                    met.append(neighbor)
+                return neighbor
+            is_used[k := k % len(lists)] = True
+            if get_opaque_trace_state() == level and at.ndim == 2:  # not inside a vmap or a scan
+                needs[k].append((at, reach))
+            return lists[k]
+
+        token = _neighbors.keeper.set(keep)
+        try:
+            value = self._value(x, given, lists)
+        finally:
+            _neighbors.keeper.reset(token)
+        errors = [jnp.uint8(0)] * len(lists)
+        for k in np.flatnonzero(is_used):
+            wanted = needs[k] or [(self._listed_positions(lists[k], x), None)]
+            lists[k], errors[k] = _neighbors.refreshed(lists[k], wanted, is_guess=not needs[k])
+        return value, jnp.array(errors, jnp.uint8), jax.tree.leaves(lists)
+
+    def _trace(self) -> Potential:
+        x = self.layout.member
+        met: list[Any] = []
+        leaves = [[jnp.asarray(leaf) for leaf in jax.tree.leaves(a)] for a in self.lists]
+        closed = jax.make_jaxpr(partial(self._read, met))(x, self.given, leaves)
+        # A list that the energy made or updated itself is its own affair.
+        found = [
+            a for a in met if not _is_opaque(a.idx) or _place(a.idx, closed.consts) is not None
+        ]
+        if found and len(self.lists) == self.n_passed:
+            self.originals += found
+            self.lists += map(_neighbors.padded, found)
+            return self._trace()
+
+        hoisted, with_hoisted = _split(
+            closed.consts,
+            lambda c: _is_opaque(c) or (_is_float(c) and np.size(c) <= _PARAMETER_SIZE),
+        )
+
+        operands = jax.tree.leaves((self.layout.x, self.given, hoisted, leaves))
+        if any(jax.typeof(operand).manual_axis_type.varying for operand in operands):
+            # A force would be summed over the devices, as the gradient by a shared value is.
+            raise ValueError(f"{self.caller} needs check_vma=False to run inside shard_map.")
+
+        def pure(x: Configuration, given: list[Any], hoisted: list[Any], leaves: Lists) -> Any:
+            inputs = jax.tree.leaves((x, given, leaves))
+            return jax.core.eval_jaxpr(closed.jaxpr, with_hoisted(hoisted), *inputs)
+
+        traced = jax.make_jaxpr(pure)(x, self.given, hoisted, leaves)
+        return Potential(program_for(traced, x, self.energy), [*self.given, *hoisted], leaves)
+
+    def _grow(self, errors: jax.Array) -> bool:
+        """Whether any list that is known to have overflowed could be given more room."""
+        room = lambda: [(a.max_occupancy, getattr(a, "cell_list_capacity", 0)) for a in self.lists]
+        before = room()
+        for k, neighbor in enumerate(self.lists):
+            if overflow := _neighbors.overflow_in(errors[..., k]):
+                self.lists[k] = _neighbors.grown(neighbor, overflow)
+        if has_grown := room() != before:
+            self.potential = self._trace()
+        return has_grown
+
+    def run(
+        self, job: Callable[[Potential], tuple[Any, list[Fault], Any]]
+    ) -> tuple[Any, list[Fault]]:
+        """`job` gives a result, faults and the lists' errors. It runs again if a list grows."""
+        result, faults, errors = job(self.potential)
+        while self._grow(errors):
+            result, faults, errors = job(self.potential)
+        if not self.lists:
+            return result, faults
+        failed = [Fault(jnp.any(errors & bit, -1), text) for bit, text in _LIST_ERRORS.items()]
+        return result, failed + faults

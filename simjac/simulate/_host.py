@@ -1,0 +1,192 @@
+"""Running a search on the host, in float64 NumPy, while JAX evaluates the energy for it.
+
+A routine is a generator: it yields the points at which it wants forces or a Hessian, and is sent
+them. Where the values are known, a Python loop serves it. Under `jit` and `vmap` a `while_loop`
+does, through callbacks. Those never call JAX, since a callback that does can deadlock.
+"""
+
+import itertools
+from collections.abc import Callable, Generator
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse
+
+from simjac._operands import known
+from simjac.simulate._chart import Configuration, positions
+from simjac.simulate._faults import Fault, Refusal, encoded, failure_faults
+from simjac.simulate._potential import Potential
+from simjac.simulate._solves import assemble
+
+T = TypeVar("T")
+Asking = Generator[tuple[int, Configuration], Any, T]
+
+_BEGIN, _FORCES, _HESSIAN, _END, _DONE = range(5)
+
+
+class Point(NamedTuple):
+    x: Configuration  # in the energy's own type
+    value: float
+    gradient: np.ndarray
+
+    @property
+    def is_finite(self) -> bool:
+        return bool(np.isfinite(self.value) and np.isfinite(self.gradient).all())
+
+    @property
+    def eps(self) -> float:
+        return float(np.finfo(positions(self.x).dtype).eps)
+
+    @property
+    def faintest(self) -> float:
+        """The least number whose type can still hold half its digits' worth of change."""
+        return float(np.finfo(positions(self.x).dtype).tiny) / self.eps**0.5
+
+
+def sample(x: Configuration, like: Configuration) -> Asking[Point]:
+    """The energy and its gradient at x, once that is rounded to the type of `like`."""
+    x = jax.tree.map(lambda a, b: a.astype(b.dtype), x, like)
+    value, gradient = yield _FORCES, x
+    return Point(x, float(value), gradient.astype(float))
+
+
+def hessian_at(point: Point) -> Asking[scipy.sparse.csr_array]:
+    data, indices = yield _HESSIAN, point.x
+    return assemble(data, indices, point.gradient.size)
+
+
+class Routine(NamedTuple):
+    """`run(x, *operands)` must ask last about the point that its result describes."""
+
+    run: Callable[..., Asking[Any]]
+    shapes: Callable[[Configuration], Any]  # of its result
+
+
+class Outcome(NamedTuple):
+    result: Any  # zeros after a failure
+    faults: list[Fault]
+    potential: Potential  # with neighbour lists that are current where the routine ended
+    list_errors: jax.Array  # for each list, any that may have caused a failure
+
+
+class _Dialogue:
+    """One run of a routine. `want` and `x` are its latest question."""
+
+    def __init__(self, routine: Routine, x: Configuration, operands: Any) -> None:
+        self.questions = routine.run(x, *operands)
+        self.shapes = routine.shapes(x)
+        self.result = jax.tree.map(lambda s: np.zeros(s.shape, s.dtype), self.shapes)
+        self.want, self.x, self.verdict = _BEGIN, x, encoded(None, positions(x).dtype)
+        self.tell(None)
+
+    def tell(self, answer: Any) -> None:
+        with np.errstate(all="ignore"):
+            try:
+                self.want, self.x = self.questions.send(answer)
+                return
+            except StopIteration as stop:
+                self.result = jax.tree.map(
+                    lambda s, a: np.asarray(a, s.dtype), self.shapes, stop.value
+                )
+            except Refusal as refusal:
+                self.verdict = encoded(refusal, positions(self.x).dtype)
+        self.want = _END
+
+    def ending(self) -> tuple[Any, ...]:
+        return self.result, *self.verdict
+
+
+@jax.jit
+def _forces(potential: Potential, x: Configuration) -> tuple[Any, Any, jax.Array]:
+    potential, errors = potential.refreshed(x)
+    answer = potential.value_and_gradient(x)
+    return tuple(jnp.where(errors.any(), jnp.nan, a) for a in answer), potential.lists, errors
+
+
+@jax.jit
+def hessian_entries(potential: Potential, x: Configuration) -> tuple[Any, Any, jax.Array]:
+    potential, errors = potential.refreshed(x)
+    matrix = potential.hessian(x)
+    return (jnp.where(errors.any(), jnp.nan, matrix.data), matrix.indices), potential.lists, errors
+
+
+def _directly(routine: Routine, potential: Potential, x: Configuration, operands: Any) -> Any:
+    dialogue = _Dialogue(routine, *jax.tree.map(np.asarray, (x, operands)))
+    errors = np.zeros(len(potential.lists), np.uint8)
+    potential = jax.device_put(potential)
+    while dialogue.want != _END:
+        evaluate = _forces if dialogue.want == _FORCES else hessian_entries
+        answer, lists, met = evaluate(potential, dialogue.x)
+        potential, errors = potential.with_lists(lists), errors | np.asarray(met)
+        dialogue.tell(tuple(map(np.asarray, answer)))
+    return dialogue.ending(), potential.lists, errors
+
+
+_open: dict[int, _Dialogue] = {}
+_tickets = itertools.count()
+
+
+def _begin(routine: Routine, x: Configuration, operands: Any) -> Any:
+    ticket = next(_tickets) % 2**31
+    dialogue = _open[ticket] = _Dialogue(routine, *jax.tree.map(np.array, (x, operands)))
+    return np.int32(ticket), np.int32(dialogue.want), dialogue.x
+
+
+def _reply(ticket: Any, answer: Any) -> Any:
+    dialogue = _open.pop(int(ticket))  # so that an exception leaves nothing behind
+    dialogue.tell(tuple(map(np.array, answer)))
+    _open[int(ticket)] = dialogue
+    return np.int32(ticket), np.int32(dialogue.want), dialogue.x
+
+
+def _loop(routine: Routine, potential: Potential, x: Configuration, operands: Any) -> Any:
+    """Every callback is inside the loop, so that XLA can neither merge nor hoist one."""
+    potential, x, operands = jax.lax.stop_gradient((potential, x, operands))
+    shaped = lambda tree: jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), tree)
+    question = jnp.int32(0), jnp.int32(_BEGIN), x
+    nothing = jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), routine.shapes(x))
+    ending = nothing, *encoded(None, positions(x).dtype)
+
+    def begin(state: Any) -> Any:
+        first = jax.pure_callback(partial(_begin, routine), shaped(question), x, operands)
+        return first, *state[1:]
+
+    def serve(evaluate: Callable[..., Any], state: Any) -> Any:
+        (ticket, _, y), ending, lists, errors = state
+        answer, lists, met = evaluate(potential.with_lists(lists), y)
+        following = jax.pure_callback(_reply, shaped(question), ticket, answer)
+        return following, ending, lists, errors | met
+
+    def end(state: Any) -> Any:
+        ticket, _, y = state[0]
+        found = jax.pure_callback(lambda t: _open.pop(int(t)).ending(), shaped(ending), ticket)
+        return (ticket, jnp.int32(_DONE), y), found, *state[2:]
+
+    branches = begin, partial(serve, _forces), partial(serve, hessian_entries), end
+    return jax.lax.while_loop(
+        lambda state: state[0][1] != _DONE,
+        lambda state: jax.lax.switch(state[0][1], branches, state),
+        (question, ending, potential.lists, jnp.zeros(len(potential.lists), jnp.uint8)),
+    )[1:]
+
+
+@partial(jax.jit, static_argnums=0)
+def _through_callbacks(routine: Routine, *arguments: Any) -> Any:
+    # A batched loop would ask every question of every member, whether it had that one or not.
+    return jax.custom_batching.sequential_vmap(partial(_loop, routine))(*arguments)
+
+
+def converse(routine: Routine, potential: Potential, x: Configuration, *operands: Any) -> Outcome:
+    """Runs the routine. Nothing that it finds is differentiable."""
+    leaves, tree = jax.tree.flatten(arguments := (potential, x, operands))
+    if any(known(leaf) is None for leaf in leaves):
+        found = _through_callbacks(routine, *jax.lax.stop_gradient(arguments))
+    else:
+        with jax.core.eval_context():
+            found = _directly(routine, *jax.tree.unflatten(tree, map(known, leaves)))
+    (result, code, details), lists, errors = found
+    faults = failure_faults(code, details)
+    return Outcome(result, faults, potential.with_lists(lists), errors * (code != 0))
