@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from simjac._extras import optional
-from simjac._operands import known
+from simjac._common.extras import optional
+from simjac._common.operands import known
 
 # Error bits, of which the first three are jax-md's own.
 PAIRS_OVERFLOW, CELLS_OVERFLOW, CELLS_TOO_SMALL = 1, 2, 4

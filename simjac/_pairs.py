@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from simjac import _neighbors
-from simjac._operands import known
-from simjac._units import cast, magnitude, require_resolved, scaled
-from simjac.quaternion._arguments import as_floats, nan_where, refuse
+from simjac._common.operands import known
+from simjac._common.refusal import nan_where, refuse
+from simjac._common.units import cast, magnitude, require_resolved, scaled
+from simjac.quaternion._arguments import as_floats
 from simjac.rigid import RigidBody, transform
 from simjac.rigid._body import as_body, is_body
 

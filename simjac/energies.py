@@ -22,9 +22,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from simjac._common.refusal import nan_where, refuse
+from simjac._common.units import cast, exponent, is_beyond, magnitude, out_of_range, scaled
 from simjac._pairs import find_pairs
-from simjac._units import cast, exponent, is_beyond, magnitude, out_of_range, scaled
-from simjac.quaternion._arguments import nan_where, refuse
 
 __all__ = [
     "TIP4P_MASSES",

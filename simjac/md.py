@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from simjac._extras import optional
+from simjac._common.extras import optional
 from simjac.quaternion import conjugate, from_matrix, multiply, normalize
 from simjac.quaternion._arguments import as_floats, require_shape
 from simjac.rigid import RigidBody, principal_frame, transform

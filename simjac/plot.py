@@ -13,7 +13,7 @@ import numpy as np
 import scipy.sparse
 from jax.typing import ArrayLike
 
-from simjac._extras import optional
+from simjac._common.extras import optional
 from simjac.sparse import to_scipy
 
 __all__ = ["energy_drift", "graph", "sparsity", "spectrum"]

@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 import jax
 
 from simjac._engine import disk
-from simjac._engine.emit import lapack, native, runtime, schedule, xla
-from simjac._engine.graph.kernel import Kernel
-from simjac._engine.graph.program import Call
-from simjac._engine.lanes import kernels
-from simjac._engine.planner import Ends, Pattern, Planner, Request, plan
-from simjac._engine.trace import jaxprs
+from simjac._engine.backends import cpu, lapack, runtime, xla
+from simjac._engine.ir.kernel import Kernel
+from simjac._engine.ir.program import Call
+from simjac._engine.jaxpr import jaxprs
+from simjac._engine.passes import schedule
+from simjac._engine.passes.lanes import kernels
+from simjac._engine.pipeline import Ends, Pattern, Planner, Request, plan
 
 _NODE_BYTES = 400
 
@@ -31,7 +32,7 @@ def standard_promotion() -> Iterator[None]:
 def _has_native_kernels(backend: str) -> bool:
     if backend == "xla":
         return False
-    if (reason := native.unavailable_reason()) is not None:
+    if (reason := cpu.unavailable_reason()) is not None:
         warnings.warn(f"simjac is using its slower XLA back end: {reason}", stacklevel=2)
     return reason is None
 
@@ -62,7 +63,7 @@ class Compiled:
         self._lock = threading.RLock()  # scheduling adds nodes to the program
         self._name = None
         if key and self._is_native:
-            self._name = disk.name_of(key, disk.version(), native.identity())
+            self._name = disk.name_of(key, disk.version(), cpu.identity())
         self._launches: dict[Any, runtime.Compiled] | None = None
         if self._name and (stored := disk.read(self._name)):
             self.summary, self._launches = pickle.loads(stored)
@@ -136,7 +137,7 @@ class Compiled:
     @functools.cached_property
     def _kernels(self) -> dict[schedule.Step, runtime.Compiled]:
         kernels = {
-            step: native.compile_kernel(step) if isinstance(step, Kernel) else self._fused(step)
+            step: cpu.compile_kernel(step) if isinstance(step, Kernel) else self._fused(step)
             for step in self._native
         }
         is_whole = all(isinstance(step, Kernel) and step in kernels for step in self.steps)

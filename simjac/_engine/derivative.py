@@ -12,13 +12,13 @@ import jax
 
 from simjac._engine import cache, limits, operands
 from simjac._engine.compiled import Compiled
-from simjac._engine.eliminate import orders
-from simjac._engine.eliminate.eliminator import Order
 from simjac._engine.entry import Entry
-from simjac._engine.lanes.values import is_complex
-from simjac._engine.planner import Kind, Request
-from simjac._engine.trace import arguments, constants, jaxprs
-from simjac._engine.trace.arguments import Arguments, Traced
+from simjac._engine.jaxpr import arguments, constants, jaxprs
+from simjac._engine.jaxpr.arguments import Arguments, Traced
+from simjac._engine.passes.eliminate import orders
+from simjac._engine.passes.eliminate.eliminator import Order
+from simjac._engine.passes.lanes.values import is_complex
+from simjac._engine.pipeline import Kind, Request
 
 _BACKENDS = ("auto", "native", "xla")
 # One function keeps the latest plans for this many sets of shapes, the fewer if they are large.

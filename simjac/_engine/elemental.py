@@ -10,10 +10,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad
 
+from simjac._common.operands import batch_first, over_batch
+from simjac._common.primitives import define, zero_tangent
 from simjac._engine.registry import Rule, register
-from simjac._operands import batch_first, over_batch
 
 _CORE = r"\((?:\w+(?:,\w+)*)?\)"
 Dims = tuple[str, ...]
@@ -90,10 +91,6 @@ class _Definition:
         return jnp.asarray(over_batch(self.fun, jnp.ndim(args[0]) - self.core_ndim)(*args))
 
 
-# A primitive, not a custom_jvp: jax 0.10.2 loses a custom_jvp at second order inside scan.
-elemental_p = Primitive("elemental")
-
-
 def _evaluate(*args: Any, definition: _Definition) -> jax.Array:
     return definition(*args)
 
@@ -105,7 +102,7 @@ def _abstract(*avals: Any, definition: _Definition) -> Any:
 def _jvp(primals: Any, tangents: Any, *, definition: _Definition) -> tuple[Any, Any]:
     out = elemental_p.bind(*primals, definition=definition)
     if not jnp.issubdtype(out.dtype, jnp.inexact):
-        return out, ad.Zero(jax.typeof(out).to_tangent_aval())
+        return out, zero_tangent(out)
     tangents = [None if type(t) is ad.Zero else t for t in tangents]
     ndim = jnp.ndim(primals[0]) - definition.core_ndim
     return out, _differential(definition.name, definition.partials, ndim, out, primals, tangents)
@@ -115,11 +112,10 @@ def _batch(args: Any, dims: Any, *, definition: _Definition) -> tuple[Any, int]:
     return elemental_p.bind(*batch_first(args, dims), definition=definition), 0
 
 
-elemental_p.def_impl(_evaluate)
-elemental_p.def_abstract_eval(_abstract)
-mlir.register_lowering(elemental_p, mlir.lower_fun(_evaluate, multiple_results=False))
-ad.primitive_jvps[elemental_p] = _jvp
-batching.primitive_batchers[elemental_p] = _batch
+# A primitive, not a custom_jvp: jax 0.10.2 loses a custom_jvp at second order inside scan.
+elemental_p = define(
+    "elemental", _evaluate, _abstract, jvp=_jvp, batch=_batch, multiple_results=False
+)
 register(
     elemental_p,
     Rule(

@@ -12,9 +12,9 @@ from jax.extend.core import Literal
 
 from simjac._engine import cache
 from simjac._engine.executable import Executable, Piece
-from simjac._engine.planner import Pattern, Request
-from simjac._engine.trace import jaxprs, shards
-from simjac._engine.trace.fingerprint import Key, fingerprint
+from simjac._engine.jaxpr import jaxprs, shards
+from simjac._engine.jaxpr.fingerprint import Key, fingerprint
+from simjac._engine.pipeline import Pattern, Request
 
 _MAX_COPIED_BYTES = 2**18  # of constant indices, from which a new view of them is quicker
 _ALIGNMENT = 64  # with which XLA uses a NumPy array's memory as it is

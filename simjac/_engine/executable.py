@@ -14,14 +14,14 @@ from weakref import WeakValueDictionary
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad
 
+from simjac._common.primitives import define, zero_tangent
 from simjac._engine import cache, disk, registry
 from simjac._engine.compiled import Compiled, standard_promotion
-from simjac._engine.planner import Request
-from simjac._engine.trace import differentials, jaxprs, shards
-from simjac._engine.trace.fingerprint import Key, Recognisable, fingerprint, portable
+from simjac._engine.jaxpr import differentials, jaxprs, shards
+from simjac._engine.jaxpr.fingerprint import Key, Recognisable, fingerprint, portable
+from simjac._engine.pipeline import Request
 
 # Below these a loop over the batch spends more on its calls than in them.
 _MIN_LOOPED_FLOPS, _MAX_LOOPED_TINY_BATCH = 2000, 64
@@ -272,10 +272,6 @@ class _Mapped(_Derived):
         return {i: own.sum(0) if self._axes[i] is None else own for i, own in found.items()}
 
 
-derivative_p = Primitive("simjac_derivative")
-derivative_p.multiple_results = True
-
-
 def _abstract(*avals: Any, executable: Executable, **_: Any) -> list[Any]:
     return [shards.plain_type(result, avals) for result in executable.results]
 
@@ -293,8 +289,7 @@ def _jvp(primals: Any, tangents: Any, *, executable: Executable, **_: Any) -> tu
     results = executable(*primals)
     kept = executable.reached(tuple(moving)) if (moving := _given(tangents)) else ()
     pushed = dict(zip(kept, executable.push(primals, moving, kept))) if kept else {}
-    zero = lambda result: ad.Zero(jax.typeof(result).to_tangent_aval())
-    return results, [pushed[i] if i in pushed else zero(r) for i, r in enumerate(results)]
+    return results, [pushed[i] if i in pushed else zero_tangent(r) for i, r in enumerate(results)]
 
 
 def _transpose(cotangents: Any, *args: Any, executable: Executable, **_: Any) -> list[Any]:
@@ -314,21 +309,20 @@ def _evaluate(*args: Any, executable: Executable, **_: Any) -> list[Any]:
         return executable.jitted()(*args)
 
 
-def _lowering(is_cpu: bool) -> Any:
-    def run(*args: Any, executable: Executable, **_: Any) -> list[Any]:
-        with standard_promotion():
-            return executable.run(is_cpu, *args)
-
-    return mlir.lower_fun(run, multiple_results=True)
+def _lowered(is_cpu: bool, *args: Any, executable: Executable, **_: Any) -> list[Any]:
+    with standard_promotion():
+        return executable.run(is_cpu, *args)
 
 
-derivative_p.def_impl(_evaluate)
-derivative_p.def_abstract_eval(_abstract)
-mlir.register_lowering(derivative_p, _lowering(is_cpu=False))
-mlir.register_lowering(derivative_p, _lowering(is_cpu=True), platform="cpu")
-ad.primitive_jvps[derivative_p] = _jvp
-ad.primitive_transposes[derivative_p] = _transpose
-batching.primitive_batchers[derivative_p] = shards.whole_batches(_batch)
+derivative_p = define(
+    "simjac_derivative",
+    _evaluate,
+    _abstract,
+    jvp=_jvp,
+    transpose=_transpose,
+    batch=shards.whole_batches(_batch),
+    lowered={None: functools.partial(_lowered, False), "cpu": functools.partial(_lowered, True)},
+)
 registry.register(
     derivative_p,
     registry.Rule(

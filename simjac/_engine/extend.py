@@ -2,10 +2,10 @@
 
 from simjac._engine.api import grad, hessian, value_and_grad
 from simjac._engine.elemental import elemental
+from simjac._engine.jaxpr.fingerprint import fingerprint
+from simjac._engine.jaxpr.jaxprs import closed
+from simjac._engine.jaxpr.shards import on_each_device, whole_batches
 from simjac._engine.registry import defoperator
-from simjac._engine.trace.fingerprint import fingerprint
-from simjac._engine.trace.jaxprs import closed
-from simjac._engine.trace.shards import on_each_device, whole_batches
 
 __all__ = [
     "closed",

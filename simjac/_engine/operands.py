@@ -15,10 +15,10 @@ from jax import lax
 
 from simjac._engine import limits
 from simjac._engine.entry import Entry, entry
-from simjac._engine.planner import Request
-from simjac._engine.trace import constants, jaxprs
-from simjac._engine.trace.constants import Path
-from simjac._engine.trace.fingerprint import digest
+from simjac._engine.jaxpr import constants, jaxprs
+from simjac._engine.jaxpr.constants import Path
+from simjac._engine.jaxpr.fingerprint import digest
+from simjac._engine.pipeline import Request
 
 _MAX_HISTORIES = 1024
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 
 from simjac._engine.compiled import Compiled
-from simjac._engine.eliminate.eliminator import Graph
-from simjac._engine.graph.kernel import Kernel
+from simjac._engine.ir.kernel import Kernel
+from simjac._engine.passes.eliminate.eliminator import Graph
 
 _MAX_LISTED = 12
 

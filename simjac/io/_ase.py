@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from simjac._extras import optional
+from simjac._common.extras import optional
 
 Line = tuple[int, str]  # its number in the file, and its text
 Frames = list[Callable[[], Any]]  # Each gives ase.Atoms, so only those asked for are parsed.

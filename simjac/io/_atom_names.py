@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
-from simjac._extras import optional
+from simjac._common.extras import optional
 from simjac.io._names import VIRTUAL, Given, symbol, undecided
 
 ORGANIC = "HCNOPS"

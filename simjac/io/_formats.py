@@ -4,7 +4,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from simjac._extras import optional
+from simjac._common.extras import optional
 
 _OWN_NAMES = {"xyz": "xyz", "extxyz": "xyz", "pdb": "pdb", "ent": "pdb", "proteindatabank": "pdb"}
 _SUFFIXES = {"mmcif": "cif"}

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
-from simjac._extras import optional
+from simjac._common.extras import optional
 
 VIRTUAL = "X"  # ASE's symbol for a site that is no atom
 Symbols = Sequence[str | None] | str

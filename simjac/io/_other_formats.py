@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from simjac._extras import optional
+from simjac._common.extras import optional
 from simjac.io._ase import Frames, blaming, parse
 from simjac.io._atom_names import Name, elements_of
 from simjac.io._names import Given, symbol, undecided

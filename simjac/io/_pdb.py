@@ -10,7 +10,7 @@ from collections import defaultdict
 from functools import partial
 from typing import Any, NamedTuple
 
-from simjac._extras import optional
+from simjac._common.extras import optional
 from simjac.io._ase import Frames, Line, blaming, parse
 from simjac.io._atom_names import STANDARD_RESIDUES, Name, elements_of
 from simjac.io._names import Given, symbol, undecided

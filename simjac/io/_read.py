@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from simjac._extras import optional
+from simjac._common.extras import optional
 from simjac.io._formats import BINARY, format_to_read
 from simjac.io._names import element
 from simjac.io._other_formats import binary_frames, text_frames

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from simjac._extras import optional
+from simjac._common.extras import optional
 from simjac.io._ase import blaming
 from simjac.io._formats import format_to_write
 from simjac.io._read import OWN_FRAMES

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from jax.typing import ArrayLike
 
-from simjac._extras import optional
+from simjac._common.extras import optional
 from simjac.io._names import VIRTUAL, Symbols, elements
 from simjac.io._save import save
 from simjac.quaternion import exp, multiply, normalize

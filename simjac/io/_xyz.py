@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from scipy.spatial import KDTree
 
-from simjac._extras import optional
+from simjac._common.extras import optional
 from simjac.io._ase import Frames, Line, blaming, parse
 from simjac.io._atom_names import ORGANIC, two_letter_element
 from simjac.io._names import VIRTUAL, Given, symbol, undecided

@@ -9,8 +9,8 @@ from jax import Array
 from jax.core import ShapedArray
 from jax.scipy.linalg import solve_triangular
 
+from simjac._common.refusal import or_nan, report
 from simjac._engine.extend import defoperator, on_each_device
-from simjac._refusal import or_nan, report
 from simjac.linalg._clusters import gaps, pair_scale, same_cluster, tolerances
 from simjac.linalg._jacobi import givens_q, jacobi_eigh
 from simjac.linalg._matrices import (
@@ -23,7 +23,7 @@ from simjac.linalg._matrices import (
     matmul,
     on_diagonal,
 )
-from simjac.linalg._primitives import define, freeze, if_any
+from simjac.linalg._primitives import define_on_batches, if_any
 from simjac.linalg._signs import fix_signs, generic_matrix
 
 
@@ -189,8 +189,8 @@ def _abstract(a: Any, *others: Any, **params: Any) -> list[ShapedArray]:
     return [values, ShapedArray(a.shape, a.dtype), values]
 
 
-decompose_p = define("decompose", _evaluate, _abstract)
-freeze(decompose_p)  # derivatives come from the series that is built on the basis
+# Its results have no tangents: derivatives come from the series that is built on the basis.
+decompose_p = define_on_batches("decompose", _evaluate, _abstract)
 defoperator(
     decompose_p,
     lambda **params: None,

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from simjac._refusal import check_mode
+from simjac._common.refusal import check_mode
 from simjac.linalg._decompose import Spectrum, decompose, spectral_norm
 from simjac.linalg._guard import guard
 from simjac.linalg._matrices import adjoint, as_matrices, diagonal_matrix, is_small, matmul

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from simjac._refusal import or_nan, report
+from simjac._common.refusal import or_nan, report
 from simjac.linalg._clusters import separated, tolerances
 from simjac.linalg._decompose import Spectrum, decompose
 from simjac.linalg._divided import divided_differences, indicator_differences, sort_indices

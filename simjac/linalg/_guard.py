@@ -15,8 +15,8 @@ from jax import Array
 from jax.core import ShapedArray
 from jax.interpreters import ad
 
+from simjac._common.refusal import or_nan, report
 from simjac._engine.extend import defoperator
-from simjac._refusal import or_nan, report
 from simjac.linalg._clusters import (
     Tolerances,
     gaps,
@@ -36,7 +36,7 @@ from simjac.linalg._matrices import (
     largest,
     on_diagonal,
 )
-from simjac.linalg._primitives import define, if_any
+from simjac.linalg._primitives import define_on_batches, if_any
 
 _WAY_OUT = (
     "For a function of a whole cluster, use sj.linalg.matrix_function, spectral_sum, projector or "
@@ -206,9 +206,9 @@ def _transpose(cotangents: Any, *args: Any, use: _Use) -> list[Any]:
     return [None, None, None, *linear]
 
 
-guard_p = define("degeneracy_guard", _evaluate, _abstract)
-ad.primitive_jvps[guard_p] = _jvp
-ad.primitive_transposes[guard_p] = _transpose
+guard_p = define_on_batches(
+    "degeneracy_guard", _evaluate, _abstract, jvp=_jvp, transpose=_transpose
+)
 defoperator(
     guard_p,
     lambda use: None,

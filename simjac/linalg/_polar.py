@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from simjac._refusal import or_nan, report
+from simjac._common.refusal import or_nan, report
 from simjac.linalg._clusters import tolerances
 from simjac.linalg._decompose import not_finite, not_finite_message
 from simjac.linalg._matrices import adjoint, as_matrices, hermitian_part, matmul

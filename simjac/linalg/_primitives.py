@@ -6,11 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
 
+from simjac._common.operands import batch_first
+from simjac._common.primitives import define
 from simjac._engine.extend import whole_batches
-from simjac._operands import batch_first
 
 
 def if_any(needed: Array, slow: Callable[[], Any], otherwise: Any, fused: bool) -> Any:
@@ -21,24 +20,10 @@ def if_any(needed: Array, slow: Callable[[], Any], otherwise: Any, fused: bool) 
     return slow() if fused else jax.lax.cond(jnp.any(needed), slow, lambda: otherwise)
 
 
-def define(name: str, evaluate: Callable[..., Any], abstract: Callable[..., Any]) -> Primitive:
-    """A primitive with several results, whose operands all have the same leading batch axes."""
-    primitive = Primitive(name)
-    primitive.multiple_results = True
-    primitive.def_impl(evaluate)
-    primitive.def_abstract_eval(abstract)
-    mlir.register_lowering(primitive, mlir.lower_fun(evaluate, multiple_results=True))
-
+def define_on_batches(
+    name: str, evaluate: Callable[..., Any], abstract: Callable[..., Any], **rules: Any
+) -> Any:
+    """A primitive whose operands all have the same leading batch axes."""
     batch = lambda args, dims, **params: primitive.bind(*batch_first(args, dims), **params)
-    batching.primitive_batchers[primitive] = whole_batches(batch)
+    primitive: Any = define(name, evaluate, abstract, batch=whole_batches(batch), **rules)
     return primitive
-
-
-def freeze(primitive: Primitive) -> None:
-    """Gives its results zero tangents."""
-
-    def jvp(primals: Any, tangents: Any, **params: Any) -> tuple[Any, Any]:
-        results = primitive.bind(*primals, **params)
-        return results, [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
-
-    ad.primitive_jvps[primitive] = jvp

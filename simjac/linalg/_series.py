@@ -15,11 +15,11 @@ from typing import Any, NamedTuple
 import jax
 from jax import Array
 from jax.core import ShapedArray
-from jax.interpreters import ad, batching
+from jax.interpreters import ad
 
+from simjac._common.operands import batch_first, replaced
+from simjac._common.primitives import define
 from simjac._engine.extend import defoperator, on_each_device, whole_batches
-from simjac._operands import batch_first, replaced
-from simjac.linalg._primitives import define
 
 
 class Order(NamedTuple):
@@ -147,10 +147,14 @@ def _evaluate(*args: Array, program: _Program) -> list[Array]:
     return list(program.series(Order(), *args))
 
 
-series_p = define("spectral_series", _evaluate, lambda *avals, program: program.results)
-ad.primitive_jvps[series_p] = _jvp
-ad.primitive_transposes[series_p] = _transpose
-batching.primitive_batchers[series_p] = whole_batches(_batch)
+series_p = define(
+    "spectral_series",
+    _evaluate,
+    lambda *avals, program: program.results,
+    jvp=_jvp,
+    transpose=_transpose,
+    batch=whole_batches(_batch),
+)
 defoperator(
     series_p,
     lambda program: program.name,

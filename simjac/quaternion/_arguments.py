@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from simjac._operands import known
-from simjac._units import cast
+from simjac._common.refusal import refuse
+from simjac._common.units import cast
 
 QUATERNION = "a quaternion (w, x, y, z)"
 
@@ -40,24 +40,6 @@ def require_batches(caller: str, **batches: tuple[int, ...]) -> None:
             f"{caller} found the batch shapes {found}, which do not broadcast. Make them equal, "
             "or insert axes of length 1."
         ) from None
-
-
-def refuse(bad: Any, message: str) -> Any:
-    """Raises where `bad` is known and true. Returns where the caller must give NaN instead."""
-    if (found := known(bad)) is None:
-        return bad
-    if (found := np.asarray(found)).any():
-        where = f" (first at index {np.argwhere(found)[0].tolist()})" if found.ndim else ""
-        raise ValueError(message.format(where=where))
-    return np.False_
-
-
-def nan_where(bad: Any, x: jax.Array) -> jax.Array:
-    """A product, not a select, so that the derivatives are NaN too, never a silent zero."""
-    if not isinstance(bad, jax.Array) and not np.any(bad):
-        return x
-    bad = jnp.expand_dims(bad, range(bad.ndim, x.ndim))
-    return x * jnp.where(bad, jnp.nan, jnp.ones((), x.dtype))
 
 
 def refuse_zero(caller: str, q: jax.Array) -> jax.Array:

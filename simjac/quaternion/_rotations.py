@@ -7,14 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from simjac._common.refusal import nan_where, refuse
 from simjac.quaternion._algebra import checked_unit, conjugate, multiply, scaled_matrix, unit
-from simjac.quaternion._arguments import (
-    as_floats,
-    nan_where,
-    refuse,
-    require_batches,
-    require_shape,
-)
+from simjac.quaternion._arguments import as_floats, require_batches, require_shape
 
 # Power series in x², used far enough from zero that the closed forms' second derivatives no longer
 # cancel, and long enough to be exact in float64 up to there.

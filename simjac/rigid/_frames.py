@@ -8,11 +8,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from simjac._operands import known
-from simjac._units import exponent, magnitude, out_of_range, require_resolved, restored, scaled
+from simjac._common.operands import known
+from simjac._common.refusal import nan_where, refuse
+from simjac._common.units import (
+    exponent,
+    magnitude,
+    out_of_range,
+    require_resolved,
+    restored,
+    scaled,
+)
 from simjac.linalg import eigh, projector
 from simjac.quaternion import apply
-from simjac.quaternion._arguments import nan_where, refuse, require_batches
+from simjac.quaternion._arguments import require_batches
 from simjac.quaternion._rotations import alignment_matrix, canonical, largest_row
 from simjac.rigid._body import RigidBody
 from simjac.rigid._inertia import point_masses, reduced_inertia, reduced_masses

@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from simjac._common.refusal import nan_where, refuse
+from simjac._common.units import exponent, magnitude, out_of_range, restored, scaled
 from simjac._engine.extend import elemental
-from simjac._units import exponent, magnitude, out_of_range, restored, scaled
-from simjac.quaternion._arguments import as_floats, nan_where, refuse, require_batches
+from simjac.quaternion._arguments import as_floats, require_batches
 from simjac.rigid._body import points_and_masses
 
 

@@ -6,10 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from simjac._common.refusal import nan_where
 from simjac._engine.extend import elemental, grad
 from simjac.quaternion import conjugate, multiply
 from simjac.quaternion._algebra import rotated, rotated_partials
-from simjac.quaternion._arguments import as_floats, nan_where, refuse_zero, require_batches
+from simjac.quaternion._arguments import as_floats, refuse_zero, require_batches
 from simjac.rigid._body import RigidBody, as_body, like, points_and_masses
 
 

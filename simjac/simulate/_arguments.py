@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from simjac import quaternion
-from simjac._units import cast, require_resolved
+from simjac._common.units import cast, require_resolved
 from simjac.quaternion._arguments import as_floats, require_batches
 from simjac.rigid import RigidBody
 from simjac.rigid._body import as_body, is_body, like

@@ -10,11 +10,11 @@ import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
 from simjac import _neighbors
-from simjac._operands import replaced
-from simjac._units import cast
+from simjac._common.operands import replaced
+from simjac._common.refusal import Fault
+from simjac._common.units import cast
 from simjac.simulate._arguments import Layout
 from simjac.simulate._chart import Configuration, positions
-from simjac.simulate._faults import Fault
 from simjac.simulate._potential import Lists, Potential, program_for
 
 F = TypeVar("F", bound=Callable[..., Any])

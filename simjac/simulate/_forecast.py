@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from simjac._operands import known
-from simjac._units import magnitude
+from simjac._common.operands import known
+from simjac._common.units import magnitude
 from simjac.simulate._arguments import system
 from simjac.simulate._chart import Configuration, positions
 from simjac.simulate._energy import Energy

@@ -10,12 +10,12 @@ import jax
 import jax.numpy as jnp
 
 from simjac import linalg
-from simjac._operands import over_batch
-from simjac._units import cast, exponent, out_of_range, scaled
-from simjac.quaternion._arguments import nan_where, require_batches
+from simjac._common.operands import over_batch
+from simjac._common.refusal import Fault, enforce, nan_where
+from simjac._common.units import cast, exponent, out_of_range, scaled
+from simjac.quaternion._arguments import require_batches
 from simjac.simulate._arguments import system
 from simjac.simulate._energy import Energy, in_full_precision
-from simjac.simulate._faults import Fault, enforce
 from simjac.simulate._harmonic import Harmonic, analyse, ceiling, require_dense, vibrational
 from simjac.simulate._potential import Potential
 

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.sparse import BCOO
 
-from simjac._units import magnitude, scaled
+from simjac._common.refusal import Fault
+from simjac._common.units import magnitude, scaled
 from simjac.simulate._arguments import System
 from simjac.simulate._chart import step_shape, units
-from simjac.simulate._faults import Fault
 from simjac.simulate._host import converse, hessian_entries
 from simjac.simulate._inertia import Weighting, mass_fault, reduced, weighting
 from simjac.simulate._potential import Potential, rescaled

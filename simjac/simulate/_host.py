@@ -15,9 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 
-from simjac._operands import known
+from simjac._common.operands import known
+from simjac._common.refusal import Fault
 from simjac.simulate._chart import Configuration, positions
-from simjac.simulate._faults import Fault, Refusal, encoded, failure_faults
+from simjac.simulate._faults import Refusal, encoded, failure_faults
 from simjac.simulate._potential import Potential
 from simjac.simulate._solves import assemble
 

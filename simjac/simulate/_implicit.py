@@ -17,14 +17,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental.sparse import BCOO
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad
 
-from simjac._operands import replaced
-from simjac.quaternion._arguments import nan_where
+from simjac._common.operands import replaced
+from simjac._common.primitives import define
+from simjac._common.refusal import Fault, enforce, nan_where
 from simjac.simulate._chart import Configuration, move, zero_step
 from simjac.simulate._energy import in_full_precision
-from simjac.simulate._faults import Failure, Fault, enforce
+from simjac.simulate._faults import Failure
 from simjac.simulate._potential import Potential, rescaled
 from simjac.simulate._solves import pseudo_solve
 from simjac.simulate._symmetry import Symmetry, misalignment
@@ -143,11 +143,6 @@ def _differential(
     return jax.lax.custom_linear_solve(by_step, -force, *_solvers(frozen, hessian))
 
 
-# A primitive, not a custom_jvp: jax 0.10.2 loses a custom_jvp at second order inside scan. Its
-# first operand is the root, zero, and each entry of `batched` says which operands one vmap maps.
-_root_p = Primitive("minimum")
-
-
 def _jvp(primals: Any, tangents: Any, *, tree: Any, batched: Any) -> tuple[Any, Any]:
     step = _root_p.bind(*primals, tree=tree, batched=batched)
     moving = [i for i, t in enumerate(tangents[1:]) if type(t) is not ad.Zero]
@@ -173,11 +168,9 @@ def _first(zero: Any, *leaves: Any, **params: Any) -> Any:
     return zero
 
 
-_root_p.def_impl(_first)
-_root_p.def_abstract_eval(_first)
-mlir.register_lowering(_root_p, mlir.lower_fun(_first, multiple_results=False))
-ad.primitive_jvps[_root_p] = _jvp
-batching.primitive_batchers[_root_p] = _batch
+# A primitive, not a custom_jvp: jax 0.10.2 loses a custom_jvp at second order inside scan. Its
+# first operand is the root, zero, and each entry of `batched` says which operands one vmap maps.
+_root_p = define("minimum", _first, _first, jvp=_jvp, batch=_batch, multiple_results=False)
 
 
 @jax.jit

@@ -6,11 +6,12 @@ import jax
 import jax.numpy as jnp
 
 from simjac import quaternion
-from simjac._units import exponent, magnitude, scaled
+from simjac._common.refusal import Fault
+from simjac._common.units import exponent, magnitude, scaled
 from simjac.rigid import RigidBody, moment_of_inertia
 from simjac.simulate._arguments import System
 from simjac.simulate._chart import positions
-from simjac.simulate._faults import Failure, Fault
+from simjac.simulate._faults import Failure
 
 
 class Inertia(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from simjac._extras import optional
+from simjac._common.extras import optional
 
 _FLAT_UP_TO = 1024  # steps; a longer stretch gets checkpoints of its own
 _PROGRESS_UPDATES = 200

@@ -8,15 +8,15 @@ import jax
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from simjac._operands import over_batch
-from simjac.quaternion._arguments import as_floats, nan_where
+from simjac._common.operands import over_batch
+from simjac._common.refusal import enforce, nan_where
+from simjac.quaternion._arguments import as_floats
 from simjac.rigid._body import is_body
 from simjac.simulate._arguments import Layout, array_layout, body_layout, count
 from simjac.simulate._chart import Configuration, all_finite, move, positions, step_shape, units
 from simjac.simulate._consistency import disagreement
 from simjac.simulate._descent import Descent
 from simjac.simulate._energy import Energy, in_full_precision
-from simjac.simulate._faults import enforce
 from simjac.simulate._host import Asking, Routine, converse, sample
 from simjac.simulate._implicit import Basin, Minimum, follow
 from simjac.simulate._lengths import Lengths, singularity

@@ -11,13 +11,12 @@ import numpy as np
 from jax.experimental.sparse import BCOO
 
 from simjac import linalg
-from simjac._operands import known, over_batch
-from simjac._units import out_of_range, restored, scaled
-from simjac.quaternion._arguments import nan_where
+from simjac._common.operands import known, over_batch
+from simjac._common.refusal import Fault, enforce, nan_where
+from simjac._common.units import out_of_range, restored, scaled
 from simjac.simulate._arguments import count, system
 from simjac.simulate._chart import step_shape
 from simjac.simulate._energy import Energy, in_full_precision
-from simjac.simulate._faults import Fault, enforce
 from simjac.simulate._forecast import forecast_missing
 from simjac.simulate._harmonic import (
     Harmonic,

@@ -9,14 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from simjac import quaternion
-from simjac._operands import over_batch
-from simjac._units import cast, exponent, magnitude, out_of_range, restored, scaled
-from simjac.quaternion._arguments import nan_where, require_batches
+from simjac._common.operands import over_batch
+from simjac._common.refusal import Fault, enforce, nan_where
+from simjac._common.units import cast, exponent, magnitude, out_of_range, restored, scaled
+from simjac.quaternion._arguments import require_batches
 from simjac.rigid import RigidBody
 from simjac.simulate._arguments import Layout, System, count, system
 from simjac.simulate._chart import Configuration, all_finite, positions, with_positions
 from simjac.simulate._energy import Energy, in_full_precision
-from simjac.simulate._faults import Fault, encoded, enforce, failure_faults
+from simjac.simulate._faults import encoded, failure_faults
 from simjac.simulate._inertia import inertia_of, mass_fault, massless_fault, reduced
 from simjac.simulate._lengths import singularity
 from simjac.simulate._loop import repeat

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from simjac._units import exponent
+from simjac._common.units import exponent
 from simjac.simulate._chart import Configuration, all_finite, positions
 from simjac.simulate._consistency import disagreement
 from simjac.simulate._faults import Failure, Refusal

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.sparse import BCOO
 
-from simjac._refusal import report
+from simjac._common.refusal import report
 from simjac.sparse._entries import Sparse, as_sparse, coordinates, over_batch, with_buffers, wrapped
 from simjac.sparse._search import first_copies, is_sorted, locate, row_bounds
 

@@ -14,9 +14,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad
 
+from simjac._common.primitives import define, identity
 from simjac._engine.extend import defoperator
 
 Arrays = Sequence[jax.Array]
@@ -40,10 +40,6 @@ class _Map:
 
     def __repr__(self) -> str:
         return self.name
-
-
-product_p = Primitive("operator_product")
-differential_p = Primitive("operator_differential")
 
 
 def _jvp_of(fun: Callable[..., jax.Array], primals: Arrays, tangents: dict[int, Any]) -> Any:
@@ -126,7 +122,7 @@ def _transpose(y_bar: Any, *operands: Any, spec: _Map) -> list[Any]:
     return [found[i] if i in unknown else None for i in range(len(operands))]
 
 
-def _batch(primitive: Primitive, operands: Arrays, axes: Axes, *, spec: _Map) -> tuple[Any, int]:
+def _batch(primitive: Any, operands: Arrays, axes: Axes, *, spec: _Map) -> tuple[Any, int]:
     size = next(x.shape[axis] for x, axis in zip(operands, axes) if axis is not None)
 
     def value(operands: Arrays) -> jax.Array:
@@ -148,25 +144,26 @@ def _evaluate(*operands: jax.Array, spec: _Map) -> jax.Array:
     return jnp.asarray(spec.value(list(operands)), spec.out.dtype)
 
 
-for _primitive, _jvp in ((product_p, _product_jvp), (differential_p, _differential_jvp)):
-    _primitive.def_impl(_evaluate)
-    _primitive.def_abstract_eval(
-        lambda *_, spec: jax.core.ShapedArray(spec.out.shape, spec.out.dtype)
+def _define(name: str, jvp: Callable[..., Any]) -> Any:
+    primitive: Any = define(
+        name,
+        _evaluate,
+        lambda *_, spec: jax.core.ShapedArray(spec.out.shape, spec.out.dtype),
+        jvp=jvp,
+        transpose=_transpose,
+        batch=lambda operands, axes, spec: _batch(primitive, operands, axes, spec=spec),
+        multiple_results=False,
     )
-    mlir.register_lowering(_primitive, mlir.lower_fun(_evaluate, multiple_results=False))
-    ad.primitive_jvps[_primitive] = _jvp
-    ad.primitive_transposes[_primitive] = _transpose
-    batching.primitive_batchers[_primitive] = partial(_batch, _primitive)
-    defoperator(_primitive, lambda spec: spec.name, needs_cotangents=True)
+    defoperator(primitive, lambda spec: spec.name, needs_cotangents=True)
+    return primitive
+
+
+product_p = _define("operator_product", _product_jvp)
+differential_p = _define("operator_differential", _differential_jvp)
 
 # The identity. It names an operator without a pullback in `Plan.rules`, and hides nothing of its
 # matvec from the engine, which keeps the sparsity.
-label_p = Primitive("operator_label")
-label_p.def_impl(lambda y, name: y)
-label_p.def_abstract_eval(lambda y, name: y)
-mlir.register_lowering(label_p, lambda context, y, name: [y])
-ad.deflinear2(label_p, lambda y_bar, y, name: [y_bar])
-batching.defvectorized(label_p)
+label_p = identity("operator_label", lambda y, name: y, lambda y_bar, y, name: [y_bar])
 defoperator(
     label_p,
     lambda name: name,

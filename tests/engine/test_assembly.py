@@ -16,7 +16,7 @@ from fuzzing import fuzz
 import simjac as sj
 from benchmarks import fields, workloads
 from simjac._engine.derivative import Derivative
-from simjac._engine.join import compact, symmetry
+from simjac._engine.passes.join import compact, symmetry
 
 NODES = 40
 

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 import simjac
-from simjac._engine.trace import jaxprs
+from simjac._engine.jaxpr import jaxprs
 
 X = jnp.arange(3.0)
 
@@ -75,18 +75,18 @@ def imports(path):
 
 def test_imports_run_one_way():
     root = Path(simjac.__file__).parent
-    stages = ["graph", "trace", "lanes", "eliminate", "join", "emit"]
+    stages = ["ir", "jaxpr", "lanes", "eliminate", "join", "strict", "schedule", "backends"]
+    stage = lambda parts: [stages.index(part) for part in parts if part in stages][:1]
     for path in root.rglob("*.py"):
-        place = path.relative_to(root).parts
+        place = path.relative_to(root).with_suffix("").parts
         for name in imports(path):
             parts = name.split(".")
             assert parts[:2] != ["jax", "_src"], path
-            if parts[0] != "simjac" or place == ("__init__.py",):
+            if parts[0] != "simjac" or place == ("__init__",):
                 continue
-            assert place != ("_operands.py",), name
+            assert place[0] != "_common" or parts[1] in ("_common", "_engine"), (path, name)
             if place[0] != "_engine":
                 assert parts[1] != "_engine" or parts[2] == "extend", (path, name)
                 continue
-            assert parts[1] in ("_engine", "_operands"), (path, name)
-            if place[1] in stages and parts[2] in stages:
-                assert stages.index(parts[2]) <= stages.index(place[1]), (path, name)
+            assert parts[1] in ("_engine", "_common"), (path, name)
+            assert not stage(place) or stage(parts) <= stage(place), (path, name)

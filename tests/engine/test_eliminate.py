@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from simjac._engine.eliminate import orders
-from simjac._engine.eliminate.labels import ONE, Algebra, Label, is_masked
-from simjac._engine.eliminate.linearised import linearise
-from simjac._engine.graph.builder import NUMPY_OPERATIONS, Builder
-from simjac._engine.graph.nodes import Buffer, evaluated, reachable
+from simjac._engine.ir.builder import NUMPY_OPERATIONS, Builder
+from simjac._engine.ir.nodes import Buffer, evaluated, reachable
+from simjac._engine.passes.eliminate import orders
+from simjac._engine.passes.eliminate.labels import ONE, Algebra, Label, is_masked
+from simjac._engine.passes.eliminate.linearised import linearise
 
 FLOAT = np.dtype(float)
 POINT = np.array([[0.3, 1.1, -0.7], [2.0, -0.5, 0.0], [1.5, 0.25, 3.0]])

@@ -7,7 +7,7 @@ import pytest
 from jax.extend.core import Primitive
 
 import simjac as sj
-from simjac._engine.trace import differentials
+from simjac._engine.jaxpr import differentials
 
 X = jnp.array([0.2, 0.9, 0.4])
 

@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 
 import simjac as sj
-from simjac._engine.graph.builder import Builder
-from simjac._engine.graph.kernel import Kernel, Loop, Store
-from simjac._engine.graph.nodes import INDEX, Buffer
-from simjac._engine.graph.program import Sum, Term
-from simjac._engine.graph.text import show
-from simjac._engine.graph.verify import Malformed, verify
+from simjac._engine.ir.builder import Builder
+from simjac._engine.ir.kernel import Kernel, Loop, Store
+from simjac._engine.ir.nodes import INDEX, Buffer
+from simjac._engine.ir.program import Sum, Term
+from simjac._engine.ir.text import show
+from simjac._engine.ir.verify import Malformed, verify
 
 FLOAT, NODES = np.dtype(float), Builder()
 SOURCE, TARGET, LANE = Buffer(4, FLOAT, active=True), Buffer(4, FLOAT), NODES.iota(4)

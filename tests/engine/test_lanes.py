@@ -7,14 +7,14 @@ import pytest
 from jax import lax
 from numpy.testing import assert_allclose
 
-from simjac._engine.emit import xla
-from simjac._engine.graph.kernel import Kernel, Loop, Store
-from simjac._engine.graph.nodes import Buffer, reachable
-from simjac._engine.graph.program import Call, Program, Sum
-from simjac._engine.graph.verify import verify
-from simjac._engine.lanes.interpreter import VALUES_ONLY, Interpreter
-from simjac._engine.lanes.scalariser import Budget, Scalariser
-from simjac._engine.trace import jaxprs
+from simjac._engine.backends import xla
+from simjac._engine.ir.kernel import Kernel, Loop, Store
+from simjac._engine.ir.nodes import Buffer, reachable
+from simjac._engine.ir.program import Call, Program, Sum
+from simjac._engine.ir.verify import verify
+from simjac._engine.jaxpr import jaxprs
+from simjac._engine.passes.lanes.interpreter import VALUES_ONLY, Interpreter
+from simjac._engine.passes.lanes.scalariser import Budget, Scalariser
 
 X = np.random.default_rng(0).uniform(1, 2, (70, 3))
 

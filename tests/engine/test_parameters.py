@@ -11,7 +11,7 @@ from jax.interpreters import ad, mlir
 from numpy.testing import assert_allclose, assert_array_equal
 
 import simjac as sj
-from simjac._engine.trace import jaxprs, parameters
+from simjac._engine.jaxpr import jaxprs, parameters
 
 each_backend = pytest.mark.parametrize("backend", ["native", "xla"])
 W, HIGHEST = np.array([4.0, 5, 6]), lax.AccuracyMode.HIGHEST

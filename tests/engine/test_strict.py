@@ -9,7 +9,7 @@ from jax import lax
 from numpy.testing import assert_allclose, assert_array_equal
 
 import simjac as sj
-from simjac._engine.emit import strict
+from simjac._engine.passes import strict
 
 each_backend = pytest.mark.parametrize("backend", ["native", "xla"])
 

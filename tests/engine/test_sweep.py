@@ -12,8 +12,8 @@ from engine import swept
 from jax import lax
 
 import simjac as sj
-from simjac._engine.lanes import primitives
-from simjac._engine.trace import jaxprs, parameters, rewrites, small_solves
+from simjac._engine.jaxpr import jaxprs, parameters, rewrites, small_solves
+from simjac._engine.passes.lanes import primitives
 
 GROUPS = {"one": (1, swept.ONE), "two": (2, swept.TWO), "three": (3, swept.THREE)}
 GROUPS["solves"] = (2, swept.SOLVES)

@@ -3,13 +3,12 @@
 import jax
 import numpy as np
 
-from simjac._engine.emit import native
-from simjac._engine.graph.builder import Builder
-from simjac._engine.graph.kernel import Kernel, Loop, Store
-from simjac._engine.graph.nodes import INDEX, Buffer
+from simjac._engine.ir.builder import Builder
+from simjac._engine.ir.kernel import Kernel, Loop, Store
+from simjac._engine.ir.nodes import INDEX, Buffer
 
 
-def run(kernel, arrays, back_end=native):
+def run(kernel, arrays, back_end=cpu):
     call = back_end.compile_kernel(kernel)
     return [np.asarray(y) for y in jax.jit(call)([arrays[buffer] for buffer in kernel.inputs])]
 

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from simjac._engine.graph.builder import Builder
-from simjac._engine.graph.kernel import Kernel, Loop, Store
-from simjac._engine.graph.nodes import BOOL, DROP, FLOAT_FUNCTIONS, INDEX, Buffer
+from simjac._engine.ir.builder import Builder
+from simjac._engine.ir.kernel import Kernel, Loop, Store
+from simjac._engine.ir.nodes import BOOL, DROP, FLOAT_FUNCTIONS, INDEX, Buffer
 
 # On small whole numbers these are exact, so that every order of summation gives the same bits.
 _OPS = {

@@ -13,10 +13,10 @@ from jax.experimental.serialize_executable import serialize
 from native.harness import apply, run
 
 import simjac as sj
-from simjac._engine.emit.native import abi, compile_kernel, dispatch, host, unavailable_reason
-from simjac._engine.graph.builder import Builder
-from simjac._engine.graph.kernel import Kernel, Loop, Store
-from simjac._engine.graph.nodes import INDEX, Buffer
+from simjac._engine.backends.cpu import abi, compile_kernel, dispatch, host, unavailable_reason
+from simjac._engine.ir.builder import Builder
+from simjac._engine.ir.kernel import Kernel, Loop, Store
+from simjac._engine.ir.nodes import INDEX, Buffer
 
 
 def permutation(seed, lanes=50):
@@ -188,7 +188,7 @@ def test_a_serialised_executable_runs_in_another_process(tmp_path):
         f"""
 import pickle, pytest
 from jax.experimental.serialize_executable import deserialize_and_load
-from simjac._engine.emit.native import dispatch
+from simjac._engine.backends.cpu import dispatch
 slope = deserialize_and_load(*pickle.load(open({str(path)!r}, "rb")))
 x = np.linspace(0, 1, 40, dtype=np.float32)
 with pytest.MonkeyPatch.context() as patch, pytest.raises(Exception, match="another processor"):

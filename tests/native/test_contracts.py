@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from simjac._engine.emit.native import abi, compile_kernel
-from simjac._engine.graph.builder import Builder
-from simjac._engine.graph.kernel import Kernel, Loop, Store
-from simjac._engine.graph.nodes import INDEX, Buffer
+from simjac._engine.backends.cpu import abi, compile_kernel
+from simjac._engine.ir.builder import Builder
+from simjac._engine.ir.kernel import Kernel, Loop, Store
+from simjac._engine.ir.nodes import INDEX, Buffer
 
 TEXT = re.sub(r"//.*", "", abi.header().read_text())
 NUMBERS = {"size_t": ctypes.c_size_t, "int64_t": ctypes.c_int64, "int": ctypes.c_int}

@@ -9,7 +9,7 @@ import pytest
 from jax import lax
 from native.harness import assert_same, elementwise
 
-from simjac._engine.graph.nodes import ARITHMETIC, COMPARISONS, DTYPES, LOGIC
+from simjac._engine.ir.nodes import ARITHMETIC, COMPARISONS, DTYPES, LOGIC
 
 UNARY = {
     "neg",

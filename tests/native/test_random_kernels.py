@@ -12,8 +12,8 @@ from fuzzing import fuzz
 from native.harness import assert_same, run
 from native.random_kernels import interpret, random_kernel
 
-from simjac._engine.emit import xla
-from simjac._engine.emit.native import host
+from simjac._engine.backends import xla
+from simjac._engine.backends.cpu import host
 
 
 def target_for(seed):

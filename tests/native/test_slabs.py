@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
-from simjac._engine.emit.native.runs import lay_out
-from simjac._engine.emit.native.slabs import Blocks, Slabs
-from simjac._engine.graph.builder import Builder
-from simjac._engine.graph.kernel import Loop, Store
-from simjac._engine.graph.nodes import INDEX, Buffer
+from simjac._engine.backends.cpu.runs import lay_out
+from simjac._engine.backends.cpu.slabs import Blocks, Slabs
+from simjac._engine.ir.builder import Builder
+from simjac._engine.ir.kernel import Loop, Store
+from simjac._engine.ir.nodes import INDEX, Buffer
 
 ROWS = 5003
 ROW = np.arange(ROWS)

@@ -12,12 +12,12 @@ import pytest
 from native.harness import run
 from native.random_kernels import interpret
 
-from simjac._engine.emit.native import compile_kernel
-from simjac._engine.emit.native.runs import lay_out
-from simjac._engine.emit.native.schedule import _STAGGER, schedule
-from simjac._engine.graph.builder import Builder
-from simjac._engine.graph.kernel import Kernel, Loop, Store
-from simjac._engine.graph.nodes import INDEX, Buffer
+from simjac._engine.backends.cpu import compile_kernel
+from simjac._engine.backends.cpu.runs import lay_out
+from simjac._engine.backends.cpu.schedule import _STAGGER, schedule
+from simjac._engine.ir.builder import Builder
+from simjac._engine.ir.kernel import Kernel, Loop, Store
+from simjac._engine.ir.nodes import INDEX, Buffer
 
 LANES, WIDTH = 200_003, 3
 LANE = np.arange(LANES)

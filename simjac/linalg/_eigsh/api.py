@@ -12,7 +12,7 @@ import scipy.sparse
 from jax import Array
 from jax.experimental.sparse import JAXSparse
 
-from simjac._refusal import check_mode
+from simjac._common.refusal import check_mode
 from simjac.linalg._clusters import same_cluster, tolerances
 from simjac.linalg._decompose import Spectrum, settle_basis
 from simjac.linalg._eigsh.matrices import take_apart

@@ -12,11 +12,12 @@ import numpy as np
 from jax import Array
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching
+from jax.interpreters import ad
 
+from simjac._common.operands import batch_first
+from simjac._common.primitives import define
+from simjac._common.refusal import or_nan, report
 from simjac._engine.extend import defoperator
-from simjac._operands import batch_first
-from simjac._refusal import or_nan, report
 from simjac.linalg._clusters import tolerances
 from simjac.linalg._eigsh.host import on_host
 from simjac.linalg._eigsh.massless import Massless, with_singular_mass
@@ -25,7 +26,7 @@ from simjac.linalg._eigsh.pencil import EPS, Pencil
 from simjac.linalg._eigsh.response import respond
 from simjac.linalg._eigsh.search import resolution
 from simjac.linalg._eigsh.strategy import select
-from simjac.linalg._primitives import define, freeze
+from simjac.linalg._primitives import define_on_batches
 
 Forms = tuple[Form, ...]
 # For each vmap, from the outermost in: its size, and which operands have its axis.
@@ -115,10 +116,13 @@ def _pairs(
 
 
 # -> w, v, M v, the scale of each w, whether k cuts its cluster, and the shift that found it
-pairs_p = define("eigsh_pairs", _pairs, _pairs_shapes)
-pairs_p.def_impl(partial(_pairs, traced=False))
-freeze(pairs_p)
-batching.primitive_batchers[pairs_p] = partial(_add_axis, pairs_p)
+pairs_p: Any = define(
+    "eigsh_pairs",
+    partial(_pairs, traced=False),
+    _pairs_shapes,
+    batch=lambda args, dims, **params: _add_axis(pairs_p, args, dims, **params),
+    lowered={None: _pairs},
+)
 defoperator(pairs_p, lambda **params: None)
 
 
@@ -155,11 +159,15 @@ def _solve_batch(args: Any, dims: Any, *, forms: Forms, axes: Axes) -> tuple[Any
 
 
 # (*matrices, w, v, cut, shift, b) -> x; see `respond`. It is linear in b, and Hermitian.
-solve_p = define("eigsh_solve", _solve, lambda *avals, **params: [avals[-1]])
-solve_p.def_impl(partial(_solve, traced=False))
-ad.primitive_jvps[solve_p] = _solve_jvp
-ad.primitive_transposes[solve_p] = _solve_transpose
-batching.primitive_batchers[solve_p] = _solve_batch
+solve_p = define(
+    "eigsh_solve",
+    partial(_solve, traced=False),
+    lambda *avals, **params: [avals[-1]],
+    jvp=_solve_jvp,
+    transpose=_solve_transpose,
+    batch=_solve_batch,
+    lowered={None: _solve},
+)
 
 
 _CUT = (
@@ -196,6 +204,10 @@ def _cut_transpose(cotangents: Any, cut: Array, *args: Any, mode: str, direction
 
 
 # (cut, change of w, change of v) -> the last two, whose derivatives are NaN where they do not exist
-cut_p = define("eigsh_cut_guard", _guard_cut, lambda cut, w, v, **params: [w, v])
-ad.primitive_jvps[cut_p] = _cut_jvp
-ad.primitive_transposes[cut_p] = _cut_transpose
+cut_p = define_on_batches(
+    "eigsh_cut_guard",
+    _guard_cut,
+    lambda cut, w, v, **params: [w, v],
+    jvp=_cut_jvp,
+    transpose=_cut_transpose,
+)

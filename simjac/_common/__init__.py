@@ -1,0 +1,1 @@
+"""What the engine and the domain modules share."""

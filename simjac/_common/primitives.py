@@ -1,0 +1,67 @@
+"""The one way to make a JAX primitive."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+Rule = Callable[..., Any]
+
+
+def define(
+    name: str,
+    evaluate: Rule | None,
+    abstract: Rule,
+    *,
+    batch: Rule,
+    jvp: Rule | None = None,
+    transpose: Rule | None = None,
+    lowered: dict[str | None, Rule] | None = None,
+    multiple_results: bool = True,
+    has_effects: bool = False,
+) -> Primitive:
+    """A primitive with these rules, each in the form that JAX takes.
+
+    `evaluate` is JAX code, and is also what is compiled, unless `lowered` gives other code for
+    some platforms, with None for all the rest. Without `jvp` the results have zero tangents.
+    """
+    primitive = Primitive(name)
+    primitive.multiple_results = multiple_results
+    if has_effects:
+        primitive.def_effectful_abstract_eval(abstract)
+    else:
+        primitive.def_abstract_eval(abstract)
+    if evaluate:
+        primitive.def_impl(evaluate)
+        ad.primitive_jvps[primitive] = jvp or functools.partial(_frozen, primitive)
+        for platform, code in {None: evaluate, **(lowered or {})}.items():
+            mlir.register_lowering(primitive, mlir.lower_fun(code, multiple_results), platform)
+    if transpose:
+        ad.primitive_transposes[primitive] = transpose
+    batching.primitive_batchers[primitive] = batch
+    return primitive
+
+
+def identity(name: str, abstract: Rule, transpose: Rule) -> Primitive:
+    """A primitive that changes no number, but only what JAX or the engine knows of one."""
+    primitive = Primitive(name)
+    primitive.def_impl(lambda value, **params: value)
+    primitive.def_abstract_eval(abstract)
+    mlir.register_lowering(primitive, lambda context, value, **params: [value])
+    ad.deflinear2(primitive, transpose)
+    batching.defvectorized(primitive)
+    return primitive
+
+
+def zero_tangent(x: Any) -> ad.Zero:
+    return ad.Zero(jax.typeof(x).to_tangent_aval())
+
+
+def _frozen(primitive: Primitive, primals: Any, tangents: Any, **params: Any) -> tuple[Any, Any]:
+    results = primitive.bind(*primals, **params)
+    if primitive.multiple_results:
+        return results, list(map(zero_tangent, results))
+    return results, zero_tangent(results)

@@ -1,0 +1,16 @@
+"""The native back end: kernels compiled by LLVM, which XLA calls through its FFI.
+
+runs, coverage   group stores into runs, and find those that nothing else touches
+schedule         divide the work into tasks for XLA's threads, with costs, bins and slabs
+order, loop      an LLVM function for each loop, from loads, ops, functions, rows, columns and sums
+runtime          what all kernels share: the FFI handler, the workers, the slow paths
+host, call       compile for this processor, and bind the result to JAX
+dispatch         the one FFI target, which finds a call's kernel or loads it
+heap             have the C library keep the memory of large results
+"""
+
+from simjac._engine.backends.cpu.call import compile_kernel
+from simjac._engine.backends.cpu.dispatch import identity
+from simjac._engine.backends.cpu.selftest import unavailable_reason
+
+__all__ = ["compile_kernel", "identity", "unavailable_reason"]

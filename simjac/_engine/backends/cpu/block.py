@@ -1,0 +1,147 @@
+"""One vector of lanes inside a loop: its values so far, and its way to tables and outputs."""
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import NamedTuple
+
+import numpy as np
+
+from simjac._engine.backends.cpu.ir import Function, Value, stored
+from simjac._engine.backends.cpu.runtime import plus, words
+from simjac._engine.backends.cpu.tables import BLOCKS_AHEAD, Records, Words, stride_of
+from simjac._engine.ir.nodes import Buffer, Node
+
+
+class View(NamedTuple):
+    """An output or a private copy of it."""
+
+    pointer: Value
+    size: int
+
+    def overhangs(self, start: Value, length: int) -> Value:
+        """Whether a row is not wholly inside. One unsigned comparison tests both ends."""
+        return start.compare("uge", max(self.size - length + 1, 0))
+
+    def put(self, start: Value, offset: int, row: Value, exclusive: bool) -> None:
+        pointer = self.pointer.at(start, row.scalar).at(offset, row.scalar)
+        pointer.store(row if exclusive else plus(pointer.load(row.scalar, row.width), row))
+
+
+class Sink(NamedTuple):
+    """Code to write once `nodes` have values."""
+
+    nodes: Sequence[Node]
+    write: Callable[[], object]
+
+
+class Block:
+    """Lanes `first` to `first + width`, of which the first `skip` belong to the block before."""
+
+    first: Value
+    skip: Value
+    _record: Value
+
+    def __init__(self, code: Function, lanes: int, width: int, tables: Words, base: Value) -> None:
+        self.code = code
+        self.lanes, self.width = lanes, width
+        self.values: dict[Node, Value] = {}
+        self.never = base.compare("eq", 0)
+        self._tables = tables
+        self._base = base
+        self._strides: dict[int, int | None] = {}
+        self._spills: dict[str, Value] = {}
+        self._records = Records(lanes, width)
+        # The offset of the records and the size of one, which are known only at the end.
+        self._header = np.zeros(2, np.int32)
+        self._offset, self._step = words(self.constants(self._header), 2)
+
+    def move_to(self, lane: Value) -> None:
+        """`lane` is a multiple of the width."""
+        overlaps = self.lanes % self.width
+        self.first = lane.intrinsic("smin", self.lanes - self.width) if overlaps else lane
+        self.skip = lane - self.first
+        number = lane >> self.width.bit_length() - 1
+        self._record = self._base.at(self._offset, "i32").at(number * self._step).opaque()
+
+    def finish(self) -> None:
+        rows = self._records.pack()
+        self._header[:] = self._tables.add(rows), rows.shape[1]
+
+    @property
+    def iota(self) -> Value:
+        return self.code.integers(range(self.width))
+
+    def total(self, terms: Sequence[Node]) -> Value:
+        """The sum of these nodes' values, as it is stored."""
+        return reduce(plus, [_to_memory(self.values[node]) for node in terms])
+
+    def constants(self, array: np.ndarray) -> Value:
+        """A pointer to `array`."""
+        return self._base.at(self._tables.add(array), "i32")
+
+    def stride(self, table: np.ndarray) -> int | None:
+        if id(table) not in self._strides:
+            self._strides[id(table)] = stride_of(table) if table.dtype == np.int32 else None
+        return self._strides[id(table)]
+
+    def _entries(self, table: np.ndarray) -> Value:
+        return self._record.at(self._records.offset(table))
+
+    def vector(self, table: np.ndarray) -> Value:
+        """The entries of `table` in these lanes, as they are stored."""
+        stride = self.stride(table)
+        if stride is None:
+            return self._entries(table).load(stored(table.dtype), self.width)
+        start = self.entry(table, 0).cast("trunc", "i32")
+        return start.splat(self.width) + self.iota * stride
+
+    def entry(self, index: np.ndarray | Value, lane: Value | int) -> Value:
+        """One lane of an index table or vector, as i64."""
+        if isinstance(index, Value):
+            pointer = self.spill(index)
+        elif (stride := self.stride(index)) is not None:
+            if isinstance(lane, int):
+                return self.first * stride + (int(index[0]) + lane * stride)
+            return (self.first + lane) * stride + int(index[0])
+        else:
+            pointer = self._entries(index)
+        return pointer.at(lane, "i32").load("i32").long()
+
+    def entry_ahead(self, table: np.ndarray, lane: Value | int) -> Value:
+        """As `entry`, in a later block. It has no meaning past the last lane."""
+        if (stride := self.stride(table)) is not None:
+            return self.entry(table, lane) + BLOCKS_AHEAD * self.width * stride
+        later = self._record.at(self._step * BLOCKS_AHEAD).at(self._records.offset(table))
+        return later.at(lane, "i32").load("i32").long()
+
+    def spill(self, vector: Value) -> Value:
+        """A pointer to a copy of `vector`. The first call for it must not be in a branch."""
+        if vector.name not in self._spills:
+            self._spills[vector.name] = self.copy(vector)
+        return self._spills[vector.name]
+
+    def copy(self, vector: Value) -> Value:
+        pointer = self.code.allocate(vector.scalar, vector.width)
+        pointer.store(vector)
+        return pointer
+
+    def strays(self, indices: Value, step: int) -> Value:
+        """Whether any index is not `step` more than the one before it."""
+        return indices.compare("ne", indices.lane(0).splat(self.width) + self.iota * step).any()
+
+
+def row_bounds(buffer: Buffer, offset: int, length: int) -> tuple[int, int]:
+    """The least and the greatest int32 index at which a row is wholly inside its buffer."""
+    return max(-offset, -(2**31)), min(buffer.size - length - offset, 2**31 - 1)
+
+
+def any_outside(indices: Value, least: int, most: int) -> Value:
+    return ((indices < least) | (indices > most)).any()
+
+
+def from_memory(vector: Value) -> Value:
+    return vector.compare("ne", 0) if vector.scalar == "i8" else vector
+
+
+def _to_memory(vector: Value) -> Value:
+    return vector.cast("zext", "i8") if vector.scalar == "i1" else vector

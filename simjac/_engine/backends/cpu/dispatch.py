@@ -1,0 +1,170 @@
+"""The one FFI target, which finds a call's kernel by its content, and loads it if it is missing.
+
+XLA cannot forget a target, and a serialised executable holds only a target's name. So a call
+carries its kernel's source as a constant operand, the last but one. Then the machine code can be
+unloaded with its plan, and the executable runs in any process that has imported simjac.
+
+That operand is a 64-bit key, a 64-bit length, and so many bytes of compressed text.
+"""
+
+import contextlib
+import ctypes
+import functools
+import os
+import struct
+import sys
+import weakref
+import zlib
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from simjac._engine import disk
+from simjac._engine.backends.cpu import abi, host, runtime
+from simjac._engine.backends.cpu.ir import Function, Module
+
+TARGET = "simjac_kernel"
+
+_HEADER = struct.Struct("<qq")
+_SLOTS, _PROBES = 2**14, 8
+_FAILED_PRECONDITION = 9
+_REFUSAL = (
+    "simjac cannot load a kernel of this executable. It was compiled for another processor, or by "
+    "another version of simjac. Compile it again here, or with backend='xla'."
+)
+
+
+class _Table(NamedTuple):
+    slots: Any  # each is 0, or the address of a kernel's key and handler
+    running: ctypes.c_int64  # calls that may be reading a slot, or inside a kernel
+    library: Any
+
+
+class Code:
+    """Keeps a kernel loaded."""
+
+    def __init__(self, key: int, source: str, operand: np.ndarray) -> None:
+        self.operand = operand
+        table = register()
+        record = f"@record = constant {{i64, ptr}} {{i64 {key}, ptr @handler}}\n"
+        imports = runtime.symbols(host.target())
+        library = host.load(record + source, ["handler", "record"], imports)
+        self.handler = library["handler"]
+        first = key % _SLOTS
+        # With no free slot, each call asks `_link`.
+        slot = next((at for at in range(first, first + _PROBES) if not table.slots[at]), None)
+        if slot is not None:
+            table.slots[slot] = library["record"]
+        weakref.finalize(self, _retire, slot, library).atexit = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return load, (self.operand,)
+
+
+_loaded: weakref.WeakValueDictionary[int, Code] = weakref.WeakValueDictionary()
+_linked: dict[int, Code] = {}  # for executables that have no plan in this process
+_retired: list[Any] = []
+
+
+def _retire(slot: int | None, library: Any) -> None:
+    if slot is not None:
+        register().slots[slot] = 0
+    _retired.append(library)
+
+
+def identity() -> str:
+    """Of what a kernel is compiled for, and linked to."""
+    return disk.name_of(host.target(), runtime.identity())
+
+
+def pack(source: str) -> np.ndarray:
+    text = f"{identity()}\n{source}"
+    key, body = int(disk.name_of(text)[:15], 16), zlib.compress(text.encode(), 1)
+    return np.frombuffer(_HEADER.pack(key, len(body)) + body, np.uint8)
+
+
+def load(operand: np.ndarray) -> Code:
+    key = _HEADER.unpack_from(operand.data)[0]
+    with host.LOCK:
+        # These had left the table before the count was read, so no later call can find them.
+        count = len(_retired)
+        if not register().running.value:
+            for _ in range(count):
+                _retired.pop(0).close()
+        if (code := _loaded.get(key)) is None:
+            context, source = zlib.decompress(operand[_HEADER.size :].data).decode().split("\n", 1)
+            if context != identity():
+                raise ValueError(_REFUSAL)
+            code = _loaded[key] = Code(key, source, operand)
+        return code
+
+
+@ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
+def _link(address: int) -> int | None:
+    try:
+        key, length = _HEADER.unpack(ctypes.string_at(address, _HEADER.size))
+        operand = np.frombuffer(ctypes.string_at(address, _HEADER.size + length), np.uint8)
+        return _linked.setdefault(key, load(operand)).handler
+    except Exception:  # none can pass through XLA, which is given the refusal instead
+        return None
+
+
+def _source() -> str:
+    module = Module()
+    module.globals["slots"] = f"@slots = global [{_SLOTS + _PROBES} x ptr] zeroinitializer"
+    module.globals["running"] = "@running = global i64 0"
+    module.globals["refusal"] = f'@refusal = constant [{len(_REFUSAL) + 1} x i8] c"{_REFUSAL}\\00"'
+    code = Function(module, "dispatch", ["ptr"], "ptr")
+    (frame,), null = code.parameters, code.constant(0, "ptr")
+    handler, error = code.allocate("ptr", 1), code.allocate("ptr", 1)
+    handler.store(null)
+    error.store(null)
+    count = lambda step: code.effect(f"atomicrmw add ptr @running, i64 {step} seq_cst", "i64")
+    with code.when(~runtime.answer_query(frame)):
+        count(1)
+        operand = runtime.operand_from_last(frame, 2)
+        key = operand.load("i64")
+        with code.count(0, _PROBES) as probe:
+            slot = code.symbol("slots").at((key & (_SLOTS - 1)) + probe, "ptr")
+            record = code.effect(f"load atomic ptr, {slot} seq_cst, align 8", "ptr")
+            with code.when(record.compare("ne", 0)):
+                with code.when(record.load("i64").compare("eq", key)):
+                    handler.store(record.at(8).load("ptr"))
+        with code.when(handler.load("ptr").compare("eq", 0)):
+            handler.store(code.call("simjac_link", operand, result="ptr"))
+        found = handler.load("ptr")
+        with code.when(found.compare("ne", 0)):
+            code.lines.append(f"call void {found.name}({frame})")
+        with code.when(found.compare("eq", 0)):
+            reason = dict(
+                message=code.symbol("refusal"), errc=code.constant(_FAILED_PRECONDITION, "i32")
+            )
+            error.store(
+                code.effect(f"call ptr {runtime.xla(frame, 'Error_Create', **reason)}", "ptr")
+            )
+        count(-1)
+    code.finish(error.load("ptr"))
+    return module.source()
+
+
+def check_system() -> None:
+    if os.name != "posix" or sys.maxsize < 2**32 or sys.byteorder != "little":
+        raise OSError("native kernels need Linux or macOS on a 64-bit little-endian processor")
+    abi.check_version(abi.header().read_text(encoding="utf-8"))
+
+
+@functools.cache
+def register() -> _Table:
+    check_system()
+    link = {"simjac_link": ctypes.cast(_link, ctypes.c_void_p).value or 0}
+    library = host.load(_source(), ["dispatch", "slots", "running"], link)
+    handler = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(library["dispatch"])
+    jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(handler), platform="cpu")
+    slots = (ctypes.c_uint64 * (_SLOTS + _PROBES)).from_address(library["slots"])
+    return _Table(slots, ctypes.c_int64.from_address(library["running"]), library)
+
+
+# If this fails, the first derivative says why; see `selftest`.
+with contextlib.suppress(Exception):
+    register()

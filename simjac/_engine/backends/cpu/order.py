@@ -1,0 +1,28 @@
+"""Orders the nodes of a loop so that few values are live at once."""
+
+from collections.abc import Iterator, Sequence
+
+from simjac._engine.backends.cpu.block import Sink
+from simjac._engine.ir.nodes import Node
+
+
+def evaluation_order(sinks: Sequence[Sink]) -> Iterator[Node | Sink]:
+    """The nodes under `sinks`, operands first, with each sink after its nodes."""
+    done: set[Node] = set()
+    for sink in sorted(sinks, key=lambda sink: max(node.serial for node in sink.nodes)):
+        stack = list(sink.nodes)
+        while stack:
+            node = stack[-1]
+            waiting = [arg for arg in operands(node) if arg not in done]
+            if waiting:
+                stack += waiting
+                continue
+            if stack.pop() not in done:
+                done.add(node)
+                yield node
+        yield sink
+
+
+def operands(node: Node) -> tuple[Node, ...]:
+    """A load reads a static index itself, and needs no vector of it."""
+    return () if node.op == "load" and node.args[0].is_static else node.args

@@ -1,0 +1,211 @@
+"""Writes runs lane by lane.
+
+Values arrive as columns, one entry to a lane, and leave as rows, so each piece of a run is
+transposed. A few rows go straight from registers to the outputs. Many go through a tile on the
+stack as soon as their values exist, and a loop over the lanes then copies or adds them.
+"""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+
+import numpy as np
+
+from simjac._engine.backends.cpu.block import Block, Sink, View, any_outside, row_bounds
+from simjac._engine.backends.cpu.ir import Value, pieces, stored, transpose
+from simjac._engine.backends.cpu.runs import Run, Terms
+from simjac._engine.backends.cpu.runtime import row_offset
+from simjac._engine.ir.nodes import Buffer
+
+Piece = tuple[Terms, ...]
+
+_MOST_UNROLLED = 160  # stores in one block
+_LONGEST_CUT = 16  # entries; a longer row outlasts the wait that cutting would save
+_LINE_BYTES = 64
+# The processor does not foresee rows further apart than the first, or keep up with rows longer
+# than the second, so they are asked for in advance.
+_FAR_BYTES, _LONG_BYTES = 1024, 128
+_STREAM_BYTES = 2048  # written between jumps, before the processor follows by itself
+
+
+class Rows:
+    """Made before the loop. All its methods go inside it, `write` last."""
+
+    def __init__(self, block: Block, runs: Sequence[Run], views: Mapping[Buffer, View]) -> None:
+        self._block, self._runs, self._views = block, runs, views
+        self._pieces = {run: dict(_pieces(run, block.width)) for run in runs}
+        self._is_unrolled = block.width * sum(map(len, self._pieces.values())) <= _MOST_UNROLLED
+        self._scattered = set(filter(_is_scattered, runs))
+        self._unsafe = {run for run in runs if not _is_inside(run)}
+
+        # The offset of each distinct piece in the tile of its type.
+        self._offsets: dict[Piece, int] = {}
+        sizes: dict[str, int] = {}
+        for run in runs:
+            scalar = stored(run.buffer.dtype)
+            for piece in self._pieces[run].values():
+                if piece not in self._offsets:
+                    self._offsets[piece] = sizes.get(scalar, 0)
+                    sizes[scalar] = self._offsets[piece] + len(piece) * block.width
+        self._tiles = {scalar: block.code.allocate(scalar, size) for scalar, size in sizes.items()}
+
+    def sinks(self) -> Iterator[Sink]:
+        for piece in self._offsets:
+            write = self._transposed if self._is_unrolled else self._to_tile
+            yield Sink([node for terms in piece for node in terms], partial(write, piece))
+        for run in self._runs:
+            if run.table is None and run.index is not None:
+                yield Sink([run.index], partial(self._keep_index, run))
+
+    def lines_ahead(self) -> list[Value]:
+        """The cache lines of a later block's long rows, where they lie end to end."""
+        block, lines = self._block, []
+        for run in self._runs:
+            length = run.width * run.buffer.dtype.itemsize
+            if length > _LONG_BYTES and _mostly(_steps(run) == run.width):
+                row = self._row_ahead(run, 0)
+                lines += [row.at(byte) for byte in range(0, length * block.width, _LINE_BYTES)]
+        return lines
+
+    def write(self) -> None:
+        if not self._runs:
+            return
+        if not self._is_unrolled:
+            return self._from_tiles()
+
+        def irregular() -> None:
+            for piece in self._offsets:
+                self._to_tile(piece)
+            self._from_tiles()
+
+        is_irregular = self._block.skip > 0
+        for run in self._runs:
+            if run in self._unsafe:
+                is_irregular |= any_outside(self._starts(run), *_bounds(run))
+        self._block.code.rarely(is_irregular, irregular, self._from_registers)
+
+    def _index(self, run: Run) -> np.ndarray | Value:
+        if run.table is not None:
+            return run.table
+        assert run.index is not None
+        return self._block.values[run.index]
+
+    def _keep_index(self, run: Run) -> None:
+        self._block.spill(self._starts(run))
+
+    def _starts(self, run: Run) -> Value:
+        index = self._index(run)
+        return index if isinstance(index, Value) else self._block.vector(index)
+
+    def _transposed(self, piece: Piece) -> list[Value]:
+        return transpose([self._block.total(terms) for terms in piece])
+
+    def _to_tile(self, piece: Piece) -> None:
+        for j, rows in enumerate(self._transposed(piece)):
+            at = self._offsets[piece] + j * rows.width
+            self._tiles[rows.scalar].at(at, rows.scalar).store(rows)
+
+    def _from_registers(self) -> None:
+        transposed = {piece: self._transposed(piece) for piece in self._offsets}
+        for lane in range(self._block.width):
+            for run in self._runs:
+                start = self._block.entry(self._index(run), lane) + run.offset
+                for first, piece in self._pieces[run].items():
+                    vector = lane % len(piece)
+                    rows, at = transposed[piece][vector], lane - vector
+                    row = rows.shuffle(rows, range(at, at + len(piece)))
+                    self._views[run.buffer].put(start, first, row, run.exclusive)
+                self._prefetch(run, lane)
+
+    def _from_tiles(self) -> None:
+        block = self._block
+        with block.code.count(block.skip, block.width) as counter:
+            lane = counter.opaque()
+            for run in self._runs:
+                self._row_from_tile(run, lane)
+                self._prefetch(run, lane)
+                block.code.split_if_long(block.never)
+
+    def _row_from_tile(self, run: Run, lane: Value) -> None:
+        block, view, scalar = self._block, self._views[run.buffer], stored(run.buffer.dtype)
+        start, tile = block.entry(self._index(run), lane) + run.offset, self._tiles[scalar]
+        parts = [(at, len(piece), self._offsets[piece]) for at, piece in self._pieces[run].items()]
+        # Outside the branch below, so that all runs share them.
+        rows = {count: row_offset(lane, count, block.width) for _, count, _ in parts}
+
+        def whole() -> None:
+            for first, count, offset in parts:
+                row = tile.at(rows[count], scalar).at(offset, scalar)
+                view.put(start, first, row.load(scalar, count), run.exclusive)
+
+        def by_entry() -> None:
+            columns = [n for _, count, at in parts for k in range(count) for n in (at + k, count)]
+            exceptions = tile.like(0) if run.exceptions is None else block.constants(run.exceptions)
+            block.code.call(
+                f"put_row_{scalar}", *view, run.exclusive, start, exceptions, tile,
+                block.constants(np.array([run.width, *columns], np.int32)), lane, block.width,
+            )  # fmt: skip
+
+        if run in self._unsafe:
+            block.code.rarely(view.overhangs(start, run.width), by_entry, whole)
+        else:
+            whole()
+
+    def _row_ahead(self, run: Run, lane: Value | int) -> Value:
+        assert run.table is not None
+        start = self._block.entry_ahead(run.table, lane) + run.offset
+        return self._views[run.buffer].pointer.at(start, stored(run.buffer.dtype))
+
+    def _prefetch(self, run: Run, lane: Value | int) -> None:
+        if run in self._scattered:
+            row = self._row_ahead(run, lane)
+            # From the end, since the start of a row often shares a line with the row before.
+            for byte in range(run.width * run.buffer.dtype.itemsize - 1, -1, -_LINE_BYTES):
+                row.at(byte).prefetch()
+
+
+def _pieces(run: Run, width: int) -> Iterator[tuple[int, Piece]]:
+    """Each piece, with its first column.
+
+    Where the row of the next lane overlaps this one, both are cut at the overlap: a load that
+    spans the edge of a recent store has to wait until that reaches the cache.
+    """
+    cuts = {0, run.width}
+    if not run.exclusive and len(steps := np.abs(_steps(run))):
+        step = int(np.median(steps))
+        if 0 < step < run.width <= _LONGEST_CUT and _mostly(steps == step):
+            cuts.update(range(0, run.width, step), range(run.width, 0, -step))
+    for begin, end in itertools.pairwise(sorted(cuts)):
+        for first, count in pieces(end - begin, width):
+            yield begin + first, tuple(run.values[begin + first : begin + first + count])
+
+
+def _steps(run: Run) -> np.ndarray:
+    """From each row to the next, where both are known and regular."""
+    starts = np.zeros(0, int) if run.table is None else run.starts()
+    return np.diff(starts[starts >= 0])
+
+
+def _mostly(flags: np.ndarray) -> bool:
+    return 2 * int(np.count_nonzero(flags)) > len(flags)
+
+
+def _is_scattered(run: Run) -> bool:
+    """Whether its rows jump too often for the processor to foresee them.
+
+    Rows that are added to are mostly in the cache, from the addition before.
+    """
+    if not run.exclusive:
+        return False
+    itemsize = run.buffer.dtype.itemsize
+    jumps = np.abs(_steps(run)) * itemsize > _FAR_BYTES
+    return _mostly(jumps) or jumps.sum() * _STREAM_BYTES > len(jumps) * run.width * itemsize
+
+
+def _bounds(run: Run) -> tuple[int, int]:
+    return row_bounds(run.buffer, run.offset, run.width)
+
+
+def _is_inside(run: Run) -> bool:
+    least, most = _bounds(run)
+    return run.table is not None and least <= run.table.min() and run.table.max() <= most

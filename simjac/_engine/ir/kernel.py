@@ -1,0 +1,61 @@
+"""The description of a fused kernel, which both back ends read."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+from simjac._engine.ir.nodes import Buffer, Node, reachable
+
+
+class Store(NamedTuple):
+    """In every lane, `buffer[index + offset] += value`; a position out of range is dropped.
+
+    `index` is an int32 node: a constant, a table, or computed. Stores that share an index node
+    and have consecutive offsets form a run, which a back end may write as one short vector.
+    For a boolean buffer, adding is `or`.
+    """
+
+    buffer: Buffer
+    index: Node  # type: ignore[assignment]
+    offset: int
+    value: Node
+
+
+@dataclass(eq=False)
+class Loop:
+    """Stores over one range of lanes, at least 1. Their nodes have `lanes` lanes, or 0."""
+
+    lanes: int
+    stores: list[Store]
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        """Everything that the loop evaluates, operands first."""
+        return reachable(node for store in self.stores for node in (store.index, store.value))
+
+
+@dataclass(eq=False)
+class Kernel:
+    """Loops that add into `outputs`, which they never load.
+
+    Each output starts at its entry of `fills`, 0.0 or -0.0. Where that is -0.0 the signs of zeros
+    carry meaning and must follow IEEE addition; where it is 0.0 they are free. No buffer is empty.
+
+    An output in `bases` starts as that input instead, which must be zero wherever the loops write.
+    So a large buffer can be completed in place. Its fill is 0.0.
+
+    The bits of a node in `strict` must depend on those of its operands alone: it is never fused
+    with another or rewritten, and is the same in a loop of any length. Its float operands are too.
+    """
+
+    outputs: list[Buffer]
+    fills: list[float]
+    loops: list[Loop]
+    bases: dict[Buffer, Buffer] = field(default_factory=dict)
+    strict: frozenset[Node] = frozenset()
+
+    @cached_property
+    def inputs(self) -> list[Buffer]:
+        """The buffers that the loops load, constant ones included, and then the bases."""
+        loads = (node for loop in self.loops for node in loop.nodes if node.op == "load")
+        return [*dict.fromkeys(node.data[0] for node in loads), *self.bases.values()]

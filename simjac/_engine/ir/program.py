@@ -1,0 +1,184 @@
+"""A program: buffers, and the stages that produce them."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from simjac._engine.ir.builder import Builder
+from simjac._engine.ir.nodes import Buffer, Node
+
+
+class Term(NamedTuple):
+    """Adds `value` at `index + offset` in each lane. An index is in range, or negative for none."""
+
+    index: Node  # type: ignore[assignment]
+    offset: int
+    value: Node
+    lanes: int
+    # In a gradient, (sweep, leaf): which reverse sweep made the term, as the adjoint of which load.
+    origin: tuple[int, Node] | None = None
+
+
+@dataclass(eq=False)
+class Sum:
+    """A buffer that is `fill` plus its terms. It becomes part of a kernel."""
+
+    output: Buffer
+    terms: list[Term]
+    fill: float
+    # Gets a kernel to itself, so that XLA can drop it where the caller does not use it.
+    apart: bool = False
+    # An earlier sum to complete; see `Kernel.bases`. The engine never differentiates through it.
+    base: Buffer | None = None
+
+
+class Layout(NamedTuple):
+    """The shape of a flat buffer, and the axes along which a call acts independently."""
+
+    shape: tuple[int, ...]
+    batch_axes: tuple[int, ...]
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        return tuple(self.shape[axis] for axis in self.batch_axes)
+
+    def by_batch(self) -> np.ndarray:
+        """Flat positions, one row for each batch element."""
+        flat = np.arange(math.prod(self.shape), dtype=np.int32).reshape(self.shape)
+        moved = np.moveaxis(flat, self.batch_axes, range(len(self.batch_axes)))
+        return moved.reshape(math.prod(self.batch_shape), -1)
+
+    def elements(self) -> np.ndarray:
+        """The batch element of each flat position."""
+        rows = self.by_batch()
+        found = np.empty(rows.size, np.int32)
+        found[rows] = np.arange(len(rows))[:, None]
+        return found
+
+
+@dataclass(eq=False)
+class Call:
+    """JAX code from flat arrays to flat arrays: what cannot be scalarised, or is best left whole.
+
+    Attributes:
+        layouts: finds the `Layout` of each input, then each output. Only Jacobians ask.
+        origin: the primitive and the user's source line, for messages.
+        needs_cotangents: its transpose must see the true cotangents; see `registry.Rule`.
+        fusable: the code is elementwise over a batch, and can itself be compiled to kernels.
+        has_rules: the code holds a `custom_jvp` or a `custom_vjp`.
+        decides: the code may compare its inputs, or make indices of them; see `emit.strict`.
+        forward: set for the pullback of another call, whose residuals it can then reuse.
+    """
+
+    fun: Callable[..., Sequence[Any]]
+    inputs: list[Buffer]
+    outputs: list[Buffer]
+    flops: int = 0
+    layouts: Callable[[], list[Layout]] | None = None
+    origin: str = ""
+    needs_cotangents: bool = False
+    fusable: bool = False
+    has_effects: bool = False
+    has_rules: bool = False
+    decides: bool = False
+    forward: "Linearisation | None" = None
+
+    def differentiated_inputs(self) -> list[int]:
+        """A call on differentials is linear in them, and its other inputs are coefficients."""
+        linear = [i for i, buffer in enumerate(self.inputs) if buffer.linear]
+        candidates = linear or range(len(self.inputs))
+        return [i for i in candidates if self.inputs[i].active]
+
+
+class Linearisation(NamedTuple):
+    """A call, as a function from the inputs numbered `moving` to the outputs numbered `kept`."""
+
+    call: Call
+    moving: list[int]
+    kept: list[int]
+
+
+Stage = Sum | Call
+
+
+@dataclass(eq=False)
+class Program:
+    """Grows as the stages of the compiler add to it; only what the results need is ever run."""
+
+    memory_limit: float
+    nodes: Builder = field(default_factory=Builder)
+    stages: list[Stage] = field(default_factory=list)
+    producer: dict[Buffer, Stage] = field(default_factory=dict)
+    # Whether every rule that was inlined is the true derivative of its function.
+    exact: bool = True
+    collective: str = ""  # where differentiated values cross an outer mapped axis, if they do
+    # What a further differentiation sees of a call with rules; see `join.calls.restate`.
+    restated: dict[Call, Call] = field(default_factory=dict)
+    # Insertion-ordered sets, for `explain`.
+    rules: dict[str, None] = field(default_factory=dict)
+    fallbacks: dict[tuple[str, str], None] = field(default_factory=dict)
+    _sums: dict[Any, Buffer] = field(default_factory=dict)
+
+    def add_sum(
+        self,
+        size: int,
+        dtype: Any,
+        terms: Iterable[Term],
+        fill: float = 0.0,
+        apart: bool = False,
+        base: Buffer | None = None,
+    ) -> Buffer:
+        """Equal sums share a buffer. It is a constant if the terms are, unless mostly fill."""
+        terms = list(terms)
+        known = all(term.index.is_static and term.value.is_static for term in terms)
+        if known and not base and size <= 4 * sum(term.lanes for term in terms):
+            return constant_buffer(_add_up(np.full(size + 1, fill).astype(dtype), terms))
+        key = (size, np.dtype(dtype), np.signbit(fill), apart, base, *(term[:4] for term in terms))
+        if key in self._sums:
+            return self._sums[key]
+        output = self._sums[key] = Buffer(
+            size,
+            np.dtype(dtype),
+            active=any(term.value.active for term in terms),
+            linear=any(term.value.linear for term in terms),
+        )
+        stage = self.producer[output] = Sum(output, terms, fill, apart, base)
+        self.stages.append(stage)
+        return output
+
+    def add_call(self, call: Call) -> list[Buffer]:
+        self.stages.append(call)
+        self.producer.update(dict.fromkeys(call.outputs, call))
+        return call.outputs
+
+    def compute(
+        self,
+        fun: Callable[..., Any],
+        inputs: Sequence[Buffer],
+        size: int,
+        dtype: Any,
+        flops: int = 0,
+    ) -> Buffer:
+        """A call with one result, which the engine will not differentiate."""
+        flat = lambda *args: [fun(*args).astype(dtype).reshape(-1)]
+        return self.add_call(Call(flat, list(inputs), [Buffer(size, np.dtype(dtype))], flops))[0]
+
+    def whole(self, buffer: Buffer) -> Node:
+        """The node whose lanes are the entries of `buffer`."""
+        return self.nodes.load(buffer, self.nodes.iota(buffer.size))
+
+
+def _add_up(total: np.ndarray, terms: Sequence[Term]) -> np.ndarray:
+    """The last entry of `total` takes what is dropped."""
+    for index, offset, value, lanes, _ in terms:
+        at = np.broadcast_to(np.where(index.data < 0, -1, index.data + offset), lanes)
+        with np.errstate(all="ignore"):
+            np.add.at(total, at, value.data)
+    return total[:-1]
+
+
+def constant_buffer(values: np.ndarray) -> Buffer:
+    return Buffer(values.size, values.dtype, values.reshape(-1))

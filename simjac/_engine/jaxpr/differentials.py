@@ -1,0 +1,203 @@
+"""Turns a rule (a user's, a registered one, or JAX's own) into plain linear code."""
+
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters import ad
+
+from simjac._common.primitives import zero_tangent
+from simjac._engine import registry
+from simjac._engine.jaxpr import jaxprs, linearity
+
+Function = Callable[..., Sequence[Any]]
+
+
+class NoRule(TypeError):
+    """A primitive lacks a rule, or its rule cannot run in the direction asked for."""
+
+
+def _is_ours(error: Exception) -> bool:
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    is_here = frame.f_globals.get("__name__", "").startswith("simjac.")
+    return is_here and not isinstance(error, NotImplementedError)
+
+
+def attempt(fun: Callable[..., Any], avals: Sequence[Any]) -> jaxprs.Closed:
+    """Traces code that needs JAX's rules, and raises `NoRule` if JAX or a user's rule refuses.
+
+    They refuse with the commonest types of error, so one that simjac's own code raises is let
+    through. It is caught inside the trace, where JAX has not yet removed its frames.
+    """
+
+    def guarded(*args: Any) -> Any:
+        try:
+            return fun(*args)
+        except (RuntimeError, TypeError, ValueError, AssertionError) as error:
+            if _is_ours(error):
+                raise
+            raise NoRule(str(error)) from error
+
+    return jaxprs.trace(guarded, avals)
+
+
+def restricted(
+    fun: Function, args: Sequence[Any], moving: Sequence[int], kept: Sequence[int] | None = None
+) -> Function:
+    """`fun` as a function of the arguments numbered `moving`, to the results `kept`, or all."""
+
+    def part(*values: Any) -> list[Any]:
+        full = list(args)
+        for i, value in zip(moving, values):
+            full[i] = value
+        results = fun(*full)
+        return list(results) if kept is None else [results[i] for i in kept]
+
+    return part
+
+
+def jvp(fun: Function, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, list[Any]]:
+    """`jax.jvp` as a primitive's rule needs it, with `ad.Zero` for what does not move."""
+    moving = [i for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
+    part = restricted(fun, primals, moving)
+    results, changes = jax.jvp(part, [primals[i] for i in moving], [tangents[i] for i in moving])
+    return results, [
+        change if jaxprs.is_inexact(result) else zero_tangent(result)
+        for result, change in zip(results, changes)
+    ]
+
+
+def linearize(fun: Function, primals: Sequence[Any], by_transpose: bool) -> tuple[Any, Any, Any]:
+    def split(*values: Any) -> tuple[list[Any], list[Any]]:
+        results = list(fun(*values))
+        return [r for r in results if jaxprs.is_inexact(r)], results
+
+    if not by_transpose:
+        return jax.linearize(split, *primals, has_aux=True)
+    moving, pullback, results = jax.vjp(split, *primals, has_aux=True)
+    if not linearity.has_no_constant_term(jax.make_jaxpr(pullback)(moving)):
+        raise NoRule("a backward pass is not linear in its cotangents")
+    pushforward = jax.linear_transpose(pullback, moving)
+    return moving, lambda *tangents: pushforward(tangents)[0], results
+
+
+def linearized(eqn: Any, moving: Sequence[int], differential: Function | None) -> jaxprs.Closed:
+    """(operands, tangents of the moving ones) -> (results, tangents of the inexact ones).
+
+    Every equation that reads a tangent is linear in it. Raises `NoRule` if there is none.
+    """
+    fun, count = jaxprs.as_function(eqn), len(eqn.invars)
+    avals = [var.aval for var in eqn.invars]
+
+    def traced(by_transpose: bool) -> jaxprs.Closed:
+        def both(*args: Any) -> list[Any]:
+            primals, tangents = args[:count], args[count:]
+            if differential is not None:
+                given = dict(zip(moving, tangents))
+                spread = [given.get(i) for i in range(count)]
+                return [*fun(*primals), *differential(primals, spread, **eqn.params)]
+            part = restricted(fun, primals, moving)
+            _, pushforward, results = linearize(part, [primals[i] for i in moving], by_transpose)
+            return [*results, *pushforward(*tangents)]
+
+        return attempt(both, avals + [avals[i] for i in moving])
+
+    if eqn.primitive.name == "custom_vjp_call":
+        return traced(True)
+    result = traced(False)
+    return traced(True) if _is_reverse_only(result) else result
+
+
+def applied(eqn: Any, moving: Sequence[int], reverse: bool) -> jaxprs.Closed:
+    """(operands, tangents of the moving ones) -> (inexact results, their tangents).
+
+    In reverse: (operands, cotangents of those results) -> (the results, the moving cotangents).
+    """
+    avals = [var.aval for var in eqn.invars]
+    kept = [i for i, var in enumerate(eqn.outvars) if jaxprs.is_inexact(var.aval)]
+
+    def apply(*args: Any) -> Any:
+        fun = restricted(jaxprs.as_function(eqn), args[: len(avals)], moving, kept)
+        primals, vectors = [args[i] for i in moving], list(args[len(avals) :])
+        if not reverse:
+            return jax.jvp(fun, primals, vectors)
+        results, pullback = jax.vjp(fun, *primals)
+        return results, pullback(vectors)
+
+    seeds = [eqn.outvars[i].aval for i in kept] if reverse else [avals[i] for i in moving]
+    return attempt(apply, avals + seeds)
+
+
+def needs_cotangents(eqn: Any) -> bool:
+    """Whether it holds a `custom_vjp` whose backward pass can only be run as written."""
+    for inner in jaxprs.nested_equations(eqn):
+        if inner.primitive.name == "custom_vjp_call":
+            try:
+                linearized(inner, jaxprs.ruled_operands(inner), None)
+            except NoRule:
+                return True
+    return False
+
+
+def _is_reverse_only(function: jaxprs.Closed) -> bool:
+    """A custom_vjp leaves a `custom_lin`, which can be transposed but not evaluated."""
+    return jaxprs.contains(function.jaxpr, {"custom_lin"})
+
+
+def _as_custom_jvp(eqn: Any, differential: Function) -> Any:
+    fun = jaxprs.as_function(eqn)
+    ruled = jax.custom_jvp(fun)
+
+    @ruled.defjvp
+    def rule(primals: Any, tangents: Any) -> Any:
+        given = [t if jaxprs.is_inexact(p) else None for p, t in zip(primals, tangents)]
+        return ruled(*primals), differential(primals, given, **eqn.params)
+
+    (call,) = jaxprs.trace(ruled, [var.aval for var in eqn.invars]).jaxpr.eqns
+    return eqn.replace(primitive=call.primitive, params=call.params)
+
+
+def with_registered_rules(eqn: Any, used: dict[str, None]) -> Any:
+    """A loop that JAX differentiates, changed so that JAX follows the engine's rules inside it.
+
+    Their names are added to `used`.
+    """
+    rule = registry.rule_for(eqn.primitive)
+    if rule is not None:
+        if name := rule.shown(eqn.params):
+            used[name] = None
+        return eqn if rule.differential is None else _as_custom_jvp(eqn, rule.differential)
+    if not any(registry.rule_for(inner.primitive) for inner in jaxprs.nested_equations(eqn)):
+        return eqn
+    return jaxprs.map_inner(eqn, lambda inner: with_registered_rules(inner, used))
+
+
+def complaint(
+    at_point: Callable[..., tuple[Function, list[Any]]], avals: Sequence[Any], reverse: bool
+) -> Exception | None:
+    """Why JAX cannot differentiate, in this direction, the function that `at_point` returns."""
+
+    def probe(*args: Any) -> Any:
+        fun, primals = at_point(*args)
+        if not reverse:
+            return jax.jvp(fun, primals, primals)
+        results, pullback = jax.vjp(fun, *primals)
+        return pullback(results)
+
+    try:
+        traced = attempt(probe, avals)
+    except NoRule as error:
+        return error
+    return NoRule("a custom_vjp has no forward mode") if _is_reverse_only(traced) else None
+
+
+def pullback_by_columns(fun: Function, primals: Sequence[Any], cotangents: Sequence[Any]) -> Any:
+    """The pullback of flat arrays through code with only a forward mode, such as `while_loop`."""
+
+    def weighted(*args: Any) -> jax.Array:
+        return sum((jnp.vdot(c, r) for c, r in zip(cotangents, fun(*args))), jnp.zeros((), "f4"))
+
+    columns = jax.jacfwd(weighted, tuple(range(len(primals))))(*primals)
+    return [column.astype(primal.dtype) for column, primal in zip(columns, primals)]

@@ -1,0 +1,168 @@
+"""Reads jaxprs, in the same way on every supported JAX."""
+
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core, source_info_util
+
+from simjac._engine.jaxpr import shards
+
+# Calls that mean nothing but their body, by the parameter that holds it.
+_CALL_BODIES = {
+    "jit": "jaxpr",
+    "remat2": "jaxpr",
+    "closed_call": "call_jaxpr",
+    "call": "call_jaxpr",
+    "eval_jaxpr": "call_jaxpr",
+    "simjac_sealed": "body",
+}
+CUSTOM_CALLS = frozenset({"custom_jvp_call", "custom_vjp_call"})
+
+
+class Unplannable(TypeError):
+    """The function has no plan, though JAX may have a dense derivative of it."""
+
+
+@dataclass(frozen=True, eq=False)
+class Closed:
+    """A jaxpr and the values of its constants."""
+
+    jaxpr: Any
+    consts: Sequence[Any]
+
+    def typed(self, *args: Any) -> list[Any]:
+        """On values of the very types that it was traced with."""
+        return jax.core.eval_jaxpr(self.jaxpr, self.consts, *args)
+
+    def __call__(self, *args: Any) -> list[Any]:
+        """On plain values; see `shards`."""
+        operands, types = [var.aval for var in self.jaxpr.invars], shards.types_in(self.jaxpr)
+        return list(shards.on_plain_values(self.typed, operands, types)(*args))
+
+    def mapped(self, change: Callable[[Any], Any]) -> "Closed":
+        """With `change` applied to each equation."""
+        return Closed(self.jaxpr.replace(eqns=list(map(change, self.jaxpr.eqns))), self.consts)
+
+
+def closed(jaxpr: Any) -> Closed:
+    return Closed(jaxpr.jaxpr, jaxpr.consts) if hasattr(jaxpr, "consts") else Closed(jaxpr, ())
+
+
+def spec(aval: Any) -> jax.ShapeDtypeStruct:
+    weak_type = getattr(aval, "weak_type", False)
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=weak_type)
+
+
+def is_inexact(aval: Any) -> bool:
+    return hasattr(aval, "dtype") and jnp.issubdtype(aval.dtype, jnp.inexact)
+
+
+def trace(fun: Callable[..., Any], avals: Sequence[Any]) -> Closed:
+    return closed(jax.make_jaxpr(fun)(*map(spec, avals)))
+
+
+def live_equations(jaxpr: Any) -> list[Any]:
+    """The equations that the outputs, or an effect, need."""
+    live = {var for var in jaxpr.outvars if not isinstance(var, core.Literal)}
+    kept = []
+    for eqn in reversed(jaxpr.eqns):
+        if eqn.effects or any(var in live for var in eqn.outvars):
+            kept.append(eqn)
+            live.update(var for var in eqn.invars if not isinstance(var, core.Literal))
+    return kept[::-1]
+
+
+def call_body(eqn: Any) -> Closed | None:
+    key = _CALL_BODIES.get(eqn.primitive.name)
+    return None if key is None else closed(eqn.params[key])
+
+
+def ruled_operands(eqn: Any) -> list[int]:
+    """Those that the rule of a custom call covers."""
+    own = range(eqn.params["num_consts"], len(eqn.invars))
+    return [i for i in own if is_inexact(eqn.invars[i].aval)]
+
+
+@contextlib.contextmanager
+def as_written(eqn: Any) -> Iterator[None]:
+    """What is bound inside has the equation's settings, and its place in the user's code."""
+    with source_info_util.user_context(eqn.source_info.traceback), eqn.ctx.manager:
+        yield
+
+
+def bind(eqn: Any, *args: Any) -> list[Any]:
+    out = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
+    return list(out) if eqn.primitive.multiple_results else [out]
+
+
+def as_function(eqn: Any) -> Callable[..., Any]:
+    """The equation alone, as a function of plain values to a list of results; see `shards`."""
+    if eqn.primitive.name in shards.CASTS:
+        return lambda *args: list(args)
+    needs_types = shards.is_collective(eqn) or any(True for _ in core.jaxprs_in_params(eqn.params))
+    if not needs_types and any(shards.is_placed(var.aval) for var in eqn.outvars):
+        whole = dict.fromkeys(eqn.params.keys() & {"sharding", "out_sharding"})
+        eqn = eqn.replace(params=eqn.params | whole)
+
+    def bound(*args: Any) -> list[Any]:
+        with eqn.ctx.manager:
+            return bind(eqn, *args)
+
+    types = shards.types_of(eqn) if needs_types else ()
+    return shards.on_plain_values(bound, [var.aval for var in eqn.invars], types)
+
+
+def nested_equations(eqn: Any) -> Iterator[Any]:
+    """The equation, and all those inside it."""
+    stack = [eqn]
+    while stack:
+        current = stack.pop()
+        yield current
+        for inner in core.jaxprs_in_params(current.params):
+            stack.extend(inner.eqns)
+
+
+def all_equations(jaxpr: Any) -> Iterator[Any]:
+    return (inner for eqn in jaxpr.eqns for inner in nested_equations(eqn))
+
+
+def map_inner(eqn: Any, change: Callable[[Any], Any]) -> Any:
+    """The equation, with `change` applied to each equation of the jaxprs that it calls."""
+
+    def mapped(value: Any) -> Any:
+        if isinstance(value, core.Jaxpr):
+            return value.replace(eqns=[change(inner) for inner in value.eqns])
+        if isinstance(value, core.ClosedJaxpr):
+            return value.replace(jaxpr=mapped(value.jaxpr))
+        if hasattr(value, "_make"):  # a named tuple, as a linear solve keeps its parts in
+            return value._make(map(mapped, value))
+        return tuple(map(mapped, value)) if type(value) is tuple else value
+
+    return eqn.replace(params={key: mapped(value) for key, value in eqn.params.items()})
+
+
+def scan_groups(eqn: Any) -> tuple[int, int]:
+    """How many operands of a scan are constants, and how many are carried.
+
+    Read from the ranks, since scanned operands and results have one axis more than in the body.
+    """
+    body = closed(eqn.params["jaxpr"]).jaxpr
+    whole = sum(a.aval.ndim == b.aval.ndim for a, b in zip(eqn.invars, body.invars))
+    carried = sum(a.aval.ndim == b.aval.ndim for a, b in zip(eqn.outvars, body.outvars))
+    return whole - carried, carried
+
+
+def source_line(eqn: Any) -> str:
+    """Where the user wrote the equation, or nothing if all its frames are JAX's or ours."""
+    text = source_info_util.summarize(eqn.source_info, num_frames=12)
+    return next(
+        (line for line in reversed(text.splitlines()) if "/simjac/_engine/" not in line), ""
+    )
+
+
+def contains(jaxpr: Any, names: Collection[str]) -> bool:
+    return any(eqn.primitive.name in names for eqn in all_equations(jaxpr))

@@ -1,0 +1,242 @@
+"""Equations restated in simpler primitives, where that exposes their sparsity.
+
+Each rewrite takes an equation, and returns a function of its operands, or None to leave it whole.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from simjac._engine.jaxpr import differentials, idle, jaxprs
+
+Rewrite = Callable[..., Any] | None
+
+_MAX_STEPS = 16  # of an unrolled scan or cumulative operation
+_MAX_UNROLLED_EQUATIONS = 2000
+_MAX_MAPPED_SIZE = 2**24  # elements of one array
+_MAX_STENCIL = 128  # products that one entry of a convolution may sum
+_MAX_DENSITY = 0.2  # of a constant matrix that is treated as sparse
+
+
+def _cond(eqn: Any) -> Rewrite:
+    # Every branch will run, so none may loop without end, call out, or cost much.
+    inner = list(jaxprs.nested_equations(eqn))
+    unsafe = {"while", "scan", "pure_callback", "ffi_call", "platform_index"}
+    if eqn.effects or any(e.primitive.name in unsafe for e in inner):
+        return None
+    return functools.partial(idle.select, list(map(jaxprs.closed, eqn.params["branches"])))
+
+
+def _uses_rbg(eqn: Any) -> bool:
+    """vmap draws other numbers from such keys."""
+    has_key = any("rbg" in str(getattr(var.aval, "dtype", "")) for var in eqn.invars)
+    return has_key or eqn.primitive.name == "rng_bit_generator"
+
+
+def _mapped(eqn: Any, body: jaxprs.Closed, consts: int) -> Rewrite:
+    """A scan with no carry is a vmap, unless it was written to save memory or vmap loops too."""
+    inner = [e for e in jaxprs.nested_equations(eqn) if e is not eqn]
+    largest = max((v.aval.size for e in inner for v in e.outvars), default=1)
+    if largest * eqn.params["length"] > _MAX_MAPPED_SIZE or any(map(_uses_rbg, inner)):
+        return None
+    one = functools.partial(idle.guarded, body, None) if idle.may_hang(eqn) else body
+    mapped = jax.vmap(one, [None] * consts + [0] * (len(eqn.invars) - consts))
+    try:
+        jaxpr = differentials.attempt(mapped, [var.aval for var in eqn.invars]).jaxpr
+        # A backward pass is mapped only when it is called for.
+        for call in jaxprs.all_equations(jaxpr):
+            if call.primitive.name == "custom_vjp_call":
+                differentials.applied(call, jaxprs.ruled_operands(call), reverse=True)
+    except (differentials.NoRule, idle.Unguarded):
+        return None
+    scans = lambda jaxpr: sum(e.primitive.name == "scan" for e in jaxprs.all_equations(jaxpr))
+    return mapped if scans(jaxpr) <= scans(body.jaxpr) else None
+
+
+def _scan(eqn: Any) -> Rewrite:
+    body, length = jaxprs.closed(eqn.params["jaxpr"]), eqn.params["length"]
+    consts, carried = jaxprs.scan_groups(eqn)
+    size = sum(1 for _ in jaxprs.nested_equations(eqn))
+    if eqn.effects or length == 0:
+        return None
+    if carried == 0 and len(eqn.invars) > consts:
+        return _mapped(eqn, body, consts)
+    if length > _MAX_STEPS or length * size > _MAX_UNROLLED_EQUATIONS:
+        return None
+
+    def unrolled(*args: Any) -> list[Any]:
+        carry, steps = list(args[consts : consts + carried]), {}
+        for i in range(length)[:: -1 if eqn.params["reverse"] else 1]:
+            slices = [lax.index_in_dim(x, i, keepdims=False) for x in args[consts + carried :]]
+            results = body(*args[:consts], *carry, *slices)
+            carry, steps[i] = results[:carried], results[carried:]
+        return carry + [jnp.stack(ys) for ys in zip(*(steps[i] for i in range(length)))]
+
+    return unrolled
+
+
+def _cumulative(combine: Callable[..., Any]) -> Callable[[Any], Rewrite]:
+    def rewrite(eqn: Any) -> Rewrite:
+        axis, step = eqn.params["axis"], -1 if eqn.params["reverse"] else 1
+        length = eqn.invars[0].aval.shape[axis]
+
+        def unrolled(x: jax.Array) -> jax.Array:
+            slices = [lax.index_in_dim(x, i, axis) for i in range(length)][::step]
+            return lax.concatenate(list(itertools.accumulate(slices, combine))[::step], axis)
+
+        return unrolled if length <= _MAX_STEPS else None
+
+    return rewrite
+
+
+def _windows(
+    x: jax.Array, shape: Any, window: Any, strides: Any, padding: Any, spread: Any, gaps: Any
+) -> dict[tuple[int, ...], jax.Array]:
+    """For each place in a sliding window over the last axes, what lies under it."""
+    lead = x.ndim - len(window)
+    config = [(0, 0, 0)] * lead + [(lo, hi, d - 1) for (lo, hi), d in zip(padding, spread)]
+    padded = lax.pad(x, jnp.zeros((), x.dtype), config)
+    return {
+        place: padded[
+            ...,
+            *(
+                slice(p * gap, p * gap + (n - 1) * stride + 1, stride)
+                for p, gap, n, stride in zip(place, gaps, shape, strides)
+            ),
+        ]
+        for place in itertools.product(*map(range, window))
+    }
+
+
+def _reduce_window_sum(eqn: Any) -> Rewrite:
+    keys = "window_dimensions window_strides padding base_dilation window_dilation".split()
+    geometry = [eqn.params[key] for key in keys]
+    if math.prod(geometry[0]) > _MAX_STENCIL:
+        return None
+    shape = eqn.outvars[0].aval.shape
+    return lambda x: functools.reduce(lax.add, _windows(x, shape, *geometry).values())
+
+
+def _convolution(eqn: Any) -> Rewrite:
+    params, out = eqn.params, eqn.outvars[0].aval
+    image_axes, filter_axes, out_axes = params["dimension_numbers"]
+    features, channels, *window = (eqn.invars[1].aval.shape[a] for a in filter_axes)
+    if params["batch_group_count"] != 1 or channels * math.prod(window) > _MAX_STENCIL:
+        return None
+    if features > params["feature_group_count"] * 16:
+        return None
+    shape = [out.shape[a] for a in out_axes[2:]]
+    geometry = [params[k] for k in ("window_strides", "padding", "lhs_dilation", "rhs_dilation")]
+
+    def stencil(image: jax.Array, weights: jax.Array) -> jax.Array:
+        image = image.transpose(image_axes).astype(out.dtype)
+        weights = weights.transpose(filter_axes).astype(out.dtype)
+        per_group = features // params["feature_group_count"]
+        terms = [
+            jnp.repeat(under[:, c::channels], per_group, axis=1)
+            * weights[:, c, *place].reshape(1, -1, *[1] * len(window))
+            for place, under in _windows(image, shape, window, *geometry).items()
+            for c in range(channels)
+        ]
+        return jnp.moveaxis(functools.reduce(lax.add, terms), range(out.ndim), out_axes)
+
+    return stencil
+
+
+def _clamp(eqn: Any) -> Rewrite:
+    # JAX gives no slope at either bound, where max and min would give a half.
+    def clamp(low: jax.Array, x: jax.Array, high: jax.Array) -> jax.Array:
+        value = lax.stop_gradient(jnp.minimum(jnp.maximum(x, low), high))
+        value = jnp.where((x > low) & (x < high), x, value)
+        value = jnp.where((low > x) & (low < high), low, value)
+        return jnp.where(high < x, jnp.where(low == low, high, high + value), value)
+
+    return clamp
+
+
+def _tile(eqn: Any) -> Rewrite:
+    def tile(x: jax.Array) -> jax.Array:
+        pairs = [n for pair in zip(eqn.params["reps"], x.shape) for n in pair]
+        spread = lax.broadcast_in_dim(x, pairs, range(1, 2 * x.ndim, 2))
+        return spread.reshape(eqn.outvars[0].aval.shape)
+
+    return tile
+
+
+def _select_n(eqn: Any) -> Rewrite:
+    def chain(which: jax.Array, *cases: jax.Array) -> jax.Array:
+        result = cases[0]
+        for i, case in enumerate(cases[1:], 1):
+            result = lax.select(which >= i, case, result)
+        return result
+
+    return None if eqn.invars[0].aval.dtype == bool and len(eqn.invars) == 3 else chain
+
+
+def sparse_product(eqn: Any, constants: Sequence[np.ndarray | None]) -> Rewrite:
+    """A product with a constant matrix that is mostly zeros, as a gather and a scatter."""
+    contracted, batch = eqn.params["dimension_numbers"]
+    side = int(constants[0] is None)
+    matrix, out = constants[side], eqn.outvars[0].aval
+    if matrix is None or matrix.ndim != 2 or batch[0] or len(contracted[0]) != 1:
+        return None
+    inner = contracted[side][0]
+    if matrix.shape[inner] <= _MAX_STEPS or np.count_nonzero(matrix) > _MAX_DENSITY * matrix.size:
+        return None
+    matrix = matrix if inner == 1 else matrix.T
+    rows, columns = (index.astype(np.int32) for index in np.nonzero(matrix))
+
+    def product(*operands: jax.Array) -> jax.Array:
+        x = jnp.moveaxis(operands[1 - side], contracted[1 - side][0], 0).astype(out.dtype)
+        weights = matrix[rows, columns].astype(out.dtype).reshape(-1, *[1] * (x.ndim - 1))
+        total = jnp.zeros((len(matrix), *x.shape[1:]), out.dtype).at[rows].add(weights * x[columns])
+        return jnp.moveaxis(total, 0, -1) if side else total
+
+    return product
+
+
+def implementation(eqn: Any) -> Rewrite:
+    """The primitives of `jax.experimental.sparse` are mostly implemented by plain indexing."""
+    plain = functools.partial(eqn.primitive.impl, **eqn.params)
+    try:
+        jaxpr = differentials.attempt(plain, [var.aval for var in eqn.invars]).jaxpr
+    except differentials.NoRule:
+        return None
+    nested = (inner for outer in jaxpr.eqns for inner in jaxprs.nested_equations(outer))
+    return None if any(inner.primitive is eqn.primitive for inner in nested) else plain
+
+
+REWRITES: dict[str, Callable[[Any], Rewrite]] = {
+    "cond": _cond,
+    "scan": _scan,
+    "cumsum": _cumulative(lax.add),
+    "cumprod": _cumulative(lax.mul),
+    "reduce_window_sum": _reduce_window_sum,
+    "conv_general_dilated": _convolution,
+    "clamp": _clamp,
+    "tile": _tile,
+    "select_n": _select_n,
+    "square": lambda eqn: lambda x: lax.integer_pow(x, 2),
+    "one_minus_square": lambda eqn: lambda x: (1 + x) * (1 - x),
+}
+# These take their derivative from JAX. Its versions differ in which triangle of a tangent Cholesky
+# reads, and the product rule on (1 + x)(1 - x) loses a small x.
+FOR_VALUES_ONLY = frozenset({"cholesky", "one_minus_square"})
+
+
+def _product(a: jax.Array, b: jax.Array) -> jax.Array:
+    return lax.complex(a.real * b.real - a.imag * b.imag, a.real * b.imag + a.imag * b.real)
+
+
+# Complex arithmetic that is the same, to rounding, on the real and imaginary parts.
+COMPLEX_REWRITES: dict[str, Callable[..., Any]] = {
+    "mul": _product,
+    "conj": lambda z: lax.complex(z.real, -z.imag),
+}

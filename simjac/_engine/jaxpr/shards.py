@@ -1,0 +1,191 @@
+"""Lets a plan, which is made for one device, run inside `shard_map` and on explicit meshes.
+
+There JAX's types record along which mesh axes a value varies, or is split. Inside a plan all values
+are plain: each device's own under `shard_map`, and whole on an explicit mesh. The types come off on
+the way in, and go back on the way out and round any call whose body was traced with them.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend import core
+
+from simjac._common.primitives import identity
+
+Axes = frozenset[Any]
+
+# These change only a type.
+CASTS = frozenset({"pvary", "reshard", "simjac_mark", "simjac_agree"})
+_REDUCTIONS = frozenset({"psum", "psum_invariant", "pmax", "pmin"})
+
+_placed: WeakKeyDictionary[Any, list[Any]] = WeakKeyDictionary()
+
+
+def varying(avals: Iterable[Any]) -> Axes:
+    typed = (aval for aval in avals if isinstance(aval, jax.core.ShapedArray))
+    return frozenset().union(*(aval.manual_axis_type.varying for aval in typed))
+
+
+def _is_split(aval: Any) -> bool:
+    return isinstance(aval, jax.core.ShapedArray) and any(aval.sharding.spec)
+
+
+def is_placed(aval: Any) -> bool:
+    is_array = isinstance(aval, jax.core.ShapedArray)
+    return is_array and bool(aval.manual_axis_type.varying or any(aval.sharding.spec))
+
+
+def types_in(jaxpr: Any) -> list[Any]:
+    """The placed types of its operands and of all that it computes, outside any `shard_map`."""
+    if jaxpr not in _placed:
+        inner = (aval for eqn in jaxpr.eqns for aval in types_of(eqn))
+        _placed[jaxpr] = list({*filter(is_placed, (var.aval for var in jaxpr.invars)), *inner})
+    return _placed[jaxpr]
+
+
+def types_of(eqn: Any) -> list[Any]:
+    inner = () if eqn.primitive.name == "shard_map" else core.jaxprs_in_params(eqn.params)
+    own = filter(is_placed, (var.aval for var in (*eqn.invars, *eqn.outvars)))
+    return [*own, *(aval for jaxpr in inner for aval in types_in(jaxpr))]
+
+
+def plain_type(result: Any, operands: Sequence[Any]) -> Any:
+    aval = jax.core.ShapedArray(result.shape, result.dtype)
+    meshes = [operand.sharding.mesh for operand in operands if not operand.sharding.mesh.empty]
+    if not meshes:
+        return aval
+    return aval.update(sharding=jax.NamedSharding(meshes[0], jax.P(*[None] * aval.ndim)))
+
+
+def _split(x: Any, like: Any, spec: Sequence[Any]) -> Any:
+    if not _is_split(like):
+        return x
+    return jax.sharding.reshard(x, jax.NamedSharding(like.sharding.mesh, jax.P(*spec)))
+
+
+def _replicated(x: Any) -> Any:
+    return _split(x, jax.typeof(x), ())
+
+
+def whole_batches(rule: Callable[..., Sequence[Any]]) -> Callable[..., Any]:
+    """A batching rule, from one that takes whole operands and puts the batch first in results."""
+
+    def batch(args: Sequence[Any], dims: Sequence[Any], **params: Any) -> tuple[Any, list[int]]:
+        like, dim = next((jax.typeof(arg), dim) for arg, dim in zip(args, dims) if dim is not None)
+        results = rule(list(map(_replicated, args)), dims, **params)
+        return [_split(x, like, [like.sharding.spec[dim]]) for x in results], [0] * len(results)
+
+    return batch
+
+
+def stripped(x: Any, axes: Axes) -> Any:
+    """The plain value of x, in a program whose values vary along `axes`."""
+    if not axes:
+        return _replicated(x)
+    # The transpose of this cast sums, over the devices, the cotangent of a shared value.
+    x = lax.pcast(_replicated(x), tuple(axes - varying([jax.typeof(x)])), to="varying")
+    return _mark_p.bind(x, axes=frozenset())
+
+
+def restored(x: Any, aval: Any, axes: Axes) -> Any:
+    """The inverse of `stripped`."""
+    x = _mark_p.bind(x, axes=axes) if axes else x
+    if shared := axes - varying([aval]):
+        x = _agree_p.bind(x, axes=shared)
+    return _split(x, aval, aval.sharding.spec) if _is_split(aval) else x
+
+
+def on_each_device(fun: Callable[..., Sequence[Any]], args: Sequence[Any], batch_ndim: int) -> Any:
+    """Calls a function that knows nothing of devices. Its first operand and all its results begin
+    with the same `batch_ndim` axes."""
+    types = list(map(jax.typeof, args))
+    axes, first = varying(types), types[0]
+    results = fun(*[stripped(arg, axes) for arg in args])
+    marked = [_mark_p.bind(result, axes=axes) if axes else result for result in results]
+    return [_split(result, first, first.sharding.spec[:batch_ndim]) for result in marked]
+
+
+def _count(axes: Axes) -> int:
+    return math.prod(map(lax.axis_size, axes))
+
+
+def derivative(
+    block: Any, output: Any, leaf: Any, start: int | None, axes: Axes, exchanges: bool
+) -> Any:
+    """JAX's derivative of `output` in `leaf`, from each device's own.
+
+    The axes of the leaf lie in the block from `start`, or nowhere in a sparse one. `exchanges`
+    says whether the function has a collective.
+    """
+    block = _mark_p.bind(block, axes=axes) if axes else block
+    if shared := axes - varying([leaf]):
+        block = lax.psum(block, tuple(shared))
+    # The devices hold copies of one output, and each has differentiated its copy.
+    if copies := (axes if exchanges else shared) - varying([output]):
+        block = block / jnp.asarray(_count(copies), block.dtype)
+    return block if start is None else _split(block, leaf, [*[None] * start, *leaf.sharding.spec])
+
+
+def on_plain_values(
+    fun: Callable[..., Sequence[Any]], operands: Sequence[Any], types: Sequence[Any]
+) -> Callable[..., Sequence[Any]]:
+    """`fun` takes values of the types `operands`, and has the placed `types` inside it."""
+    if not types:
+        return fun
+    axes = varying(types)
+
+    def plain(*args: Any) -> list[Any]:
+        results = fun(*[restored(arg, aval, axes) for arg, aval in zip(args, operands)])
+        return [stripped(result, axes) for result in results]
+
+    return plain
+
+
+def _collectives(eqn: Any, bound: Sequence[Any] = ()) -> Iterator[Any]:
+    """The equations in it that name the axis of an outer `shard_map`, `pmap` or `vmap`."""
+    name, params = eqn.primitive.name, eqn.params
+    axes = params["axes"] if name in _REDUCTIONS else params.get("axis_name", ())
+    if any(not isinstance(axis, int) and axis not in bound for axis in jax.tree.leaves(axes)):
+        yield eqn
+    bound = [*bound, *params["mesh"].axis_names] if name == "shard_map" else bound
+    for jaxpr in core.jaxprs_in_params(params):
+        for inner in jaxpr.eqns:
+            yield from _collectives(inner, bound)
+
+
+def is_collective(eqn: Any) -> bool:
+    return any(_collectives(eqn))
+
+
+def names_an_outer_axis(jaxpr: Any) -> bool:
+    return any(map(is_collective, jaxpr.eqns))
+
+
+def exchanges_floats(eqn: Any) -> bool:
+    results = (var.aval for own in _collectives(eqn) for var in own.outvars)
+    return any(jnp.issubdtype(aval.dtype, jnp.inexact) for aval in results)
+
+
+def _marked(aval: Any, axes: Axes) -> Any:
+    sharding = aval.sharding
+    if sharding.mesh.empty:
+        sharding = jax.NamedSharding(jax.sharding.get_abstract_mesh(), sharding.spec)
+    return aval.update(
+        sharding=sharding, manual_axis_type=aval.manual_axis_type.update(varying=axes)
+    )
+
+
+_mark_p: Any = identity(
+    "simjac_mark", _marked, lambda ct, x, axes: [_mark_p.bind(ct, axes=varying([x.aval]))]
+)
+# For a value that is the same along `axes`. Each device's copy takes a share of its cotangent.
+_agree_p = identity(
+    "simjac_agree",
+    lambda aval, axes: _marked(aval, varying([aval]) - axes),
+    lambda ct, x, axes: [lax.pcast(ct / _count(axes), tuple(axes), to="varying")],
+)

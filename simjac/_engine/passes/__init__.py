@@ -1,0 +1,1 @@
+"""From a jaxpr to scheduled kernels: lanes, eliminate, join, strict and schedule."""

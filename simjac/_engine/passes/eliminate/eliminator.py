@@ -1,0 +1,118 @@
+"""Eliminates the graph of each loop of a plan in the order asked for, and keeps the record."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from simjac._engine.ir.nodes import Node
+from simjac._engine.ir.program import Term
+from simjac._engine.passes.eliminate import orders
+from simjac._engine.passes.eliminate.labels import ONE, Algebra, Label
+from simjac._engine.passes.eliminate.linearised import LinearisedGraph, linearise
+
+Order = str | tuple[int, ...]
+
+# A loop this short never repays the compilation of a broad graph.
+_FEW_LANES, _FEW_LANES_WEIGHT = 32, 6
+
+
+@dataclass(frozen=True)
+class Graph:
+    """One loop's graph before elimination. Its intermediate ids are those of `Plan.vertices`."""
+
+    names: dict[int, str]
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    edges: tuple[tuple[int, int], ...]
+    lanes: int
+
+
+class TooBroad(Exception):
+    """The graphs would take more products than the eliminator was allowed."""
+
+
+class Eliminator:
+    """Numbers the vertices of successive graphs consecutively, from 0."""
+
+    def __init__(self, algebra: Algebra, order: Order, breadth: float = math.inf) -> None:
+        self._breadth_left = breadth
+        self.algebra = algebra
+        self._order = order
+        self._ranks = {} if isinstance(order, str) else {v: i for i, v in enumerate(order)}
+        self._ends = 0
+        self.order: list[int] = []
+        self.graphs: list[Graph] = []
+        self.edge_products = 0
+
+    def _record(self, graph: LinearisedGraph, lanes: int) -> None:
+        # Inputs and outputs take negative ids, apart from those of the vertices.
+        ends = [*range(graph.inputs), *graph.outputs]
+        ids = {v: -1 - self._ends - i for i, v in enumerate(ends)}
+        ids.update({v: len(self.order) + i for i, v in enumerate(graph.vertices)})
+        self._ends += len(ends)
+        names = {ids[v]: f"x{v}" for v in range(graph.inputs)}
+        names.update({ids[v]: graph.nodes[v].op for v in graph.vertices})
+        names.update({ids[v]: f"y{i}" for i, v in enumerate(graph.outputs)})
+        edges = tuple((ids[s], ids[t]) for t, sources in enumerate(graph.into) for s in sources)
+        inputs, outputs = (
+            tuple(ids[v] for v in own) for own in (range(graph.inputs), graph.outputs)
+        )
+        self.graphs.append(Graph(names, inputs, outputs, edges, lanes))
+
+    def _eliminate(
+        self, graph: LinearisedGraph, lanes: int, wanted: orders.Wanted
+    ) -> list[dict[int, Label]]:
+        self._breadth_left -= graph.breadth() * (_FEW_LANES_WEIGHT if lanes < _FEW_LANES else 1)
+        if self._breadth_left < 0:
+            raise TooBroad
+        shift = len(self.order) - graph.inputs
+        self._record(graph, lanes)
+        order: str | Sequence[int] = self._order
+        if not isinstance(order, str):
+            order = sorted(graph.vertices, key=lambda v: self._ranks.get(v + shift, -1))
+        state = orders.eliminate(self.algebra, graph, order, wanted)
+        self.order.extend(vertex + shift for vertex in state.order)
+        self.edge_products += state.products * lanes
+        return state.into[graph.outputs.start :]
+
+    def gradient(self, seeds: Sequence[tuple[Node, Label]], lanes: int) -> dict[Node, Label]:
+        """The derivative of a weighted sum of nodes in each load under them."""
+        graph = linearise(self.algebra, [seeds], 1)
+        (edges,) = self._eliminate(graph, lanes, lambda rows: list(rows[0].values()))
+        return {graph.nodes[source]: label for source, label in sorted(edges.items())}
+
+    def jacobian(self, terms: Sequence[Term], differentiation: int) -> list[dict[Node, Label]]:
+        """The derivative of each term in each load. The terms have the same lanes."""
+        graph = linearise(self.algebra, [[(term.value, ONE)] for term in terms], differentiation)
+        mirrors = _mirrors(graph, terms)
+
+        def one_triangle(rows: Sequence[dict[int, Label]]) -> list[dict[int, Label]]:
+            full = [dict(row) for row in rows]
+            for (row, column), (other_row, other_column) in mirrors:
+                if other_column in rows[other_row]:
+                    full[row][column] = rows[other_row][other_column]
+                else:
+                    full[row].pop(column, None)
+            return full
+
+        wanted = lambda rows: [label for row in one_triangle(rows) for label in row.values()]
+        rows = one_triangle(self._eliminate(graph, terms[0].lanes, wanted))
+        return [{graph.nodes[s]: label for s, label in sorted(row.items())} for row in rows]
+
+
+def _mirrors(
+    graph: LinearisedGraph, terms: Sequence[Term]
+) -> list[tuple[tuple[int, int], tuple[int, int]]]:
+    """Pairs of (term, input) entries that are the two sides of one second derivative."""
+    ids = {node: i for i, node in enumerate(graph.nodes[: graph.inputs])}
+    sweeps: dict[int, list[tuple[int, int]]] = {}
+    for row, term in enumerate(terms):
+        if term.origin is not None and term.origin[1] in ids:
+            sweeps.setdefault(term.origin[0], []).append((row, ids[term.origin[1]]))
+    return [
+        ((row, other_column), (other_row, column))
+        for members in sweeps.values()
+        for row, column in members
+        for other_row, other_column in members
+        if other_column > column
+    ]

@@ -1,0 +1,146 @@
+"""A gradient: the coarse graph eliminated in reverse, where every edge from the sink is a vector.
+
+The result is more stages of the same program, so a Hessian is just the Jacobian of those.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from simjac._engine.ir.nodes import INDEX, Buffer, Node, reachable
+from simjac._engine.ir.program import Call, Layout, Linearisation, Program, Term
+from simjac._engine.passes.eliminate.eliminator import Eliminator
+from simjac._engine.passes.eliminate.labels import ONE, Algebra, Label
+from simjac._engine.passes.eliminate.locality import rules_are_local
+from simjac._engine.passes.join import calls
+from simjac._engine.passes.join.waves import by_lanes, waves
+
+
+class Share(NamedTuple):
+    """A term of an adjoint or a tangent, whose value is still a label."""
+
+    index: Node  # type: ignore[assignment]
+    offset: int
+    label: Label
+    lanes: int
+    origin: tuple[int, Node] | None = None
+
+
+def _covers(shares: Sequence[Share], size: int) -> bool:
+    touched = np.zeros(size, bool)
+    for share in shares:
+        if share.index.is_static:
+            at = np.atleast_1d(share.index.data)
+            touched[at[at >= 0] + share.offset] = True
+    return bool(touched.all())
+
+
+class Sweep:
+    """A vector for each buffer that it has reached: an adjoint, or a tangent."""
+
+    def __init__(self, program: Program, algebra: Algebra) -> None:
+        self._program, self._algebra = program, algebra
+        self._shares: dict[Buffer, list[Share]] = {}
+
+    def terms(self, buffer: Buffer) -> list[Term]:
+        """The vector of `buffer`, in its own type."""
+        convert, value = self._program.nodes.convert, self._algebra.value
+        return [
+            Term(index, offset, convert(value(label), buffer.dtype), lanes, origin)
+            for index, offset, label, lanes, origin in self._shares.get(buffer, ())
+        ]
+
+    def buffer(self, buffer: Buffer) -> Buffer:
+        terms = self.terms(buffer)
+        if len(terms) == 1 and terms[0].value.op == "load" and terms[0].lanes == buffer.size:
+            ready, (index, offset, value, *_) = terms[0].value.data[0], terms[0]
+            in_order = index is self._program.nodes.iota(buffer.size) and not offset
+            if in_order and ready.size == buffer.size and value is self._program.whole(ready):
+                return ready
+        return self._program.add_sum(buffer.size, buffer.dtype, terms)
+
+    def _stored(self, buffer: Buffer) -> tuple[Buffer, bool]:
+        """The vector, and whether it keeps masks. An entry that nothing reads is masked too."""
+        shares = self._shares[buffer]
+        if not any(share.label.mask for share in shares) and _covers(shares, buffer.size):
+            return self.buffer(buffer), False
+        terms = [Term(i, o, self._algebra.encode(label), n, at) for i, o, label, n, at in shares]
+        return self._program.add_sum(buffer.size, self._algebra.dtype, terms, -0.0), True
+
+    def _add_whole(self, buffer: Buffer, vector: Buffer, mask: Node | None) -> None:
+        if label := self._algebra.of(self._program.whole(vector), mask=mask):
+            share = Share(self._program.nodes.iota(buffer.size), 0, label, buffer.size)
+            self._shares.setdefault(buffer, []).append(share)
+
+    def _reached(
+        self, sources: Sequence[Buffer], count: int, layouts: Callable[[], Sequence[list[Layout]]]
+    ) -> list[Node | None]:
+        """For each of `count` targets of a call, a mask of the batch elements whose sources were
+        not all masked. `layouts` finds those of the sources, and of the targets."""
+        if not all(share.label.mask for buffer in sources for share in self._shares[buffer]):
+            return [None] * count
+        program, (given, wanted) = self._program, layouts()
+        marks = [
+            calls.unmasked(program, self._stored(buffer)[0], layout.elements())
+            for buffer, layout in zip(sources, given)
+        ]
+        live = program.add_sum(math.prod(given[0].batch_shape), bool, marks)
+        return [program.nodes.load(live, *program.nodes.positions(m.elements())) for m in wanted]
+
+
+class Adjoints(Sweep):
+    """The derivative of the scalar in `sink` with respect to every buffer under it."""
+
+    def __init__(self, program: Program, eliminator: Eliminator, sink: Buffer) -> None:
+        super().__init__(program, eliminator.algebra)
+        self._eliminator = eliminator
+        self._shares[sink] = [Share(program.nodes.const(0, INDEX), 0, ONE, 1)]
+        self._sweeps = 0
+        for wave in waves(program, sink, 1):
+            for stage in wave:
+                if isinstance(stage, Call):
+                    self._through_call(stage)
+            stored: dict[Buffer, tuple[Buffer, bool]] = {}
+            for loop in by_lanes(wave):
+                loop = [(buffer, term) for buffer, term in loop if buffer in self._shares]
+                stored |= {b: self._stored(b) for b in dict(loop) if b not in stored}
+                self._through_loop(loop, stored)
+
+    def _through_loop(
+        self, loop: Sequence[tuple[Buffer, Term]], stored: dict[Buffer, tuple[Buffer, bool]]
+    ) -> None:
+        algebra, seeds = self._algebra, []
+        for buffer, term in loop:
+            adjoint, masked = stored[buffer]
+            seed = algebra.decode(algebra.nodes.load(adjoint, term.index, term.offset), masked)
+            if seed and (seed := algebra.restrict(seed, algebra.in_range(term.index))):
+                seeds.append((term.value, seed))
+        if not seeds:
+            return
+        lanes = loop[0][1].lanes
+        labels = self._eliminator.gradient(seeds, lanes)
+        self._sweeps += 1
+        # Part of a differential, or a rule that is not the true one, need not be a gradient field.
+        is_field = self._program.exact and not any(n.linear for n in (*labels, *dict(seeds)))
+        is_field = is_field and rules_are_local(node for node, _ in seeds)
+        # In x . y(x) the adjoint of y is x itself, so its column has a term that its row lacks.
+        weights = set(reachable(seed.node for _, seed in seeds if seed.node))
+        for load, label in labels.items():
+            buffer, offset = load.data
+            origin = (self._sweeps, load) if is_field and load not in weights else None
+            share = Share(load.args[0], offset, label, lanes, origin)
+            self._shares.setdefault(buffer, []).append(share)
+
+    def _through_call(self, call: Call) -> None:
+        kept = [i for i, buffer in enumerate(call.outputs) if buffer in self._shares]
+        about = Linearisation(call, call.differentiated_inputs(), kept)
+        if not kept or not about.moving:
+            return
+        program, outputs = self._program, [call.outputs[i] for i in kept]
+        calls.restate(program, call, about)
+        pulled = calls.pullback(program, about, [self.buffer(buffer) for buffer in outputs])
+        masks = self._reached(outputs, len(pulled), lambda: calls.layouts(about)[::-1])
+        for i, buffer, mask in zip(about.moving, pulled, masks):
+            self._add_whole(call.inputs[i], buffer, mask)

@@ -1,0 +1,204 @@
+"""Products and sums that involve a dense block. They are plain JAX code."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from simjac._engine.ir.nodes import INDEX, Buffer
+from simjac._engine.passes.eliminate.labels import is_masked
+from simjac._engine.passes.join.matrix import Dense, Matrix
+from simjac._engine.passes.join.storage import Storage, count, has_masks
+
+_MAX_MASKED_DEPTH = 8  # of a product that keeps masks, and so is no matrix multiplication
+_MATMUL_SPEEDUP = 32  # roughly, over a gather and a scatter, for each multiplication
+
+
+def _is_range(at: np.ndarray) -> bool:
+    return bool((np.diff(at) == 1).all())
+
+
+def take(block: Any, at: np.ndarray, axis: int = 0) -> Any:
+    if _is_range(at):
+        return lax.slice_in_dim(block, int(at[0]), int(at[-1]) + 1, axis=axis)
+    return jnp.take(block, at, axis, mode="clip")
+
+
+def spread(block: Any, at: np.ndarray, length: int, axis: int, fill: float = 0.0) -> Any:
+    """Places the slices of `block` at the sorted positions `at` of a longer axis."""
+    if not _is_range(at):
+        source = np.full(length, len(at), INDEX)
+        source[at] = np.arange(len(at))
+        return jnp.take(block, source, axis, mode="fill", fill_value=fill)
+    config = [(0, 0, 0), (0, 0, 0)]
+    config[axis] = (int(at[0]), length - int(at[-1]) - 1, 0)
+    return lax.pad(block, jnp.asarray(fill, block.dtype), config)
+
+
+def _unsigned(x: Any) -> Any:
+    return x - jnp.where(is_masked(x), -0.0, 0.0).astype(x.dtype)
+
+
+def _times(a: Any, a_masked: bool, b: Any, b_masked: bool) -> Any:
+    """See `eliminate.labels` for how a value holds its mask."""
+    if not (a_masked or b_masked):
+        return a * b
+    hidden = (is_masked(a) & a_masked) | (is_masked(b) & b_masked)
+    return jnp.where(hidden, -0.0, _unsigned(jnp.where(hidden, 0, a) * jnp.where(hidden, 0, b)))
+
+
+def _block(
+    storage: Storage,
+    rows: np.ndarray,
+    columns: np.ndarray,
+    fun: Any,
+    inputs: Sequence[Buffer],
+    masked: bool,
+    depth: float = 0.5,
+) -> Dense:
+    size, dtype = len(rows) * len(columns), storage.algebra.dtype
+    storage.check(size, dtype.itemsize)
+    buffer = storage.program.compute(fun, inputs, size, dtype, int(2 * size * depth))
+    return Dense(rows, columns, buffer, masked)
+
+
+def total(
+    storage: Storage, blocks: Sequence[Dense], rows: np.ndarray, columns: np.ndarray
+) -> Dense:
+    """The sum of blocks, on rows and columns that include all of theirs."""
+    if len(blocks) == 1 and (len(blocks[0].rows), len(blocks[0].columns)) == (
+        len(rows),
+        len(columns),
+    ):
+        return blocks[0]
+    masked = any(block.masked for block in blocks)
+
+    def add(*flats: Any) -> Any:
+        result = None
+        for block, flat in zip(blocks, flats):
+            part = block.view(_unsigned(flat) if masked and not block.masked else flat)
+            for axis, (own, every) in enumerate([(block.rows, rows), (block.columns, columns)]):
+                part = spread(
+                    part, np.searchsorted(every, own), len(every), axis, -0.0 if masked else 0.0
+                )
+            result = part if result is None else result + part
+        return result
+
+    return _block(storage, rows, columns, add, [block.buffer for block in blocks], masked)
+
+
+def merged(storage: Storage, blocks: Sequence[Dense]) -> list[Dense]:
+    """Adds blocks in the same place, so that parallel paths do not multiply the work."""
+    places: dict[tuple[bytes, bytes], list[Dense]] = {}
+    for block in blocks:
+        key = (block.rows.astype(INDEX).tobytes(), block.columns.astype(INDEX).tobytes())
+        places.setdefault(key, []).append(block)
+    return [total(storage, same, same[0].rows, same[0].columns) for same in places.values()]
+
+
+def of_groups(storage: Storage, matrix: Matrix) -> list[Dense]:
+    """The sparse entries of a matrix as a block, on the rows and columns that they can touch."""
+    if not matrix.groups:
+        return []
+    sparse = Matrix(matrix.shape, matrix.groups) if matrix.dense else matrix
+    rows, columns = (np.flatnonzero(m.row_counts) for m in (sparse, sparse.T))
+    if not matrix.is_static:
+        rows, columns = map(np.arange, matrix.shape)
+        masked, algebra = has_masks(matrix.groups), storage.algebra
+        storage.check(len(rows) * len(columns), algebra.dtype.itemsize)
+        value = algebra.encode if masked else algebra.value
+        terms = storage.row_major_terms(matrix.groups, len(columns), value)
+        fill = -0.0 if masked else 0.0
+        buffer = storage.program.add_sum(len(rows) * len(columns), algebra.dtype, terms, fill)
+        return [Dense(rows, columns, buffer, masked)]
+    stored = storage.static(matrix)
+    assert stored is not None
+    row, column, at = stored.tiles(1, 1)
+    places = np.empty(len(at), np.int64)
+    places[at] = np.searchsorted(rows, row) * len(columns) + np.searchsorted(columns, column)
+    size = len(rows) * len(columns)
+
+    def scatter(data: Any) -> Any:
+        if len(places) == size:
+            return take(data, np.argsort(places).astype(INDEX))
+        empty = jnp.full(size, -0.0 if stored.masked else 0.0, data.dtype)
+        return empty.at[places.astype(INDEX)].set(data, unique_indices=True)
+
+    return [_block(storage, rows, columns, scatter, [stored.buffer], stored.masked)]
+
+
+def dense_times_dense(storage: Storage, a: Dense, b: Dense) -> list[Dense]:
+    shared, in_a, in_b = np.intersect1d(a.columns, b.rows, True, return_indices=True)
+    if not len(shared):
+        return []
+    masked = (a.masked or b.masked) and len(shared) <= _MAX_MASKED_DEPTH
+
+    def multiply(flat_a: Any, flat_b: Any) -> Any:
+        left, right = take(a.view(flat_a), in_a, 1), take(b.view(flat_b), in_b)
+        if not masked:
+            return jnp.matmul(left, right, precision="highest")
+        terms = [_times(left[:, k, None], a.masked, right[k], b.masked) for k in range(len(shared))]
+        return sum(terms[1:], terms[0])
+
+    return [_block(storage, a.rows, b.columns, multiply, [a.buffer, b.buffer], masked, len(shared))]
+
+
+def sparse_times_dense(storage: Storage, a: Matrix, b: Dense) -> list[Dense]:
+    """The product of the sparse entries of `a` with `b`."""
+    if not a.groups:
+        return []
+    entries, width = count(a.groups), len(b.columns)
+    if a.shape[0] * a.shape[1] < entries * min(width, _MATMUL_SPEEDUP) and entries > 2 * max(
+        a.shape
+    ):
+        return dense_times_dense(storage, of_groups(storage, a)[0], b)
+    source = np.full(a.shape[1] + 1, -1, INDEX)
+    source[b.rows] = np.arange(len(b.rows))
+    return _static_times(storage, a, b, source) + _traced_times(storage, a, b, source)
+
+
+def _static_times(storage: Storage, a: Matrix, b: Dense, source: np.ndarray) -> list[Dense]:
+    stored = storage.static(a)
+    if stored is None:
+        return []
+    row, column, at = stored.tiles(1, 1)
+    used = np.flatnonzero(source[column] >= 0)
+    if not len(used):
+        return []
+    used = used[np.argsort(row[used], kind="stable")]
+    rows, target = np.unique(row[used], return_inverse=True)
+    masked, known = stored.masked or b.masked, stored.buffer.constant
+    copies = known is not None and (known == 1).all()
+    storage.check(len(used) * len(b.columns), storage.algebra.dtype.itemsize)
+
+    def multiply(data: Any, flat: Any) -> Any:
+        terms = take(b.view(flat), source[column[used]])
+        if not copies or masked != b.masked:
+            terms = _times(take(data, at[used])[:, None], stored.masked, terms, b.masked)
+        if len(rows) == len(used):
+            return terms
+        empty = jnp.full((len(rows), len(b.columns)), -0.0 if masked else 0.0, terms.dtype)
+        return empty.at[target.astype(INDEX)].add(terms, indices_are_sorted=True)
+
+    depth = len(used) / len(rows) - 0.5
+    return [_block(storage, rows, b.columns, multiply, [stored.buffer, b.buffer], masked, depth)]
+
+
+def _traced_times(storage: Storage, a: Matrix, b: Dense, source: np.ndarray) -> list[Dense]:
+    groups = [group for group in a.groups if not group.is_static]
+    if not groups:
+        return []
+    storage.check(count(groups) * len(b.columns), storage.algebra.dtype.itemsize)
+
+    def multiply(data: Any, indices: Any, flat: Any) -> Any:
+        row, column = indices.reshape(-1, 2).T
+        at = jnp.asarray(source)[column]
+        terms = _times(data[:, None], True, b.view(flat)[at], b.masked)
+        empty = jnp.full((a.shape[0], len(b.columns)), -0.0, terms.dtype)
+        return empty.at[jnp.where(at < 0, a.shape[0], row)].add(terms, mode="drop")
+
+    inputs = [storage.listed(groups, True), storage.listed_indices(groups, a.shape), b.buffer]
+    depth = count(groups) / a.shape[0]
+    return [_block(storage, np.arange(a.shape[0]), b.columns, multiply, inputs, True, depth)]

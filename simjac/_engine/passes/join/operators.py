@@ -1,0 +1,214 @@
+"""Operator edges: calls that can only be applied, forwards or backwards, to columns.
+
+Where a call acts on a batch, columns that touch different elements share one application.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from simjac._engine.ir.nodes import INDEX, Buffer
+from simjac._engine.ir.program import Call, Linearisation
+from simjac._engine.jaxpr import differentials
+from simjac._engine.passes.join import calls, dense
+from simjac._engine.passes.join.matrix import Dense, Entry, Matrix, add, collect, identity
+from simjac._engine.passes.join.products import multiply
+from simjac._engine.passes.join.storage import Storage
+
+_MAX_UNROLLED_CORE = 32
+# Forming an operator's blocks leads to a sparse product, which costs more than a few applications.
+_SPARE_APPLICATIONS = 4
+
+
+class Operator:
+    """The Jacobian of a call, or with `reverse` its transpose, from `sources` to `targets`."""
+
+    def __init__(self, storage: Storage, about: Linearisation, reverse: bool) -> None:
+        self._storage, self._about, self._reverse = storage, about, reverse
+        ends = (
+            [about.call.inputs[i] for i in about.moving],
+            [about.call.outputs[i] for i in about.kept],
+        )
+        self.sources, self.targets = ends[::-1] if reverse else ends
+        inputs, outputs = calls.layouts(about)
+        self._batch = math.prod(inputs[0].batch_shape)
+        self._layouts = (outputs, inputs) if reverse else (inputs, outputs)
+
+    def _core(self, buffers: Sequence[Buffer]) -> int:
+        return sum(buffer.size for buffer in buffers) // self._batch
+
+    def _apply(
+        self, seeds: Sequence[Buffer | None], slots: int, views: Sequence[Any]
+    ) -> list[Buffer]:
+        """`views` make (slots, size) arrays of the seeds; the results are like those, flat."""
+        about, dtype = self._about, self._storage.algebra.dtype
+        known = calls.coefficients(about.call)
+        for buffer in (*self.sources, *self.targets):
+            self._storage.check(slots * buffer.size, dtype.itemsize)
+
+        def applied(*args: Any) -> list[Any]:
+            fun, primals = calls.at_point(about, args[: len(known)])
+            # XLA would apply the operator to constant seeds while it compiles, and slowly.
+            given = iter(jax.lax.optimization_barrier(args[len(known) :]))
+            stacked = [
+                None if seed is None else view(next(given)).astype(source.dtype)
+                for seed, view, source in zip(seeds, views, self.sources)
+            ]
+            pullback = jax.vjp(fun, *primals)[1] if self._reverse else None
+
+            def one(vectors: Sequence[Any]) -> Any:
+                if pullback is not None:
+                    zeros = [jnp.zeros(source.size, source.dtype) for source in self.sources]
+                    return pullback([z if v is None else v for v, z in zip(vectors, zeros)])
+                moving = [i for i, vector in enumerate(vectors) if vector is not None]
+                part = differentials.restricted(fun, primals, moving)
+                return jax.jvp(part, [primals[i] for i in moving], [vectors[i] for i in moving])[1]
+
+            if slots == 1:
+                results = one(jax.tree.map(lambda stack: stack[0], stacked))
+            else:
+                try:
+                    results = jax.vmap(one)(stacked)
+                except RuntimeError:  # a primitive or a callback with no batching rule
+                    results = jax.lax.map(one, stacked)
+            return [result.astype(dtype).reshape(-1) for result in results]
+
+        inputs = known + [seed for seed in seeds if seed is not None]
+        outputs = [Buffer(slots * target.size, dtype) for target in self.targets]
+        return self._storage.program.add_call(
+            Call(applied, inputs, outputs, slots * about.call.flops)
+        )
+
+    def _on_whole_columns(self, matrices: Sequence[Matrix]) -> list[Matrix]:
+        storage = self._storage
+        blocks = [m.dense + dense.of_groups(storage, m) for m in matrices]
+        columns = functools.reduce(np.union1d, [block.columns for own in blocks for block in own])
+        seeds = [
+            dense.total(storage, own, np.arange(source.size), columns) if own else None
+            for own, source in zip(blocks, self.sources)
+        ]
+        views = [seed and seed.transposed().view for seed in seeds]
+        results = self._apply([seed and seed.buffer for seed in seeds], len(columns), views)
+        width = matrices[0].shape[1]
+        return [
+            Matrix(
+                (t.size, width), dense=[Dense(np.arange(t.size), columns, result, by_columns=True)]
+            )
+            for t, result in zip(self.targets, results)
+        ]
+
+    def _touches(self, matrices: Sequence[Matrix]) -> tuple[np.ndarray, list[np.ndarray | None]]:
+        """The sorted keys of the (batch element, column) pairs, and each stored entry's key."""
+        keys: list[np.ndarray | None] = []
+        for matrix, layout in zip(matrices, self._layouts[0]):
+            stored = self._storage.static(matrix)
+            if stored is None:
+                keys.append(None)
+                continue
+            element = layout.elements().astype(np.int64)
+            row, column, _ = stored.tiles(1, 1)
+            keys.append(element[row] * matrix.shape[1] + column)
+        return np.unique(np.concatenate([own for own in keys if own is not None])), keys
+
+    def _unmasked_pairs(
+        self, matrices: Sequence[Matrix], pairs: np.ndarray, keys: Sequence[np.ndarray | None]
+    ) -> Buffer | None:
+        """Which pairs have an entry that is not masked; the call may give the others NaN."""
+        program, terms = self._storage.program, []
+        for matrix, own in zip(matrices, keys):
+            if (stored := self._storage.static(matrix)) is not None and own is not None:
+                if not stored.masked:
+                    return None
+                pair = np.empty(len(own), INDEX)
+                pair[stored.tiles(1, 1)[2]] = np.searchsorted(pairs, own)
+                terms.append(calls.unmasked(program, stored.buffer, pair))
+        return program.add_sum(len(pairs), bool, terms)
+
+    def _on_shared_columns(self, matrices: Sequence[Matrix], most: float) -> list[Matrix] | None:
+        """None if that takes more than `most` applications."""
+        storage, nodes, width = self._storage, self._storage.nodes, matrices[0].shape[1]
+        pairs, keys = self._touches(matrices)
+        element, column = np.divmod(pairs, width)
+        slot = np.arange(len(pairs)) - np.searchsorted(element, element)
+        slots = int(slot.max()) + 1
+        if slots > most:
+            return None
+        seeds: list[Buffer | None] = []
+        views: list[Any] = []
+        for matrix, own in zip(matrices, keys):
+            stored = storage.static(matrix)
+            seeds.append(stored and stored.buffer)
+            if stored is None or own is None:
+                views.append(None)
+                continue
+            row, _, at = stored.tiles(1, 1)
+            storage.check(slots * matrix.shape[0], 16)
+            source = np.full((slots, matrix.shape[0]), len(at), INDEX)
+            source[slot[np.searchsorted(pairs, own)], row] = at
+            views.append(functools.partial(jnp.take, indices=source, mode="fill", fill_value=0))
+        results, live = [], self._unmasked_pairs(matrices, pairs, keys)
+        for target, layout, buffer in zip(
+            self.targets, self._layouts[1], self._apply(seeds, slots, views)
+        ):
+            storage.check(len(pairs) * target.size // self._batch)
+            rows = layout.by_batch()[element]
+            cuts = range(rows.shape[1]) if rows.shape[1] <= _MAX_UNROLLED_CORE else [slice(None)]
+            entries = []
+            for cut in cuts:
+                own = rows[:, cut].reshape(len(pairs), -1)
+                load = nodes.load(buffer, *nodes.positions(own + slot[:, None] * target.size))
+                across = nodes.positions(np.broadcast_to(column[:, None], own.shape))
+                pair = np.broadcast_to(np.arange(len(pairs))[:, None], own.shape)
+                mask = nodes.load(live, *nodes.positions(pair)) if live else None
+                if label := storage.algebra.of(load, mask=mask):
+                    entries.append(Entry(own.size, *nodes.positions(own), *across, label))
+            results.append(collect(storage.algebra, (target.size, width), entries))
+        return results
+
+    def _directly(self, matrices: Sequence[Matrix], most: float) -> list[Matrix] | None:
+        if self._batch > 1 and all(m.is_static and not m.dense for m in matrices):
+            return self._on_shared_columns(matrices, _SPARE_APPLICATIONS * most)
+        columns = np.count_nonzero(sum(matrix.T.row_counts for matrix in matrices))
+        return self._on_whole_columns(matrices) if columns <= most else None
+
+    def _blocks(self) -> list[list[Matrix]]:
+        """The whole operator: for each source, its matrix to each target."""
+        blocks = []
+        for i, source in enumerate(self.sources):
+            seeds = [Matrix((other.size, source.size)) for other in self.sources]
+            seeds[i] = identity(self._storage.algebra, source.size)
+            results = self._directly(seeds, math.inf)
+            assert results is not None
+            blocks.append(results)
+        return blocks
+
+    def times(self, matrices: Sequence[Matrix]) -> list[Matrix]:
+        """Takes a matrix with the rows of each source, and gives one with those of each target."""
+        storage = self._storage
+        supported = calls.directions(self._about)
+        here, opposite = supported[::-1] if self._reverse else supported
+        costs = [
+            self._core(self.sources) if here else math.inf,
+            self._core(self.targets) if opposite else math.inf,
+        ]
+        if self._about.call.needs_cotangents and supported[1]:
+            # Columns of the identity would show a guard cotangents that the user never asked for.
+            costs = [math.inf, math.inf] if self._reverse else [math.inf, 0]
+            here = self._reverse
+        if here and (results := self._directly(matrices, min(costs))) is not None:
+            return results
+        if costs[0] <= costs[1]:
+            blocks = self._blocks()
+        else:
+            flipped = Operator(storage, self._about, not self._reverse)._blocks()
+            blocks = [[matrix.T for matrix in own] for own in zip(*flipped)]
+        results = [Matrix((target.size, matrices[0].shape[1])) for target in self.targets]
+        for matrix, own in zip(matrices, blocks):
+            for i, block in enumerate(own):
+                results[i] = add(storage.algebra, results[i], multiply(storage, block, matrix))
+        return results

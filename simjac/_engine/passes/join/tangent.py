@@ -1,0 +1,79 @@
+"""A directional derivative: the coarse graph swept forwards, where every edge is a vector."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+
+from simjac._engine.ir.nodes import Buffer, Node
+from simjac._engine.ir.program import Call, Linearisation, Program, Term
+from simjac._engine.jaxpr import differentials
+from simjac._engine.passes.eliminate.labels import ONE, Algebra, Label
+from simjac._engine.passes.eliminate.linearised import linearise
+from simjac._engine.passes.join import calls
+from simjac._engine.passes.join.adjoint import Share, Sweep
+from simjac._engine.passes.join.waves import by_lanes, waves
+
+
+class Tangents(Sweep):
+    """The change of every buffer under `sink`, where each of `seeds` changes by its buffer."""
+
+    def __init__(
+        self, program: Program, algebra: Algebra, seeds: Mapping[Buffer, Buffer], sink: Buffer
+    ) -> None:
+        super().__init__(program, algebra)
+        self._ready: dict[Buffer, tuple[Buffer, bool]] = {}
+        for buffer, seed in seeds.items():
+            self._add_whole(buffer, seed, None)
+        for wave in waves(program, sink, 1)[:0:-1]:
+            for loop in by_lanes(wave):
+                self._through_loop(loop)
+            for stage in wave:
+                if isinstance(stage, Call):
+                    self._through_call(stage)
+
+    def _of_load(self, load: Node) -> Label | None:
+        buffer, offset = load.data
+        if buffer not in self._shares:
+            return None
+        if buffer not in self._ready:
+            self._ready[buffer] = self._stored(buffer)
+        change, masked = self._ready[buffer]
+        return self._algebra.decode(self._algebra.nodes.load(change, load.args[0], offset), masked)
+
+    def _through_loop(self, loop: Sequence[tuple[Buffer, Term]]) -> None:
+        algebra = self._algebra
+        graph = linearise(algebra, [[(term.value, ONE)] for _, term in loop], 1)
+        changes = [self._of_load(load) for load in graph.nodes[: graph.inputs]]
+        for edges in graph.into[graph.inputs :]:
+            total = None
+            for source, label in edges.items():
+                if (change := changes[source]) and (part := algebra.multiply(label, change)):
+                    total = algebra.add(total, part) if total else part
+            changes.append(total)
+        for (buffer, term), change in zip(loop, changes[len(graph.nodes) :]):
+            if change:
+                share = Share(term.index, term.offset, change, term.lanes)
+                self._shares.setdefault(buffer, []).append(share)
+
+    def _through_call(self, call: Call) -> None:
+        moving = [i for i in call.differentiated_inputs() if call.inputs[i] in self._shares]
+        about = Linearisation(call, moving, [i for i, b in enumerate(call.outputs) if b.active])
+        if not about.moving or not about.kept:
+            return
+        calls.restate(self._program, call, about)
+        known, is_forward = calls.coefficients(call), calls.directions(about)[0]
+
+        def push(*args: Any) -> Sequence[Any]:
+            fun, primals = calls.at_point(about, args[: len(known)])
+            if is_forward:
+                return jax.jvp(fun, primals, list(args[len(known) :]))[1]
+            return differentials.linearize(fun, primals, by_transpose=True)[1](*args[len(known) :])
+
+        sources, targets = [call.inputs[i] for i in moving], [call.outputs[i] for i in about.kept]
+        inputs = known + [self.buffer(source) for source in sources]
+        outputs = [Buffer(target.size, target.dtype) for target in targets]
+        self._program.add_call(Call(push, inputs, outputs, 2 * call.flops, fusable=call.fusable))
+        masks = self._reached(sources, len(targets), lambda: calls.layouts(about))
+        for target, output, mask in zip(targets, outputs, masks):
+            self._add_whole(target, output, mask)
