@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 
+from simjac._engine.backends import cpu
 from simjac._engine.ir.builder import Builder
 from simjac._engine.ir.kernel import Kernel, Loop, Store
 from simjac._engine.ir.nodes import INDEX, Buffer
