@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from simjac import quaternion
-from simjac._common.units import cast, require_resolved
+from simjac._common.units import cast, concrete, require_resolved
 from simjac.quaternion._arguments import as_floats, require_batches
 from simjac.rigid import RigidBody
 from simjac.rigid._body import as_body, is_body, like
 from simjac.rigid._inertia import point_masses
-from simjac.simulate._chart import Configuration, positions
+from simjac.simulate._chart import Configuration, namespace, positions, step_shape
 
 
 class Layout(NamedTuple):
@@ -70,6 +70,52 @@ def array_layout(caller: str, given: Any, batch_ndim: int) -> Layout:
     return Layout(x.reshape(*batch, -1, d), lambda y: y.reshape(y.shape[:-2] + core))
 
 
+def flags(caller: str, fixed: Any, shape: tuple[int, ...], is_for_bodies: bool = False) -> Any:
+    """`fixed`, broadcast to the shape. It stays in NumPy if it is known."""
+    fixed = jnp.asarray(fixed) if (value := concrete(fixed)) is None else value
+    if fixed.dtype != bool:
+        raise TypeError(
+            f"{caller} needs `fixed` as a boolean array, true where a coordinate is held, but "
+            f"found the type {fixed.dtype}. For indices, set mask[indices] = True."
+        )
+    fits = lambda own: (
+        len(own) <= len(shape) and all(a in (1, b) for a, b in zip(own[::-1], shape[::-1]))
+    )
+    if is_for_bodies and not fits(fixed.shape) and fixed.shape[-1] == 1:
+        fixed = fixed[..., 0]
+    if not fits(fixed.shape):
+        wanted = "one flag a body" if is_for_bodies else "a flag for each coordinate"
+        hint = " To hold whole atoms, pass fixed[..., None]." * fits((*fixed.shape, 1))
+        raise ValueError(
+            f"{caller} needs `fixed` to broadcast to {shape}, {wanted}, but found the shape "
+            f"{fixed.shape}.{'' if is_for_bodies else hint}"
+        )
+    return namespace(fixed).broadcast_to(fixed, shape)
+
+
+def fixed_steps(caller: str, fixed: Any, layout: Layout) -> Any:
+    """Which coordinates of a step are held, as `(*batch, n, width)`, or None."""
+    if fixed is None:
+        return None
+    shape, given = (*layout.batch, *step_shape(layout.x)), jax.eval_shape(layout.restore, layout.x)
+    if isinstance(layout.x, RigidBody):
+        each = flags(caller, fixed, given.center.shape[:-1], is_for_bodies=True)
+        return each.reshape(*shape[:-1], 1).repeat(6, axis=-1)
+    if isinstance(given, jax.ShapeDtypeStruct):
+        return flags(caller, fixed, given.shape).reshape(shape)
+    leaves, tree = jax.tree.flatten(given)
+    try:
+        is_one = isinstance(fixed, bool) or getattr(fixed, "shape", None) == ()
+        parts = [fixed] * len(leaves) if is_one else tree.flatten_up_to(fixed)
+    except ValueError:
+        raise ValueError(
+            f"{caller} needs `fixed` to have the structure of the start, {tree}, with a boolean "
+            f"array for each of its arrays, but found {jax.tree.structure(fixed)}."
+        ) from None
+    parts = [flags(caller, part, leaf.shape).ravel() for part, leaf in zip(parts, leaves)]
+    return namespace(parts).concatenate(parts).reshape(shape)
+
+
 class System(NamedTuple):
     """Particles with mass. The sites are None for atoms, whose masses are `(..., n)`."""
 
@@ -77,6 +123,7 @@ class System(NamedTuple):
     masses: jax.Array  # (..., n, sites) for bodies
     points: jax.Array | None  # (..., n, sites, 3)
     radius: jax.Array | None  # (..., n, sites)
+    fixed: jax.Array | None = None  # (..., n, width)
 
 
 def _atoms(caller: str, given: Any, masses: Any) -> tuple[Layout, tuple[Any, ...]]:
@@ -119,7 +166,9 @@ def _bodies(
     return layout, tuple(jnp.broadcast_to(*pair) for pair in spread)
 
 
-def system(caller: str, x: Any, masses: Any, points: Any, radius: Any) -> tuple[Layout, System]:
+def system(
+    caller: str, x: Any, masses: Any, points: Any, radius: Any, fixed: Any = None
+) -> tuple[Layout, System]:
     """Checks the shapes, and broadcasts everything to one batch."""
     if is_body(x) and points is None:
         raise ValueError(
@@ -133,4 +182,5 @@ def system(caller: str, x: Any, masses: Any, points: Any, radius: Any) -> tuple[
     )
     batch = sites[0].shape[: -2 if is_body(x) else -1]
     spread = jax.tree.map(lambda a: jnp.broadcast_to(a, batch + a.shape[-2:]), layout.x)
-    return layout._replace(x=spread), System(spread, *sites)
+    layout = layout._replace(x=spread)
+    return layout, System(spread, *sites)._replace(fixed=fixed_steps(caller, fixed, layout))

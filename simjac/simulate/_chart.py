@@ -58,6 +58,16 @@ def move(x: Configuration, step: Any) -> Configuration:
     return RigidBody(x.center + step[:, :3], q / xp.sqrt(xp.sum(q * q, axis=1, keepdims=True)))
 
 
+def pinned(x: Configuration, start: Configuration, fixed: Any) -> Configuration:
+    """x, with the values of `start` where `fixed`, a mask of a step's shape or None, is true."""
+    if fixed is None:
+        return x
+    where = namespace(x, start, fixed).where
+    if isinstance(x, RigidBody):
+        return RigidBody(*(where(fixed[:, :1], a, b) for a, b in zip(start, x)))
+    return where(fixed, start, x)
+
+
 def turn_from(origin: RigidBody, x: RigidBody) -> Any:
     return product(x.orientation, origin.orientation * np.array([[1, -1, -1, -1]], np.int8))
 

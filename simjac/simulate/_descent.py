@@ -270,7 +270,9 @@ class Descent(Walker):
             if self.began_at_rest is not None:
                 yield from self._try_zero()
             matrix, is_body = (yield from hessian_at(self.here)), isinstance(self.here.x, RigidBody)
-            self.curvature = Curvature(matrix, self.stride.shape, is_spatial=is_body)
+            self.curvature = Curvature(
+                matrix, self.stride.shape, self.here.fixed, is_spatial=is_body
+            )
             if self.began_at_rest is None:
                 self.began_at_rest = self._is_near(1e4 * self.here.eps * sizes(self.here.x))
 

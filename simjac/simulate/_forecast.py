@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from simjac._common.operands import known
-from simjac._common.units import magnitude
+from simjac._common.units import concrete, magnitude
 from simjac.simulate._arguments import system
 from simjac.simulate._chart import Configuration, positions
 from simjac.simulate._energy import Energy
@@ -31,7 +31,7 @@ def _count_free(x: Configuration, visible: np.ndarray, length_unit: np.ndarray) 
     point = yield from sample(x, x)
     if not point.is_finite:
         return False, 0
-    curvature = Curvature((yield from hessian_at(point)), visible.shape[:2])
+    curvature = Curvature((yield from hessian_at(point)), visible.shape[:2], point.fixed)
     lengths = yield from measure(point, curvature)
     visible = in_lengths(visible, lengths.least, length_unit)
     symmetry = yield from find_symmetry(point, curvature, lengths, lengths.least, visible)
@@ -43,7 +43,14 @@ _COUNT = Routine(
 )
 
 
-def forecast_missing(energy: Energy, x: Any, masses: Any, points: Any, radius: Any) -> int:
+def forecast_missing(
+    energy: Energy, x: Any, masses: Any, points: Any, radius: Any, fixed: Any
+) -> int:
+    if fixed is not None and (fixed := concrete(fixed)) is None:
+        raise ValueError(
+            "normal_modes cannot count the modes when jit or vmap traces `fixed`. Pass k, or close "
+            "over `fixed` as a NumPy array."
+        )
     rng = np.random.default_rng(0)
 
     def stand_in(tree: Any, low: float, high: float) -> Any:
@@ -66,7 +73,7 @@ def forecast_missing(energy: Energy, x: Any, masses: Any, points: Any, radius: A
         unit = magnitude(points) if isinstance(points, np.ndarray | jax.Array) else 0
         for extent in _EXTENTS if is_traced else _EXTENTS[:1]:
             guess = stand_in(x, -extent * (unit or 1), extent * (unit or 1))
-            layout, particles = system("normal_modes", guess, masses, points, radius)
+            layout, particles = system("normal_modes", guess, masses, points, radius, fixed)
             particles = jax.tree.map(lambda a, b=layout.batch: a[(0,) * len(b)], particles)
             n = len(positions(particles.x))
             values = [
@@ -77,6 +84,7 @@ def forecast_missing(energy: Energy, x: Any, masses: Any, points: Any, radius: A
             weighed, _ = weigh(particles)
             operands = weighed.visible, weighed.length_unit
             changed = replace(potential, values=values, lists=lists)
-            is_certain, n_free = converse(_COUNT, changed, particles.x, *operands).result
+            found = converse(_COUNT, changed, particles.x, *operands, fixed=particles.fixed)
+            is_certain, n_free = found.result
             forecasts.append((not is_certain, int(n_free + weighed.n_massless)))
     return min(forecasts)[1]

@@ -100,6 +100,7 @@ def harmonic_free_energy(
     hbar: Any = 1.0,
     quantum: bool = False,
     *,
+    fixed: Any = None,
     radius: Any = 0.0,
     tol: float = 1e-4,
     params: tuple[Any, ...] = (),
@@ -114,7 +115,7 @@ def harmonic_free_energy(
     A saddle or a further zero mode is an error, or under `jit` a warning and NaN.
     """
     caller = "harmonic_free_energy"
-    layout, particles = system(caller, x, masses, points, radius)
+    layout, particles = system(caller, x, masses, points, radius, fixed)
     require_dense(caller, particles, "Use a smaller cell.")
     kT, hbar = (cast(a, particles.masses.dtype) for a in (kT, hbar))
     require_batches(caller, x=layout.batch, kT=kT.shape, hbar=hbar.shape)

@@ -33,14 +33,20 @@ class Harmonic(NamedTuple):
     free: jax.Array  # (coordinates, motions)
     held: jax.Array
     n_zero: jax.Array
-    n_massless: jax.Array
+    n_massless: jax.Array  # turns without inertia, and fixed coordinates
     residual: jax.Array  # the distance to the stationary point, in spacings
     frequency_unit: jax.Array  # the exponent of 2
     displacement_units: jax.Array  # likewise, for each coordinate of a mode
+    fixed: jax.Array | None  # (n, width); these rows and columns of the Hessian are zero
 
     @property
     def hessian(self) -> BCOO:
         return BCOO((self.entries, self.indices), shape=(len(self.free),) * 2)
+
+    @property
+    def may_have_massless(self) -> bool:
+        """Whether `weights.massless` can be other than zero."""
+        return self.fixed is not None or self.weights.root.shape[-1] == 6
 
 
 def require_dense(caller: str, system: System, remedy: str) -> None:
@@ -61,7 +67,7 @@ def _own_blocks(hessian: BCOO, n: int, width: int) -> jax.Array:
 
 class Masses(NamedTuple):
     weights: Weighting
-    visible: jax.Array  # blocks that remove from a step the turns without inertia
+    visible: jax.Array  # blocks that remove from a step what is fixed or has no inertia
     n_massless: jax.Array
     length_unit: jax.Array
     mass_unit: jax.Array
@@ -78,7 +84,7 @@ def weigh(system: System) -> tuple[Masses, Fault]:
 
 
 @jax.jit
-def _model(x: Any, entries: Any, masses: Masses, found: Survey) -> Harmonic:
+def _model(x: Any, fixed: Any, entries: Any, masses: Masses, found: Survey) -> Harmonic:
     weights, symmetry, (n, width) = masses.weights, found.symmetry, step_shape(x)
     steps = generators(x, symmetry.pivot)
     steps = steps * units(x, scaled(symmetry.pivot.length, -masses.length_unit))[:, None]
@@ -87,9 +93,10 @@ def _model(x: Any, entries: Any, masses: Masses, found: Survey) -> Harmonic:
 
     lengths = jnp.tile(jnp.where(jnp.arange(width) < 3, masses.length_unit, 0), n)
     factors = scaled(jnp.ones(n * width, steps.dtype), lengths - found.energy_unit // 2)
+    factors = factors if fixed is None else jnp.where(fixed.ravel(), 0, factors)
     hessian = rescaled(entries[0], entries[1], factors, factors)
-    inverse, fixed = jax.lax.stop_gradient((weights.inverse, hessian))
-    blocks = inverse.mT @ _own_blocks(fixed, n, width) @ inverse
+    inverse, frozen = jax.lax.stop_gradient((weights.inverse, hessian))
+    blocks = inverse.mT @ _own_blocks(frozen, n, width) @ inverse
     stiffness = jnp.abs(jnp.diagonal(blocks, 0, 1, 2)).sum(1).max()
     inertia_unit = masses.mass_unit + 2 * masses.length_unit
     return Harmonic(
@@ -104,16 +111,16 @@ def _model(x: Any, entries: Any, masses: Masses, found: Survey) -> Harmonic:
         found.residual,
         (found.energy_unit - inertia_unit) // 2,
         lengths - inertia_unit // 2,
+        fixed,
     )
 
 
 def analyse(potential: Potential, tolerance: Any, system: System) -> tuple[Any, list[Fault], Any]:
     """The model and the potential with current lists, then what `Energy.run` needs."""
     masses, bad_mass = weigh(system)
-    found, faults, potential, errors = converse(
-        SURVEY, potential, system.x, masses.visible, masses.length_unit, tolerance
-    )
-    model = _model(system.x, hessian_entries(potential, system.x)[0], masses, found)
+    x, operands = system.x, (masses.visible, masses.length_unit, tolerance)
+    found, faults, potential, errors = converse(SURVEY, potential, x, *operands, fixed=system.fixed)
+    model = _model(x, system.fixed, hessian_entries(potential, x)[0], masses, found)
     return (model, potential.lists), [bad_mass, *faults], errors
 
 

@@ -17,7 +17,7 @@ import scipy.sparse
 
 from simjac._common.operands import known
 from simjac._common.refusal import Fault
-from simjac.simulate._chart import Configuration, positions
+from simjac.simulate._chart import Configuration, pinned, positions
 from simjac.simulate._faults import Refusal, encoded, failure_faults
 from simjac.simulate._potential import Potential
 from simjac.simulate._solves import assemble
@@ -31,7 +31,8 @@ _BEGIN, _FORCES, _HESSIAN, _END, _DONE = range(5)
 class Point(NamedTuple):
     x: Configuration  # in the energy's own type
     value: float
-    gradient: np.ndarray
+    gradient: np.ndarray  # zero where `fixed`
+    fixed: np.ndarray | None
 
     @property
     def is_finite(self) -> bool:
@@ -48,14 +49,15 @@ class Point(NamedTuple):
 
 
 def sample(x: Configuration, like: Configuration) -> Asking[Point]:
-    """The energy and its gradient at x, once that is rounded to the type of `like`."""
+    """The energy and its gradient at x, once that is rounded to the type of `like` and pinned."""
     x = jax.tree.map(lambda a, b: a.astype(b.dtype), x, like)
-    value, gradient = yield _FORCES, x
-    return Point(x, float(value), gradient.astype(float))
+    x, fixed, (value, gradient) = yield _FORCES, x
+    gradient = gradient if fixed is None else np.where(fixed, 0, gradient)
+    return Point(x, float(value), gradient.astype(float), fixed)
 
 
 def hessian_at(point: Point) -> Asking[scipy.sparse.csr_array]:
-    data, indices = yield _HESSIAN, point.x
+    *_, (data, indices) = yield _HESSIAN, point.x
     return assemble(data, indices, point.gradient.size)
 
 
@@ -76,7 +78,8 @@ class Outcome(NamedTuple):
 class _Dialogue:
     """One run of a routine. `want` and `x` are its latest question."""
 
-    def __init__(self, routine: Routine, x: Configuration, operands: Any) -> None:
+    def __init__(self, routine: Routine, x: Configuration, fixed: Any, operands: Any) -> None:
+        self.start, self.fixed = x, fixed
         self.questions = routine.run(x, *operands)
         self.shapes = routine.shapes(x)
         self.result = jax.tree.map(lambda s: np.zeros(s.shape, s.dtype), self.shapes)
@@ -86,7 +89,8 @@ class _Dialogue:
     def tell(self, answer: Any) -> None:
         with np.errstate(all="ignore"):
             try:
-                self.want, self.x = self.questions.send(answer)
+                self.want, x = self.questions.send(answer and (self.x, self.fixed, answer))
+                self.x = pinned(x, self.start, self.fixed)
                 return
             except StopIteration as stop:
                 self.result = jax.tree.map(
@@ -114,8 +118,8 @@ def hessian_entries(potential: Potential, x: Configuration) -> tuple[Any, Any, j
     return (jnp.where(errors.any(), jnp.nan, matrix.data), matrix.indices), potential.lists, errors
 
 
-def _directly(routine: Routine, potential: Potential, x: Configuration, operands: Any) -> Any:
-    dialogue = _Dialogue(routine, *jax.tree.map(np.asarray, (x, operands)))
+def _directly(routine: Routine, potential: Potential, *given: Any) -> Any:
+    dialogue = _Dialogue(routine, *jax.tree.map(np.asarray, given))
     errors = np.zeros(len(potential.lists), np.uint8)
     potential = jax.device_put(potential)
     while dialogue.want != _END:
@@ -130,9 +134,9 @@ _open: dict[int, _Dialogue] = {}
 _tickets = itertools.count()
 
 
-def _begin(routine: Routine, x: Configuration, operands: Any) -> Any:
+def _begin(routine: Routine, *given: Any) -> Any:
     ticket = next(_tickets) % 2**31
-    dialogue = _open[ticket] = _Dialogue(routine, *jax.tree.map(np.array, (x, operands)))
+    dialogue = _open[ticket] = _Dialogue(routine, *jax.tree.map(np.array, given))
     return np.int32(ticket), np.int32(dialogue.want), dialogue.x
 
 
@@ -143,16 +147,16 @@ def _reply(ticket: Any, answer: Any) -> Any:
     return np.int32(ticket), np.int32(dialogue.want), dialogue.x
 
 
-def _loop(routine: Routine, potential: Potential, x: Configuration, operands: Any) -> Any:
+def _loop(routine: Routine, potential: Potential, x: Configuration, *rest: Any) -> Any:
     """Every callback is inside the loop, so that XLA can neither merge nor hoist one."""
-    potential, x, operands = jax.lax.stop_gradient((potential, x, operands))
+    potential, x, rest = jax.lax.stop_gradient((potential, x, rest))
     shaped = lambda tree: jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), tree)
     question = jnp.int32(0), jnp.int32(_BEGIN), x
     nothing = jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), routine.shapes(x))
     ending = nothing, *encoded(None, positions(x).dtype)
 
     def begin(state: Any) -> Any:
-        first = jax.pure_callback(partial(_begin, routine), shaped(question), x, operands)
+        first = jax.pure_callback(partial(_begin, routine), shaped(question), x, *rest)
         return first, *state[1:]
 
     def serve(evaluate: Callable[..., Any], state: Any) -> Any:
@@ -180,9 +184,11 @@ def _through_callbacks(routine: Routine, *arguments: Any) -> Any:
     return jax.custom_batching.sequential_vmap(partial(_loop, routine))(*arguments)
 
 
-def converse(routine: Routine, potential: Potential, x: Configuration, *operands: Any) -> Outcome:
-    """Runs the routine. Nothing that it finds is differentiable."""
-    leaves, tree = jax.tree.flatten(arguments := (potential, x, operands))
+def converse(
+    routine: Routine, potential: Potential, x: Configuration, *operands: Any, fixed: Any = None
+) -> Outcome:
+    """Runs the routine, which cannot move what is `fixed`. Nothing it finds is differentiable."""
+    leaves, tree = jax.tree.flatten(arguments := (potential, x, fixed, operands))
     if any(known(leaf) is None for leaf in leaves):
         found = _through_callbacks(routine, *jax.lax.stop_gradient(arguments))
     else:

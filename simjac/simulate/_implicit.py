@@ -22,7 +22,7 @@ from jax.interpreters import ad
 from simjac._common.operands import replaced
 from simjac._common.primitives import define
 from simjac._common.refusal import Fault, enforce, nan_where
-from simjac.simulate._chart import Configuration, move, zero_step
+from simjac.simulate._chart import Configuration, move, pinned, zero_step
 from simjac.simulate._energy import in_full_precision
 from simjac.simulate._faults import Failure
 from simjac.simulate._potential import Potential, rescaled
@@ -49,6 +49,14 @@ class Minimum(NamedTuple):
     potential: Potential
     start: Configuration
     basin: Basin
+    fixed: Any
+
+    @property
+    def x(self) -> Configuration:
+        return pinned(self.basin.x, self.start, self.fixed)
+
+    def loose(self, step: jax.Array) -> jax.Array:
+        return step if self.fixed is None else jnp.where(self.fixed, 0, step)
 
     @property
     def motions(self) -> jax.Array:
@@ -56,15 +64,16 @@ class Minimum(NamedTuple):
 
     def hessian(self) -> BCOO:
         matrix = self.potential.hessian(self.basin.x)
-        return rescaled(matrix.data, matrix.indices, self.basin.compliance, self.basin.scale)
+        factors = self.basin.compliance, self.basin.scale
+        return rescaled(matrix.data, matrix.indices, *map(self.loose, factors))
 
     def gauge(self, step: jax.Array) -> jax.Array:
-        x, symmetry, scale = self.basin[:3]
-        return misalignment(move(x, step * scale), self.start, symmetry)
+        symmetry = self.basin.symmetry.following(self.x, self.fixed)
+        return misalignment(move(self.x, self.loose(step * self.basin.scale)), self.start, symmetry)
 
     def residual(self, step: jax.Array) -> jax.Array:
-        gradient = self.potential.value_and_gradient(self.basin.x, step * self.basin.scale)[1]
-        return gradient * self.basin.compliance + self.motions @ self.gauge(step)
+        gradient = self.potential.value_and_gradient(self.x, step * self.basin.scale)[1]
+        return self.loose(gradient * self.basin.compliance + self.motions @ self.gauge(step))
 
 
 def _solvers(at: Minimum, hessian: BCOO) -> tuple[Any, Any]:
@@ -94,7 +103,7 @@ def _unbalanced(at: Minimum, hessian: BCOO, moving: list[int]) -> list[Any]:
     """
     x, _, scale, compliance, blur, _ = at.basin
     drawn = np.random.default_rng(0).normal(size=(4, *scale.shape)).astype(scale.dtype)
-    flat = jnp.asarray(drawn[0])
+    flat = at.loose(jnp.asarray(drawn[0]))
     for _ in range(2):  # the second pass removes the error of the first
         flat = flat - pseudo_solve(
             hessian, at.motions, (hessian @ flat.ravel()).reshape(flat.shape)
@@ -178,4 +187,4 @@ def follow(minimum: Minimum) -> Configuration:
     """The point found, with the derivatives of a point that stays a minimum."""
     leaves, tree = jax.tree.flatten(minimum)
     step = _root_p.bind(zero_step(minimum.start), *leaves, tree=tree, batched=())
-    return move(minimum.basin.x, step * minimum.basin.scale)
+    return pinned(move(minimum.basin.x, step * minimum.basin.scale), minimum.start, minimum.fixed)

@@ -67,8 +67,9 @@ def reduced(system: System) -> tuple[System, Any, Any]:
             (own := magnitude(system.points) + magnitude(system.radius)) > 0, own, size
         )
     length, mass = exponent(size, dtype), exponent(magnitude(system.masses), dtype)
-    shape = jax.tree.map(lambda a: scaled(a, -length), system[2:])
-    return System(system.x, scaled(system.masses, -mass), *shape), length, mass
+    points, radius = jax.tree.map(lambda a: scaled(a, -length), (system.points, system.radius))
+    masses = scaled(system.masses, -mass)
+    return system._replace(masses=masses, points=points, radius=radius), length, mass
 
 
 class Weighting(NamedTuple):
@@ -76,10 +77,19 @@ class Weighting(NamedTuple):
 
     root: jax.Array  # rootᵀ root is the mass matrix
     inverse: jax.Array
-    massless: jax.Array  # in the weighted coordinates, the projector on those that do not exist
+    massless: jax.Array  # in the weighted coordinates, the projector on those that cannot vibrate
 
 
 def weighting(system: System) -> Weighting:
+    """Fixed coordinates are left out in the same way as turns without inertia."""
+    weights = _unconstrained(system)
+    if system.fixed is None:
+        return weights
+    eye = jnp.eye(system.fixed.shape[1], dtype=weights.root.dtype)
+    return weights._replace(massless=jnp.where(system.fixed[:, :, None], eye, weights.massless))
+
+
+def _unconstrained(system: System) -> Weighting:
     if not isinstance(system.x, RigidBody):
         eye = jnp.eye(system.x.shape[1], dtype=system.x.dtype)
         root = jnp.sqrt(system.masses)[:, None, None]

@@ -12,7 +12,7 @@ from simjac._common.operands import over_batch
 from simjac._common.refusal import enforce, nan_where
 from simjac.quaternion._arguments import as_floats
 from simjac.rigid._body import is_body
-from simjac.simulate._arguments import Layout, array_layout, body_layout, count
+from simjac.simulate._arguments import Layout, array_layout, body_layout, count, fixed_steps
 from simjac.simulate._chart import Configuration, all_finite, move, positions, step_shape, units
 from simjac.simulate._consistency import disagreement
 from simjac.simulate._descent import Descent
@@ -117,14 +117,19 @@ def _shapes(x: Configuration) -> Basin:
 _SEARCH = Routine(_search, _shapes)
 
 
-def _minimize(potential: Potential, budget: int, start: Configuration) -> Any:
-    basin, faults, potential, errors = converse(_SEARCH, potential, start, np.int32(budget))
-    return follow(Minimum(potential, start, basin)), faults, errors
+def _minimize(potential: Potential, budget: int, start: Configuration, fixed: Any) -> Any:
+    found = converse(_SEARCH, potential, start, np.int32(budget), fixed=fixed)
+    basin, faults, potential, errors = found
+    return follow(Minimum(potential, start, basin, fixed)), faults, errors
 
 
 @in_full_precision
 def minimize(
-    energy: Callable[..., jax.Array], start: Any, *params: Any, max_steps: int = 20_000
+    energy: Callable[..., jax.Array],
+    start: Any,
+    *params: Any,
+    fixed: Any = None,
+    max_steps: int = 20_000,
 ) -> Any:
     """The local minimum of `energy(x, *params)` that lies downhill from `start`.
 
@@ -140,6 +145,8 @@ def minimize(
         energy: returns a scalar. It gets x in the form of `start`.
         start: an array, a pytree of arrays, or a `RigidBody`, simjac's or jax-md's.
         params: any pytrees. A jax-md neighbour list here, or in `sj.energies`, is kept current.
+        fixed: a boolean array that broadcasts to `start`, a pytree of them, or one flag a body.
+            These coordinates keep the values, and the derivatives, that `start` has.
         max_steps: the most steps to take.
 
     Raises:
@@ -149,6 +156,7 @@ def minimize(
     """
     budget = min(count("minimize", "max_steps", max_steps, 1), 2**30)
     layout = _layout(energy, start, params)
-    job = lambda p: over_batch(partial(_minimize, p, budget), len(layout.batch))(layout.x)
+    given = layout.x, fixed_steps("minimize", fixed, layout)
+    job = lambda p: over_batch(partial(_minimize, p, budget), len(layout.batch))(*given)
     x, faults = Energy("minimize", energy, layout, params).run(job)
     return layout.restore(jax.tree.map(partial(nan_where, enforce("minimize", faults)), x))

@@ -70,7 +70,7 @@ def _sparse(k: int, degenerate: str, model: Harmonic) -> tuple[jax.Array, jax.Ar
     """Finds enough modes to hold the free motions too, and drops those by their overlap."""
     root, _, massless = model.weights
     hessian, spare = model.hessian, model.free.shape[1]
-    if root.shape[1] == 6:  # lift the rotations without inertia out of the way
+    if model.may_have_massless:  # lift what cannot vibrate out of the way
         lift = _block_diagonal(4 * model.stiffness * root.mT @ massless @ root)
         joined = [
             jnp.concatenate(p) for p in ((hessian.data, lift.data), (hessian.indices, lift.indices))
@@ -79,16 +79,16 @@ def _sparse(k: int, degenerate: str, model: Harmonic) -> tuple[jax.Array, jax.Ar
     mass = _block_diagonal(root.mT @ root)
     w, v = linalg.eigsh(hessian, k + spare, mass, which="SA", degenerate=degenerate)
 
-    fixed, found = jax.lax.stop_gradient((model, v))
-    weighted, free = per_particle(fixed.weights.root, found), orthonormal(fixed.free)
-    outside = free @ (free.T @ weighted) + per_particle(fixed.weights.massless, weighted)
+    frozen, found = jax.lax.stop_gradient((model, v))
+    weighted, free = per_particle(frozen.weights.root, found), orthonormal(frozen.free)
+    outside = free @ (free.T @ weighted) + per_particle(frozen.weights.massless, weighted)
     # Other zero modes, such as a rattler's, come mixed with the free motions. Choosing one column
     # at a time, each the most independent of those before, gives a basis for them.
     rest = weighted - outside
     available = jnp.round(jnp.sum(rest * rest)).astype(int)
     pivots = jax.scipy.linalg.qr(rest, mode="r", pivoting=True)[1]
     chosen = jnp.sort(jnp.where(jnp.arange(k + spare) < available, pivots, k + spare))[:k]
-    purified = per_particle(fixed.weights.inverse, orthonormal(rest[:, chosen]))
+    purified = per_particle(frozen.weights.inverse, orthonormal(rest[:, chosen]))
     return w[chosen], v[:, chosen] + (purified - found[:, chosen]), available
 
 
@@ -119,6 +119,7 @@ def normal_modes(
     points: Any = None,
     k: int | None = None,
     *,
+    fixed: Any = None,
     radius: Any = 0.0,
     tol: float = 1e-4,
     degenerate: str = "nan",
@@ -140,13 +141,14 @@ def normal_modes(
         masses: one number, one for each atom, or for a body one for each of its `points`.
         points: a body's sites, `(sites, 3)` or `(n, sites, 3)`, or a jax-md point union.
         k: find only the k lowest, from the sparse Hessian with `linalg.eigsh`.
+        fixed: as in `minimize`. These coordinates have no modes, and may feel any force.
         radius: of a solid ball at each point, as in `rigid.moment_of_inertia`.
         tol: how far x may be from a stationary point, in nearest-neighbour distances.
         degenerate: what derivatives do at repeated eigenvalues, as in `linalg.eigh`.
         params: as in `minimize`; the place for a jax-md neighbour list.
     """
     caller = "normal_modes"
-    layout, particles = system(caller, x, masses, points, radius)
+    layout, particles = system(caller, x, masses, points, radius, fixed)
     n, width = step_shape(layout.x)
     size = n * width
     k = None if k is None else count(caller, "k", k, 1)
@@ -160,7 +162,7 @@ def normal_modes(
     job = lambda p: over_batch(partial(analyse, p, tol), len(layout.batch))(particles)
     (model, _), faults = reading.run(job)
     failed = enforce(caller, faults)
-    forecast = partial(forecast_missing, reading, x, masses, points, radius)
+    forecast = partial(forecast_missing, reading, x, masses, points, radius, fixed)
     wanted = _how_many(model, size, forecast) if k is None else k
     solve = partial(_sparse if is_sparse else _dense, wanted, degenerate)
     w, v, available = over_batch(solve, len(layout.batch))(model)
@@ -172,7 +174,7 @@ def normal_modes(
         )
         mismatch = Fault(available != wanted, message + ". Pass that number as k.", (available,))
     else:
-        message = f"k={k} is more than the {{}} modes that are left after the free rigid motions."
+        message = f"k={k} is more than the {{}} modes that are left after fixed and free motions."
         mismatch = Fault(available < k, message, (available,))
     failed = failed | enforce(caller, [replace(mismatch, found=mismatch.found & ~failed), beyond])
     n_zero = model.n_zero if known(model.n_zero) is None or layout.batch else int(model.n_zero)

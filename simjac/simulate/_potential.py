@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.experimental.sparse import BCOO
 from jax.extend.core import ClosedJaxpr
 from jax.interpreters import partial_eval
@@ -74,11 +75,12 @@ class Potential:
 
 
 def rescaled(data: jax.Array, indices: jax.Array, rows: jax.Array, columns: jax.Array) -> BCOO:
-    """A Hessian in other units, given a factor for each row and for each column."""
+    """A Hessian in other units, given a factor for each row and column, or 0 to drop it."""
     left, right = (
         factors.ravel().at[index].get(mode="clip")
         for factors, index in zip((rows, columns), indices.T)
     )
+    data = jnp.where((left == 0) | (right == 0), 0, data)
     return BCOO((data * left * right, indices), shape=(rows.size,) * 2)
 
 

@@ -23,6 +23,17 @@ def assemble(data: np.ndarray, indices: np.ndarray, n: int) -> scipy.sparse.csr_
     return scipy.sparse.csr_array((data[stored].astype(float), indices[stored].T), shape=(n, n))
 
 
+def hold(matrix: Any, fixed: np.ndarray) -> Any:
+    """Zeroes the fixed rows and columns in place, and returns how those columns pull the rest."""
+    fixed = fixed.ravel()
+    matrix.data[np.repeat(fixed, np.diff(matrix.indptr))] = 0
+    places = np.flatnonzero(fixed[matrix.indices])
+    rows = np.searchsorted(matrix.indptr, places, side="right") - 1
+    pulls = np.nan_to_num(matrix.data[places], posinf=0, neginf=0)
+    matrix.data[places] = 0
+    return scipy.sparse.csr_array((pulls, (rows, matrix.indices[places])), matrix.shape)
+
+
 def _inverse_root(weights: np.ndarray) -> np.ndarray:
     return np.where(weights > 0, 1 / np.sqrt(np.where(weights > 0, weights, 1)), 0)
 
@@ -49,9 +60,14 @@ class Curvature:
         is_list: whether the coordinates are plain numbers, each perhaps in a unit of its own.
     """
 
-    def __init__(self, matrix: Any, shape: tuple[int, ...], *, is_spatial: bool = True) -> None:
+    def __init__(
+        self, matrix: Any, shape: tuple[int, ...], fixed: Any = None, *, is_spatial: bool = True
+    ) -> None:
+        # The rounding of fixed coordinates still blurs the forces on the others.
+        self.pulls = None if fixed is None else abs(hold(matrix, fixed))
         self.is_finite = bool(np.isfinite(matrix.data).all())
-        matrix.data[~np.isfinite(matrix.data)] = 0
+        if not self.is_finite:
+            matrix.data[~np.isfinite(matrix.data)] = 0
         self.matrix, self.absolute, self.shape = matrix, abs(matrix), shape
         diagonal = self.absolute.diagonal()
         own = np.where(diagonal > 0, diagonal, self.absolute.sum(axis=1))
@@ -74,7 +90,9 @@ class Curvature:
 
     def bound(self, step: np.ndarray) -> np.ndarray:
         """The largest change of force that steps of this size could make."""
-        return (self.absolute @ np.abs(step).ravel()).reshape(self.shape)
+        sizes = np.abs(step).ravel()
+        pulled = 0 if self.pulls is None else self.pulls @ sizes
+        return (self.absolute @ sizes + pulled).reshape(self.shape)
 
 
 class _Iterate(NamedTuple):

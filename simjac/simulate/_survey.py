@@ -65,7 +65,7 @@ def _survey(x: Configuration, visible: Any, length_unit: Any, tolerance: Any) ->
     point = yield from sample(x, x)
     if not (point.is_finite and all_finite(x)):
         raise singularity(x)
-    curvature = Curvature((yield from hessian_at(point)), point.gradient.shape)
+    curvature = Curvature((yield from hessian_at(point)), point.gradient.shape, point.fixed)
     if not curvature.is_finite:
         raise singularity(x)
     lengths = yield from measure(point, curvature)

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from scipy.spatial.transform import Rotation
 
@@ -110,6 +111,19 @@ class Symmetry(NamedTuple):
     def motions(self, x: Configuration) -> Any:
         return generators(x, self.pivot) @ self.free
 
+    def following(self, x: Configuration, fixed: Any) -> "Symmetry":
+        """The same, with the derivative of an axis that passes through fixed particles."""
+        if fixed is None:
+            return self
+        steps = generators(x, self.pivot) * fixed[:, :, None]
+        gram = jnp.einsum("nwa,nwb->ab", steps, steps)
+        w, v = jnp.linalg.eigh(jax.lax.stop_gradient(self.held.T @ gram @ self.held))
+        moves = w > 100 * jnp.finfo(w.dtype).eps * w[-1]
+        basis = self.held @ v * moves[None]
+        square = basis.T @ gram @ basis + jnp.diag(~moves).astype(w.dtype)
+        tilt = basis @ jnp.linalg.solve(square, basis.T @ gram @ self.free)
+        return self._replace(free=self.free - tilt)
+
 
 def no_symmetry(x: Configuration, length: float) -> Symmetry:
     eye = np.eye(len(_MOTIONS[positions(x).shape[1]]))
@@ -177,7 +191,10 @@ def find_symmetry(
     scatter = np.linalg.norm(slopes[:, 0] - slopes[:, 1], axis=0)
     least = 256 * point.eps + 16 * np.max(lengths.blur / lengths.scale)
     noise = np.minimum(np.maximum(4 * scatter, least), 0.05)
-    _, sizes, directions = np.linalg.svd(slopes[:, 0] / noise, False)
+    rows = slopes[:, 0]
+    if point.fixed is not None and point.fixed.any():  # a motion that moves these is not free
+        rows = np.vstack([rows, generators(point.x, pivot)[point.fixed] / point.fixed.sum() ** 0.5])
+    _, sizes, directions = np.linalg.svd(rows / noise, False)
     n_held = int(np.sum(sizes > 1))
     basis = np.linalg.qr((directions[::-1] / noise).T)[0]
     is_flat = np.arange(len(sizes)) < len(sizes) - n_held
