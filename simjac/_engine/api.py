@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from simjac._engine.derivative import Derivative
-from simjac._engine.pipeline import Kind
 from simjac._engine.plan import Plan, describe
+from simjac._engine.request import Kind
 
 Function = Callable[..., Any]
 Argnums = int | Sequence[int]

@@ -5,7 +5,7 @@ import functools
 import pickle
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -17,7 +17,8 @@ from simjac._engine.ir.program import Call
 from simjac._engine.jaxpr import jaxprs
 from simjac._engine.passes import schedule
 from simjac._engine.passes.lanes import kernels
-from simjac._engine.pipeline import Ends, Pattern, Planner, Request, plan
+from simjac._engine.pipeline import Planned, plan
+from simjac._engine.request import Ends, Pattern, Request
 
 _NODE_BYTES = 400
 
@@ -41,7 +42,7 @@ class Summary(NamedTuple):
     """All that a call needs to know of a plan, short of running it."""
 
     ends: Ends
-    patterns: list[Pattern]
+    patterns: Sequence[Pattern]
     nnz: int
     flops: int
     mostly_calls: bool
@@ -72,14 +73,13 @@ class Compiled:
         self.bytes = self.summary.bytes
 
     @functools.cached_property
-    def _scheduled(self) -> tuple[Planner, list[schedule.Step]]:
+    def _scheduled(self) -> tuple[Planned, list[schedule.Step]]:
         with standard_promotion():
             planned = plan(self.function, self.request, self._is_native)
-        buffers = Ends(planned.inputs, planned.results).buffers
-        return planned, schedule.schedule(planned.program, buffers, keep_rules=False)
+        return planned, schedule.schedule(planned.program, planned.ends.buffers, keep_rules=False)
 
     @property
-    def planned(self) -> Planner:
+    def planned(self) -> Planned:
         with self._lock:
             return self._scheduled[0]
 
@@ -87,10 +87,6 @@ class Compiled:
     def steps(self) -> list[schedule.Step]:
         with self._lock:
             return self._scheduled[1]
-
-    @property
-    def _ends(self) -> Ends:
-        return Ends(self.planned.inputs, self.planned.results)
 
     def _summarised(self) -> Summary:
         planned, nodes = self.planned, self.planned.program.nodes
@@ -100,7 +96,7 @@ class Compiled:
         tables = nodes.table_bytes + sum(pattern.constant.nbytes for pattern in planned.patterns)
         constants = sum(getattr(const, "nbytes", 0) for const in self.function.consts)
         return Summary(
-            self._ends,
+            self.planned.ends,
             planned.patterns,
             planned.nnz,
             flops,
@@ -149,7 +145,7 @@ class Compiled:
     def on_cpu(self, *args: Any) -> list[Any]:
         if self._launches is not None:
             return self.summary.ends.run(list(self._launches), self._launches, args)
-        run = lambda *args: self._ends.run(self.steps, self._kernels, args)
+        run = lambda *args: self.planned.ends.run(self.steps, self._kernels, args)
         if self.request.kind != "grad" and lapack.is_at_risk(self.function.jaxpr):
             return lapack.run_safely(run, args)
         return run(*args)
@@ -160,18 +156,18 @@ class Compiled:
                 "backend='native' needs a CPU, but this program is for another device. "
                 "Use backend='auto' or 'xla'."
             )
-        return self._ends.run(self.steps, {}, args)
+        return self.planned.ends.run(self.steps, {}, args)
 
     @functools.cached_property
     def differentiable(self) -> jaxprs.Closed:
         """The plan as a jaxpr that the engine can plan again: kernels, calls and custom rules."""
         program = self.planned.program
         with self._lock:
-            steps = schedule.schedule(program, self._ends.buffers, keep_rules=True)
+            steps = schedule.schedule(program, self.planned.ends.buffers, keep_rules=True)
         code: dict[Any, Callable[..., Any]] = {
             **{s: functools.partial(kernels.bind, s) for s in steps if isinstance(s, Kernel)},
             **{s: lambda args, call=call: call.fun(*args) for s, call in program.restated.items()},
         }
         avals = [var.aval for var in self.function.jaxpr.invars]
         with standard_promotion():
-            return jaxprs.trace(lambda *args: self._ends.run(steps, code, args), avals)
+            return jaxprs.trace(lambda *args: self.planned.ends.run(steps, code, args), avals)

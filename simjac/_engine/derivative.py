@@ -18,7 +18,7 @@ from simjac._engine.jaxpr.arguments import Arguments, Traced
 from simjac._engine.passes.eliminate import orders
 from simjac._engine.passes.eliminate.eliminator import Order
 from simjac._engine.passes.lanes.values import is_complex
-from simjac._engine.pipeline import Kind, Request
+from simjac._engine.request import Kind, Request
 
 _BACKENDS = ("auto", "native", "xla")
 # One function keeps the latest plans for this many sets of shapes, the fewer if they are large.
@@ -156,7 +156,8 @@ class Derivative:
         code: Any = getattr(self._f, "__code__", type(self._f)) if may_vary else None
         values, entry = operands.planned(traced.function, request, set(given), code)
         if not isinstance(request.order, str):
-            _check_permutation(request.order, len(entry.compiled.planned.eliminator.order))
+            eliminator = entry.compiled.planned.eliminator
+            _check_permutation(request.order, len(eliminator.order) if eliminator else 0)
         return _Planned(traced, values, entry)
 
     def _of_jitted(self, args: Sequence[Any], leaves: list[Any], tree: Any) -> _Planned:

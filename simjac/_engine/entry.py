@@ -12,9 +12,9 @@ from jax.extend.core import Literal
 
 from simjac._engine import cache
 from simjac._engine.executable import Executable, Piece
-from simjac._engine.jaxpr import jaxprs, shards
+from simjac._engine.jaxpr import jaxprs, shards, walk
 from simjac._engine.jaxpr.fingerprint import Key, fingerprint
-from simjac._engine.pipeline import Pattern, Request
+from simjac._engine.request import Pattern, Request
 
 _MAX_COPIED_BYTES = 2**18  # of constant indices, from which a new view of them is quicker
 _ALIGNMENT = 64  # with which XLA uses a NumPy array's memory as it is
@@ -151,7 +151,7 @@ class Entry:
         read = lambda var: var.val if isinstance(var, Literal) else known[var]
         for pure, needed, open_equations in _phases(jaxpr, self._is_open):
             made = {var for eqn in pure for var in eqn.outvars}
-            used = (var for eqn in pure for var in eqn.invars if not isinstance(var, Literal))
+            used = (var for eqn in pure for var in walk.variables(eqn.invars))
             free = [var for var in dict.fromkeys(used) if var not in made]
             consts = [var for var in free if var in jaxpr.constvars]
             operands = [var for var in free if var not in consts]
@@ -183,7 +183,7 @@ def _phases(jaxpr: Any, is_open: Callable[[Any], bool]) -> list[tuple[list[Any],
     wanted: dict[Any, None] = {}
     last_open = 0
     for eqn in jaxpr.eqns:
-        own, sources = is_open(eqn), [v for v in eqn.invars if not isinstance(v, Literal)]
+        own, sources = is_open(eqn), walk.variables(eqn.invars)
         before = [made[var] for var in sources if var in made]
         phase = max((number + (was_open and not own) for number, was_open in before), default=0)
         if own:
@@ -192,7 +192,7 @@ def _phases(jaxpr: Any, is_open: Callable[[Any], bool]) -> list[tuple[list[Any],
         phases[phase][2 * own].append(eqn)
         wanted.update((var, None) for var in sources if own or made.get(var) != (phase, False))
         made.update(dict.fromkeys(eqn.outvars, (phase, own)))
-    wanted.update((var, None) for var in jaxpr.outvars if not isinstance(var, Literal))
+    wanted.update(dict.fromkeys(walk.variables(jaxpr.outvars)))
     for var in wanted:
         if var in made and not made[var][1]:
             phases[made[var][0]][1].append(var)

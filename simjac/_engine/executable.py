@@ -17,15 +17,11 @@ from jax import lax
 from jax.interpreters import ad
 
 from simjac._common.primitives import define, zero_tangent
-from simjac._engine import cache, disk, registry
+from simjac._engine import cache, disk, registry, tuning
 from simjac._engine.compiled import Compiled, standard_promotion
 from simjac._engine.jaxpr import differentials, jaxprs, shards
 from simjac._engine.jaxpr.fingerprint import Key, Recognisable, fingerprint, portable
-from simjac._engine.pipeline import Request
-
-# Below these a loop over the batch spends more on its calls than in them.
-_MIN_LOOPED_FLOPS, _MAX_LOOPED_TINY_BATCH = 2000, 64
-_MAX_WIDENED_FLOPS = 2**28  # of a batch that is planned whole, which takes time in proportion
+from simjac._engine.request import Request
 
 
 class Executable(Recognisable):
@@ -237,10 +233,10 @@ class _Mapped(_Derived):
         flops, mostly_calls = base.cost
         self.cost = size * flops, mostly_calls
         is_native = base.request.backend != "xla" and jax.default_backend() == "cpu"
-        is_tiny = flops < _MIN_LOOPED_FLOPS and size > _MAX_LOOPED_TINY_BATCH
-        most = _MAX_WIDENED_FLOPS // max(flops, 1)
+        is_tiny = flops < tuning.MIN_LOOPED_FLOPS and size > tuning.MAX_LOOPED_TINY_BATCH
+        most = tuning.MAX_WIDENED_FLOPS // max(flops, 1)
         # Matrix products gain from a batch, so there the loop takes many members at a time.
-        self._step = max(most, _MAX_LOOPED_TINY_BATCH) if mostly_calls else None
+        self._step = max(most, tuning.MAX_LOOPED_TINY_BATCH) if mostly_calls else None
         is_long = not is_tiny and (is_native or size > most)
         self._loops = size > 2 * self._step if self._step else is_long
         self._loop = functools.partial(_looped, base, axes, self._step)

@@ -18,7 +18,7 @@ from simjac._engine.entry import Entry, entry
 from simjac._engine.jaxpr import constants, jaxprs
 from simjac._engine.jaxpr.constants import Path
 from simjac._engine.jaxpr.fingerprint import digest
-from simjac._engine.pipeline import Request
+from simjac._engine.request import Request
 
 _MAX_HISTORIES = 1024
 

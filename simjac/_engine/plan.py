@@ -44,6 +44,7 @@ class Plan:
 def describe(compiled: Compiled) -> Plan:
     planned, request = compiled.planned, compiled.request
     program, eliminator = planned.program, planned.eliminator
+    assert eliminator
     kernels = [step for step in compiled.steps if isinstance(step, Kernel) and step.loops]
     loops = [loop for kernel in kernels for loop in kernel.loops]
     shapes = ", ".join(f"{p.shape[0]:,} x {p.shape[1]:,}" for p in planned.patterns)

@@ -10,7 +10,7 @@ from jax import lax
 from jax.experimental import io_callback
 
 import simjac as sj
-from simjac._engine import executable
+from simjac._engine import tuning
 
 X = jnp.linspace(0.3, 1.4, 7)
 ENERGIES = {
@@ -190,7 +190,7 @@ def test_a_rule_may_push_its_tangent_through_a_derivative():
 
 
 def test_a_huge_batch_of_matrix_products_goes_in_steps(monkeypatch):
-    monkeypatch.setattr(executable, "_MAX_WIDENED_FLOPS", 0)
+    monkeypatch.setattr(tuning, "MAX_WIDENED_FLOPS", 0)
     net = lambda x, w: jnp.sum(jnp.tanh(x @ w))
     xs, w = (np.random.default_rng(0).normal(size=(n, 70)) / 8 for n in (130, 70))
     loss = lambda m: lambda w: jnp.sum(jax.vmap(m.grad(net), (0, None))(xs, w) ** 2)

@@ -5,12 +5,15 @@ import numpy as np
 import pytest
 
 import simjac as sj
+from simjac._engine import pipeline, tuning
 from simjac._engine.ir.builder import Builder
 from simjac._engine.ir.kernel import Kernel, Loop, Store
 from simjac._engine.ir.nodes import INDEX, Buffer
-from simjac._engine.ir.program import Sum, Term
+from simjac._engine.ir.program import Program, Sum, Term
 from simjac._engine.ir.text import show
 from simjac._engine.ir.verify import Malformed, verify
+from simjac._engine.jaxpr import jaxprs
+from simjac._engine.request import Request
 
 FLOAT, NODES = np.dtype(float), Builder()
 SOURCE, TARGET, LANE = Buffer(4, FLOAT, active=True), Buffer(4, FLOAT), NODES.iota(4)
@@ -58,6 +61,18 @@ BROKEN = {
 def test_faults_are_found(fault):
     with pytest.raises(Malformed, match=fault):
         verify(BROKEN[fault])
+
+
+def test_a_pass_leaves_what_it_was_given():
+    function = jaxprs.trace(lambda x: jnp.sum(jnp.sin(x[1:] * x[:-1])), [np.ones(40)])
+    request = Request("hessian", ((0,),), 1, (), True, "auto", "xla", 2**30)
+    seen = [pipeline.Planned(function, request, tuning.BUDGETS["hessian"], Program(2**30))]
+    texts = [show(seen[0].program.stages)]
+    for step in pipeline.PASSES["hessian"]:
+        seen.append(step(seen[-1]))
+        texts.append(show(seen[-1].program.stages))
+    assert [show(planned.program.stages) for planned in seen] == texts
+    assert len(set(texts)) == len(texts)
 
 
 def test_each_pass_is_printed(monkeypatch, capsys):

@@ -14,7 +14,8 @@ from simjac._engine.ir.program import Call, Program, Sum
 from simjac._engine.ir.verify import verify
 from simjac._engine.jaxpr import jaxprs
 from simjac._engine.passes.lanes.interpreter import VALUES_ONLY, Interpreter
-from simjac._engine.passes.lanes.scalariser import Budget, Scalariser
+from simjac._engine.passes.lanes.scalariser import Scalariser
+from simjac._engine.tuning import Budget
 
 X = np.random.default_rng(0).uniform(1, 2, (70, 3))
 

@@ -1,5 +1,6 @@
 """A program: buffers, and the stages that produce them."""
 
+import copy
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -106,7 +107,7 @@ Stage = Sum | Call
 
 @dataclass(eq=False)
 class Program:
-    """Grows as the stages of the compiler add to it; only what the results need is ever run."""
+    """Each pass adds stages to a fork of it; only what the results need is ever run."""
 
     memory_limit: float
     nodes: Builder = field(default_factory=Builder)
@@ -121,6 +122,14 @@ class Program:
     rules: dict[str, None] = field(default_factory=dict)
     fallbacks: dict[tuple[str, str], None] = field(default_factory=dict)
     _sums: dict[Any, Buffer] = field(default_factory=dict)
+
+    def forked(self) -> "Program":
+        """A program to add to, which leaves this one as it is."""
+        fork = copy.copy(self)
+        for name, value in vars(self).items():
+            if isinstance(value, list | dict):
+                setattr(fork, name, value.copy())
+        return fork
 
     def add_sum(
         self,

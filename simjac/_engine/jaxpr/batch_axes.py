@@ -7,13 +7,11 @@ read the whole batch, as it carries no derivative. Anything not known to keep th
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from jax.extend.core import Literal
-
-from simjac._engine import registry
-from simjac._engine.jaxpr import differentials, jaxprs, parameters, shards
+from simjac._engine import registry, tuning
+from simjac._engine.jaxpr import differentials, jaxprs, parameters, shards, walk
 
 # The followed axis of each value, or None for a value that carries no derivative.
 Axes = list[int | None]
@@ -30,8 +28,6 @@ MATRIX = frozenset(
     "tridiagonal".split()
 )
 CUMULATIVE = frozenset({"cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"})
-_MAX_GUESSES = 16
-_MIN_BLOCKS, _MAX_BLOCK_SIDE = 16, 32
 
 
 class _Mixed(Exception):
@@ -144,15 +140,6 @@ def _array_rule(eqn: Any, axes: Axes) -> int | None:
     return axis
 
 
-def _loop(step: Callable[[Axes], Axes], carry: Axes) -> Axes:
-    while True:
-        results = step(carry)
-        merged = [_agreed(pair) for pair in zip(carry, results)]
-        if merged == carry:
-            return merged + results[len(carry) :]
-        carry = merged
-
-
 def _equation(eqn: Any, axes: Axes) -> Axes:
     name, params, count = eqn.primitive.name, eqn.params, len(eqn.outvars)
     if name == "stop_gradient" or not any(jaxprs.is_inexact(v.aval) for v in eqn.outvars):
@@ -165,45 +152,40 @@ def _equation(eqn: Any, axes: Axes) -> Axes:
         )
         return [axis] * count
     if (body := jaxprs.call_body(eqn)) is not None:
-        return follow(body.jaxpr, axes)
+        return follow(body, axes)
     if name in jaxprs.CUSTOM_CALLS:
-        return _inside(params["call_jaxpr"], axes)
+        return follow(params["call_jaxpr"], axes)
     if name == "cond":
-        branches = [_inside(branch, axes[1:]) for branch in params["branches"]]
+        branches = [follow(branch, axes[1:]) for branch in params["branches"]]
         return [_agreed(found) for found in zip(*branches)]
     if name == "while":
         rest, consts = axes[params["cond_nconsts"] :], params["body_nconsts"]
-        return _loop(lambda c: _inside(params["body_jaxpr"], rest[:consts] + c), rest[consts:])
+        step = lambda c: follow(params["body_jaxpr"], rest[:consts] + c)
+        return walk.settled(step, rest[consts:], _agreed)
     if name == "scan":
         consts, carried = jaxprs.scan_groups(eqn)
         if not carried and set(axes[:consts]) <= {None} and set(axes[consts:]) <= {None, 0}:
             return [0] * count
         slices = [a if a is None else _without(a, [0]) for a in axes[consts + carried :]]
-        step = lambda c: _inside(params["jaxpr"], axes[:consts] + c + slices)
-        results = _loop(step, axes[consts : consts + carried])
+        step = lambda c: follow(params["jaxpr"], axes[:consts] + c + slices)
+        results = walk.settled(step, axes[consts : consts + carried], _agreed)
         return results[:carried] + [a if a is None else a + 1 for a in results[carried:]]
     if name == "custom_linear_solve":
         # The solution is block diagonal if the matrix is; it takes the axis from either side.
         lengths, matvec = params["const_lengths"], params["jaxprs"].matvec
         right = axes[sum(lengths) :]
-        step = lambda x: _inside(matvec, axes[: lengths[0]] + x)
-        return _loop(step, right)[: len(right)] + [None] * (count - len(right))
+        step = lambda x: follow(matvec, axes[: lengths[0]] + x)
+        return walk.settled(step, right, _agreed)[: len(right)] + [None] * (count - len(right))
     return [_array_rule(eqn, axes)] * count
 
 
-def _inside(jaxpr: Any, axes: Axes) -> Axes:
-    return follow(jaxprs.closed(jaxpr).jaxpr, axes)
+def follow(traced: Any, axes: Axes) -> Axes:
+    def equation(eqn: Any, operands: Axes) -> Axes:
+        moves = any(axis is not None for axis in operands)
+        results = _equation(eqn, operands) if moves else [None] * len(eqn.outvars)
+        return [a if jaxprs.is_inexact(var.aval) else None for var, a in zip(eqn.outvars, results)]
 
-
-def follow(jaxpr: Any, axes: Axes) -> Axes:
-    known = dict(zip(jaxpr.invars, axes))
-    read = lambda var: None if isinstance(var, Literal) else known.get(var)
-    for eqn in jaxprs.live_equations(jaxpr):
-        operands = [read(var) for var in eqn.invars]
-        if any(axis is not None for axis in operands):
-            for var, axis in zip(eqn.outvars, _equation(eqn, operands)):
-                known[var] = axis if jaxprs.is_inexact(var.aval) else None
-    return [read(var) for var in jaxpr.outvars]
+    return walk.propagate(traced, axes, equation, lambda value, aval: None)
 
 
 def mixed_axes(jaxpr: Any) -> list[int]:
@@ -240,7 +222,9 @@ def independent_axes(eqn: Any, moving: Sequence[int], has_rules: bool) -> list[t
             sorted((d for d, n in enumerate(shape) if n == size), key=lambda d: d != first)
             for shape in shapes[1:]
         ]
-        for rest in itertools.islice(itertools.product(*options), _MAX_GUESSES if size > 1 else 0):
+        for rest in itertools.islice(
+            itertools.product(*options), tuning.MAX_BATCH_GUESSES if size > 1 else 0
+        ):
             guess = dict(zip(moving, (first, *rest)))
             operands: Axes = [guess.get(i) for i in range(len(eqn.invars))]
             try:
@@ -266,4 +250,4 @@ def has_small_blocks(eqn: Any, moving: Sequence[int]) -> bool:
     shape = eqn.invars[moving[0]].aval.shape
     blocks = math.prod(shape[own[moving[0]]] for own, _ in independent_axes(eqn, moving, False))
     side = sum(eqn.invars[i].aval.size for i in moving) / blocks
-    return blocks >= _MIN_BLOCKS and side <= _MAX_BLOCK_SIDE
+    return blocks >= tuning.MIN_BLOCKS and side <= tuning.MAX_BLOCK_SIDE

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Literal
 
-from simjac._engine.jaxpr import jaxprs
+from simjac._engine.jaxpr import jaxprs, walk
 from simjac._engine.jaxpr.fingerprint import Key, digest
 
 Path = tuple[int, ...]
@@ -105,25 +105,20 @@ def lifted(function: jaxprs.Closed, chosen: Mapping[Path, Constant]) -> jaxprs.C
 def _evaluate(function: jaxprs.Closed, given: Mapping[Path, Any], path: Path, *args: Any) -> Any:
     jaxpr = function.jaxpr
     consts = [given.get((*path, _CONSTANT, j), const) for j, const in enumerate(function.consts)]
-    known = dict(zip((*jaxpr.invars, *jaxpr.constvars), (*args, *consts)))
-
-    def read(i: int, variables: Sequence[Any]) -> list[Any]:
-        return [
-            given.get((*path, i, j), var.val) if isinstance(var, Literal) else known[var]
-            for j, var in enumerate(variables)
-        ]
-
+    numbers = {id(eqn): i for i, eqn in enumerate(jaxpr.eqns)}
     holders = {own[len(path)] for own in given if own[:-2] != path and own[: len(path)] == path}
-    for i, eqn in enumerate(jaxpr.eqns):
+    opened = lambda i, values: [given.get((*path, i, j), x) for j, x in enumerate(values)]
+
+    def equation(eqn: Any, operands: list[Any]) -> Sequence[Any]:
+        i = numbers[id(eqn)]
         with jaxprs.as_written(eqn):
-            if i in holders:
-                bodies = enumerate(_bodies(eqn))
-                parts = [functools.partial(_evaluate, b, given, (*path, i, k)) for k, b in bodies]
-                results = _rebuilt(eqn, parts, read(i, eqn.invars))
-            else:
-                results = jaxprs.bind(eqn, *read(i, eqn.invars))
-        known.update(zip(eqn.outvars, results))
-    return read(_OUTPUT, jaxpr.outvars)
+            if i not in holders:
+                return jaxprs.bind(eqn, *opened(i, operands))
+            bodies = enumerate(_bodies(eqn))
+            parts = [functools.partial(_evaluate, b, given, (*path, i, k)) for k, b in bodies]
+            return _rebuilt(eqn, parts, opened(i, operands))
+
+    return opened(_OUTPUT, walk.propagate(jaxprs.Closed(jaxpr, consts), args, equation))
 
 
 def _rebuilt(eqn: Any, bodies: Sequence[Any], args: list[Any]) -> Sequence[Any]:

@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import Literal, jaxprs_in_params
+from jax.extend.core import jaxprs_in_params
 
-from simjac._engine.jaxpr import jaxprs
+from simjac._engine.jaxpr import jaxprs, walk
 
 
 class Unguarded(Exception):
@@ -30,12 +30,7 @@ def guarded(function: jaxprs.Closed, is_active: Any, *args: Any) -> list[Any]:
 
     `is_active` is None for code that is never idle.
     """
-    jaxpr = function.jaxpr
-    known = dict(zip((*jaxpr.invars, *jaxpr.constvars), (*args, *function.consts)))
-    read = lambda var: var.val if isinstance(var, Literal) else known[var]
-    for eqn in jaxpr.eqns:
-        known.update(zip(eqn.outvars, _equation(eqn, is_active, list(map(read, eqn.invars)))))
-    return list(map(read, jaxpr.outvars))
+    return walk.propagate(function, args, lambda eqn, own: _equation(eqn, is_active, own))
 
 
 def _equation(eqn: Any, is_active: Any, args: list[Any]) -> Sequence[Any]:

@@ -65,17 +65,6 @@ def trace(fun: Callable[..., Any], avals: Sequence[Any]) -> Closed:
     return closed(jax.make_jaxpr(fun)(*map(spec, avals)))
 
 
-def live_equations(jaxpr: Any) -> list[Any]:
-    """The equations that the outputs, or an effect, need."""
-    live = {var for var in jaxpr.outvars if not isinstance(var, core.Literal)}
-    kept = []
-    for eqn in reversed(jaxpr.eqns):
-        if eqn.effects or any(var in live for var in eqn.outvars):
-            kept.append(eqn)
-            live.update(var for var in eqn.invars if not isinstance(var, core.Literal))
-    return kept[::-1]
-
-
 def call_body(eqn: Any) -> Closed | None:
     key = _CALL_BODIES.get(eqn.primitive.name)
     return None if key is None else closed(eqn.params[key])

@@ -10,9 +10,8 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Literal
 
-from simjac._engine.jaxpr import jaxprs, shards
+from simjac._engine.jaxpr import jaxprs, shards, walk
 
 
 class _Kind(enum.IntEnum):
@@ -51,13 +50,9 @@ def _sum(kinds: Sequence[_Kind]) -> _Kind:
 
 def _scan(eqn: Any, kinds: list[_Kind]) -> list[_Kind]:
     consts, carried = jaxprs.scan_groups(eqn)
-    carry = kinds[consts : consts + carried]
-    while True:
-        results = _follow(eqn.params["jaxpr"], kinds[:consts] + carry + kinds[consts + carried :])
-        merged = [_sum(pair) for pair in zip(carry, results)]
-        if merged == carry:
-            return carry + results[carried:]
-        carry = merged
+    body, last = eqn.params["jaxpr"], consts + carried
+    step = lambda carry: _follow(body, kinds[:consts] + carry + kinds[last:])
+    return walk.settled(step, kinds[consts:last], _sum)
 
 
 def _equation(eqn: Any, kinds: list[_Kind]) -> list[_Kind]:
@@ -87,13 +82,7 @@ def _equation(eqn: Any, kinds: list[_Kind]) -> list[_Kind]:
 
 
 def _follow(traced: Any, kinds: Sequence[_Kind]) -> list[_Kind]:
-    function = jaxprs.closed(traced)
-    jaxpr = function.jaxpr
-    known = dict(zip((*jaxpr.invars, *jaxpr.constvars), (*kinds, *map(_constant, function.consts))))
-    read = lambda var: _constant(var.val) if isinstance(var, Literal) else known[var]
-    for eqn in jaxprs.live_equations(jaxpr):
-        known.update(zip(eqn.outvars, _equation(eqn, list(map(read, eqn.invars)))))
-    return list(map(read, jaxpr.outvars))
+    return walk.propagate(traced, kinds, _equation, lambda value, aval: _constant(value))
 
 
 def has_no_constant_term(pullback: Any) -> bool:

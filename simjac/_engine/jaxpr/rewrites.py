@@ -14,15 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from simjac._engine import tuning
 from simjac._engine.jaxpr import differentials, idle, jaxprs
 
 Rewrite = Callable[..., Any] | None
-
-_MAX_STEPS = 16  # of an unrolled scan or cumulative operation
-_MAX_UNROLLED_EQUATIONS = 2000
-_MAX_MAPPED_SIZE = 2**24  # elements of one array
-_MAX_STENCIL = 128  # products that one entry of a convolution may sum
-_MAX_DENSITY = 0.2  # of a constant matrix that is treated as sparse
 
 
 def _cond(eqn: Any) -> Rewrite:
@@ -44,7 +39,7 @@ def _mapped(eqn: Any, body: jaxprs.Closed, consts: int) -> Rewrite:
     """A scan with no carry is a vmap, unless it was written to save memory or vmap loops too."""
     inner = [e for e in jaxprs.nested_equations(eqn) if e is not eqn]
     largest = max((v.aval.size for e in inner for v in e.outvars), default=1)
-    if largest * eqn.params["length"] > _MAX_MAPPED_SIZE or any(map(_uses_rbg, inner)):
+    if largest * eqn.params["length"] > tuning.MAX_MAPPED_SIZE or any(map(_uses_rbg, inner)):
         return None
     one = functools.partial(idle.guarded, body, None) if idle.may_hang(eqn) else body
     mapped = jax.vmap(one, [None] * consts + [0] * (len(eqn.invars) - consts))
@@ -68,7 +63,7 @@ def _scan(eqn: Any) -> Rewrite:
         return None
     if carried == 0 and len(eqn.invars) > consts:
         return _mapped(eqn, body, consts)
-    if length > _MAX_STEPS or length * size > _MAX_UNROLLED_EQUATIONS:
+    if length > tuning.MAX_UNROLLED_STEPS or length * size > tuning.MAX_UNROLLED_EQUATIONS:
         return None
 
     def unrolled(*args: Any) -> list[Any]:
@@ -91,7 +86,7 @@ def _cumulative(combine: Callable[..., Any]) -> Callable[[Any], Rewrite]:
             slices = [lax.index_in_dim(x, i, axis) for i in range(length)][::step]
             return lax.concatenate(list(itertools.accumulate(slices, combine))[::step], axis)
 
-        return unrolled if length <= _MAX_STEPS else None
+        return unrolled if length <= tuning.MAX_UNROLLED_STEPS else None
 
     return rewrite
 
@@ -118,7 +113,7 @@ def _windows(
 def _reduce_window_sum(eqn: Any) -> Rewrite:
     keys = "window_dimensions window_strides padding base_dilation window_dilation".split()
     geometry = [eqn.params[key] for key in keys]
-    if math.prod(geometry[0]) > _MAX_STENCIL:
+    if math.prod(geometry[0]) > tuning.MAX_STENCIL:
         return None
     shape = eqn.outvars[0].aval.shape
     return lambda x: functools.reduce(lax.add, _windows(x, shape, *geometry).values())
@@ -128,7 +123,7 @@ def _convolution(eqn: Any) -> Rewrite:
     params, out = eqn.params, eqn.outvars[0].aval
     image_axes, filter_axes, out_axes = params["dimension_numbers"]
     features, channels, *window = (eqn.invars[1].aval.shape[a] for a in filter_axes)
-    if params["batch_group_count"] != 1 or channels * math.prod(window) > _MAX_STENCIL:
+    if params["batch_group_count"] != 1 or channels * math.prod(window) > tuning.MAX_STENCIL:
         return None
     if features > params["feature_group_count"] * 16:
         return None
@@ -188,7 +183,10 @@ def sparse_product(eqn: Any, constants: Sequence[np.ndarray | None]) -> Rewrite:
     if matrix is None or matrix.ndim != 2 or batch[0] or len(contracted[0]) != 1:
         return None
     inner = contracted[side][0]
-    if matrix.shape[inner] <= _MAX_STEPS or np.count_nonzero(matrix) > _MAX_DENSITY * matrix.size:
+    if (
+        matrix.shape[inner] <= tuning.MAX_UNROLLED_STEPS
+        or np.count_nonzero(matrix) > tuning.MAX_DENSITY * matrix.size
+    ):
         return None
     matrix = matrix if inner == 1 else matrix.T
     rows, columns = (index.astype(np.int32) for index in np.nonzero(matrix))

@@ -11,11 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from simjac._engine import tuning
 from simjac._engine.jaxpr import batch_axes, jaxprs
 from simjac._engine.jaxpr.rewrites import Rewrite
-
-# Past these, the time to compile is not won back.
-_MAX_UNKNOWNS, _MIN_BATCH = 3, 64
 
 # Each row holds its coefficients, and then any right-hand side.
 Rows = list[list[Any]]
@@ -23,8 +21,8 @@ Rows = list[list[Any]]
 
 def _pays(eqn: Any, unknowns: int) -> bool:
     out = eqn.outvars[0].aval
-    many = out.size >= _MIN_BATCH * unknowns**2
-    return many and unknowns <= _MAX_UNKNOWNS and out.dtype in (np.float32, np.float64)
+    many = out.size >= tuning.MIN_SOLVED_BATCH * unknowns**2
+    return many and unknowns <= tuning.MAX_UNKNOWNS and out.dtype in (np.float32, np.float64)
 
 
 def _entries(x: jax.Array, axis: int) -> list[jax.Array]:

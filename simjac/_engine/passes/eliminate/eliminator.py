@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from simjac._engine import tuning
 from simjac._engine.ir.nodes import Node
 from simjac._engine.ir.program import Term
 from simjac._engine.passes.eliminate import orders
@@ -11,9 +12,6 @@ from simjac._engine.passes.eliminate.labels import ONE, Algebra, Label
 from simjac._engine.passes.eliminate.linearised import LinearisedGraph, linearise
 
 Order = str | tuple[int, ...]
-
-# A loop this short never repays the compilation of a broad graph.
-_FEW_LANES, _FEW_LANES_WEIGHT = 32, 6
 
 
 @dataclass(frozen=True)
@@ -62,7 +60,9 @@ class Eliminator:
     def _eliminate(
         self, graph: LinearisedGraph, lanes: int, wanted: orders.Wanted
     ) -> list[dict[int, Label]]:
-        self._breadth_left -= graph.breadth() * (_FEW_LANES_WEIGHT if lanes < _FEW_LANES else 1)
+        self._breadth_left -= graph.breadth() * (
+            tuning.FEW_LANES_WEIGHT if lanes < tuning.FEW_LANES else 1
+        )
         if self._breadth_left < 0:
             raise TooBroad
         shift = len(self.order) - graph.inputs

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from simjac._engine import tuning
 from simjac._engine.ir.nodes import Node, unpaired
 from simjac._engine.passes.eliminate import partials
 from simjac._engine.passes.eliminate.labels import Algebra, Label
 
 Edges = list[dict[int, Label]]
-_MAX_AFFINE_TERMS = 16
 
 
 @dataclass
@@ -65,7 +65,7 @@ def _cancel_opposite_paths(into: Edges, inputs: int) -> None:
         if not all(form.values()):
             form = {base: scale for base, scale in form.items() if scale}
             into[vertex] = {base: Label(scale) for base, scale in form.items()}
-        if len(form) <= _MAX_AFFINE_TERMS:
+        if len(form) <= tuning.MAX_AFFINE_TERMS:
             forms[vertex] = form
 
 

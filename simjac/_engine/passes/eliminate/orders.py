@@ -5,14 +5,12 @@ import math
 import random
 from collections.abc import Callable, Sequence
 
+from simjac._engine import tuning
 from simjac._engine.ir.nodes import LEAVES, evaluated, reachable
 from simjac._engine.passes.eliminate.labels import Algebra, Label
 from simjac._engine.passes.eliminate.linearised import Elimination, LinearisedGraph
 
 NAMES = ("auto", "forward", "reverse", "markowitz", "least_fill", "search")
-_SEARCH_WORK = 5_000_000  # edge products tried in one search; a count, so that searches repeat
-_SEARCH_STEPS_PER_VERTEX = 60
-_MAX_LEAST_FILL_VERTICES = 3000  # past which scoring takes longer than it saves
 
 # Picks the labels that will be used from what is left of the outputs' edges.
 Wanted = Callable[[Sequence[dict[int, Label]]], Sequence[Label]]
@@ -90,7 +88,7 @@ def _cheapest(
         names[:2] = names[1::-1]
     best: tuple[float, list[int], int] = (math.inf, [], 0)
     budget = math.inf
-    for name in names[: 3 if len(graph.vertices) > _MAX_LEAST_FILL_VERTICES else 4]:
+    for name in names[: 3 if len(graph.vertices) > tuning.MAX_LEAST_FILL_VERTICES else 4]:
         trial = _trial(algebra, graph, name, wanted, budget)
         best = min(best, trial, key=lambda found: found[0])
         # Dead labels cost nothing, so an order with several times the products can still win.
@@ -102,7 +100,9 @@ def _anneal(algebra: Algebra, graph: LinearisedGraph, wanted: Wanted) -> list[in
     """From the cheapest heuristic, moves one vertex at a time."""
     cost, order, work = _cheapest(algebra, graph, wanted)
     least, best, rng = cost, order, random.Random(0)
-    steps = min(_SEARCH_WORK // (work + len(order) + 1), _SEARCH_STEPS_PER_VERTEX * len(order))
+    steps = min(
+        tuning.SEARCH_WORK // (work + len(order) + 1), tuning.SEARCH_STEPS_PER_VERTEX * len(order)
+    )
     for step in range(steps):
         moved = list(order)
         moved.insert(rng.randrange(len(order)), moved.pop(rng.randrange(len(order))))

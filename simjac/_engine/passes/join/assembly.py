@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from simjac._engine import tuning
 from simjac._engine.ir.nodes import INDEX, Buffer, Node
 from simjac._engine.ir.program import Term
 from simjac._engine.passes.eliminate.labels import Label
@@ -14,8 +15,6 @@ from simjac._engine.passes.join import pattern as patterns
 from simjac._engine.passes.join.matrix import Dense, Entry, Group, Matrix, collect
 from simjac._engine.passes.join.pattern import Pattern, Placement
 from simjac._engine.passes.join.storage import Storage, count
-
-_MAX_REPEATS = 4  # traced entries for each place in the matrix, past which it is summed densely
 
 
 class Coordinates(NamedTuple):
@@ -58,7 +57,7 @@ def sparse(storage: Storage, matrix: Matrix, dtype: np.dtype) -> Coordinates:
         return storage.nodes.convert(storage.algebra.value(label), dtype)
 
     listed = count([group for group in matrix.groups if not group.is_static])
-    if listed > _MAX_REPEATS * matrix.shape[0] * matrix.shape[1]:
+    if listed > tuning.MAX_REPEATS * matrix.shape[0] * matrix.shape[1]:
         matrix = Matrix(matrix.shape, dense=matrix.dense + dense.of_groups(storage, matrix))
     groups = matrix.groups + _as_groups(storage, matrix.shape, dense.merged(storage, matrix.dense))
     static = [group for group in groups if group.is_static]

@@ -11,17 +11,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from simjac._engine import tuning
 from simjac._engine.ir.nodes import INDEX
 from simjac._engine.passes.eliminate.labels import Label
 from simjac._engine.passes.join.matrix import Group
 from simjac._engine.passes.join.pattern import Cell, Pattern, Placement
 from simjac._engine.passes.join.storage import Storage
-
-_FEW = 1 / 8  # of the blocks: if no more are shared, the rest go straight to the result
-# Costs count additions of a short vector to memory.
-_VECTOR = 4
-_COPY_COST = 1.5
-_KERNEL_COST = 20_000
 
 
 class _Part(NamedTuple):
@@ -61,14 +56,18 @@ def summed_first(
     shared: list[Placement] = []
     for placement in placements:
         (shared if writes[placement.blocks].max() > 1 else direct).append(placement)
-    if cost(shared) <= _KERNEL_COST:
+    if cost(shared) <= tuning.KERNEL_COST:
         return placements, []
-    if sum(len(placement.blocks) for placement in direct) >= (1 - _FEW) * len(writes):
+    if sum(len(placement.blocks) for placement in direct) >= (1 - tuning.FEW_SHARED_BLOCKS) * len(
+        writes
+    ):
         families = _families(pattern, shared)
     else:
         direct, families = [], _families(pattern, placements)
         added = sum(family.cost for family in families)
-        if added + _COPY_COST * by_rows * len(writes) + _KERNEL_COST >= cost(placements):
+        if added + tuning.BLOCK_COPY_COST * by_rows * len(writes) + tuning.KERNEL_COST >= cost(
+            placements
+        ):
             return placements, []
     return direct, [placement for family in families for placement in _summed(storage, family)]
 
@@ -78,7 +77,7 @@ def _writes(blocks: Sequence[np.ndarray]) -> np.ndarray:
 
 
 def _moves(entries: int) -> int:
-    return entries // _VECTOR + (entries % _VECTOR).bit_count()
+    return entries // tuning.SHORT_VECTOR + (entries % tuning.SHORT_VECTOR).bit_count()
 
 
 def _families(pattern: Pattern, placements: Sequence[Placement]) -> list[_Family]:

@@ -7,13 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from simjac._engine import tuning
 from simjac._engine.ir.nodes import INDEX, Buffer
 from simjac._engine.passes.eliminate.labels import is_masked
 from simjac._engine.passes.join.matrix import Dense, Matrix
 from simjac._engine.passes.join.storage import Storage, count, has_masks
-
-_MAX_MASKED_DEPTH = 8  # of a product that keeps masks, and so is no matrix multiplication
-_MATMUL_SPEEDUP = 32  # roughly, over a gather and a scatter, for each multiplication
 
 
 def _is_range(at: np.ndarray) -> bool:
@@ -133,7 +131,7 @@ def dense_times_dense(storage: Storage, a: Dense, b: Dense) -> list[Dense]:
     shared, in_a, in_b = np.intersect1d(a.columns, b.rows, True, return_indices=True)
     if not len(shared):
         return []
-    masked = (a.masked or b.masked) and len(shared) <= _MAX_MASKED_DEPTH
+    masked = (a.masked or b.masked) and len(shared) <= tuning.MAX_MASKED_DEPTH
 
     def multiply(flat_a: Any, flat_b: Any) -> Any:
         left, right = take(a.view(flat_a), in_a, 1), take(b.view(flat_b), in_b)
@@ -150,7 +148,7 @@ def sparse_times_dense(storage: Storage, a: Matrix, b: Dense) -> list[Dense]:
     if not a.groups:
         return []
     entries, width = count(a.groups), len(b.columns)
-    if a.shape[0] * a.shape[1] < entries * min(width, _MATMUL_SPEEDUP) and entries > 2 * max(
+    if a.shape[0] * a.shape[1] < entries * min(width, tuning.MATMUL_SPEEDUP) and entries > 2 * max(
         a.shape
     ):
         return dense_times_dense(storage, of_groups(storage, a)[0], b)

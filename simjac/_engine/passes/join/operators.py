@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from simjac._engine import tuning
 from simjac._engine.ir.nodes import INDEX, Buffer
 from simjac._engine.ir.program import Call, Linearisation
 from simjac._engine.jaxpr import differentials
@@ -19,10 +20,6 @@ from simjac._engine.passes.join import calls, dense
 from simjac._engine.passes.join.matrix import Dense, Entry, Matrix, add, collect, identity
 from simjac._engine.passes.join.products import multiply
 from simjac._engine.passes.join.storage import Storage
-
-_MAX_UNROLLED_CORE = 32
-# Forming an operator's blocks leads to a sparse product, which costs more than a few applications.
-_SPARE_APPLICATIONS = 4
 
 
 class Operator:
@@ -157,7 +154,9 @@ class Operator:
         ):
             storage.check(len(pairs) * target.size // self._batch)
             rows = layout.by_batch()[element]
-            cuts = range(rows.shape[1]) if rows.shape[1] <= _MAX_UNROLLED_CORE else [slice(None)]
+            cuts = (
+                range(rows.shape[1]) if rows.shape[1] <= tuning.MAX_UNROLLED_CORE else [slice(None)]
+            )
             entries = []
             for cut in cuts:
                 own = rows[:, cut].reshape(len(pairs), -1)
@@ -172,7 +171,7 @@ class Operator:
 
     def _directly(self, matrices: Sequence[Matrix], most: float) -> list[Matrix] | None:
         if self._batch > 1 and all(m.is_static and not m.dense for m in matrices):
-            return self._on_shared_columns(matrices, _SPARE_APPLICATIONS * most)
+            return self._on_shared_columns(matrices, tuning.SPARE_APPLICATIONS * most)
         columns = np.count_nonzero(sum(matrix.T.row_counts for matrix in matrices))
         return self._on_whole_columns(matrices) if columns <= most else None
 

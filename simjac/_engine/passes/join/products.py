@@ -9,13 +9,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from simjac._engine import tuning
 from simjac._engine.ir.nodes import DROP, INDEX, Node
 from simjac._engine.passes.eliminate.labels import Label
 from simjac._engine.passes.join import dense
 from simjac._engine.passes.join.matrix import Entry, Group, Matrix, collect
 from simjac._engine.passes.join.storage import Storage, Stored, count
 
-_MAX_BLOCK_PRODUCT = 512  # multiplications in one lane
 _JOIN_BYTES = 64  # of tables, for each pair of joined lanes
 
 
@@ -106,7 +106,7 @@ def _largest_divisor(size: int, most: int) -> int:
 
 def _static_join(storage: Storage, a: Stored, b: Stored, inner: int) -> Iterator[Entry]:
     depth = _largest_divisor(math.gcd(a.pattern.width, b.pattern.height), 8)
-    side = math.isqrt(_MAX_BLOCK_PRODUCT // depth)
+    side = math.isqrt(tuning.MAX_BLOCK_PRODUCT // depth)
     height, width = (
         _largest_divisor(a.pattern.height, side),
         _largest_divisor(b.pattern.width, side),

@@ -9,11 +9,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from simjac._engine import tuning
 from simjac._engine.ir.nodes import INDEX
 from simjac._engine.passes.eliminate.labels import Algebra
 from simjac._engine.passes.join.matrix import Entry, Group, Matrix, collect
-
-_LEAST_ENTRIES = 20_000  # saved, to be worth a second loop
 
 
 def from_upper_triangle(algebra: Algebra, matrix: Matrix) -> Matrix:
@@ -32,7 +31,7 @@ def from_upper_triangle(algebra: Algebra, matrix: Matrix) -> Matrix:
             return matrix
         saved += len(group.cells) * int(np.count_nonzero(side == -1))
         sides.append(side)
-    if saved < _LEAST_ENTRIES or len(cells) < len(matrix.groups):
+    if saved < tuning.MIN_MIRRORED_ENTRIES or len(cells) < len(matrix.groups):
         return matrix
     entries = (e for group, side in zip(lone, sides) for e in _mirrored(algebra, group, side))
     halved = collect(algebra, matrix.shape, entries).groups

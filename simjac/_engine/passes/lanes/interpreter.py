@@ -2,7 +2,7 @@
 
 In order: inline a call; fold constants; a registered rule; a custom_jvp or custom_vjp; a rewrite;
 a handler; JAX's own JVP, scalarised; and last an opaque call, which is an operator edge.
-A rewrite or a handler applies only to the parameters that `trace.parameters` lists.
+A rewrite or a handler applies only to the parameters that `jaxpr.parameters` lists.
 """
 
 import math
@@ -11,7 +11,6 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal
 from jax.ref import AbstractRef
 
 from simjac._engine import limits, registry
@@ -25,6 +24,7 @@ from simjac._engine.jaxpr import (
     sealed,
     shards,
     small_solves,
+    walk,
 )
 from simjac._engine.passes.lanes import folding, kernels, opaque, primitives, values
 from simjac._engine.passes.lanes.booleans import Booleans
@@ -68,27 +68,14 @@ class Interpreter:
         made = (var for eqn in jaxpr.eqns for var in eqn.outvars)
         if any(isinstance(var.aval, AbstractRef) for var in (*jaxpr.constvars, *made)):
             raise jaxprs.Unplannable("No plan goes through a Ref. Use x.at[i].set(y) instead.")
-        known: dict[Any, Value] = dict(zip(jaxpr.invars, args))
-        for var, const in zip(jaxpr.constvars, function.consts):
-            known[var] = values.constant(const, var.aval)
 
-        def read(var: Any) -> Value:
-            return values.constant(var.val, var.aval) if isinstance(var, Literal) else known[var]
-
-        equations = jaxprs.live_equations(jaxpr)
-        last_use = {v: e for e in equations for v in e.invars if not isinstance(v, Literal)}
-        last_use.update((v, None) for v in jaxpr.outvars if not isinstance(v, Literal))
-        for eqn in equations:
-            operands = [read(var) for var in eqn.invars]
+        def equation(eqn: Any, operands: list[Value]) -> list[Value]:
             results = self._equation(eqn, operands, level)
             self._booleans.follow(eqn, operands, results)
-            for var, result in zip(eqn.outvars, results):
-                empty = not var.aval.size
-                known[var] = np.zeros(var.aval.shape, var.aval.dtype) if empty else result
-            for var in eqn.invars:
-                if not isinstance(var, Literal) and last_use[var] is eqn:
-                    known.pop(var, None)
-        return [read(var) for var in jaxpr.outvars]
+            avals = (var.aval for var in eqn.outvars)
+            return [y if a.size else np.zeros(a.shape, a.dtype) for a, y in zip(avals, results)]
+
+        return walk.propagate(function, args, equation, values.constant)
 
     def _inline(
         self, fun: Callable[..., Any], eqn: Any, args: Sequence[Value], level: float

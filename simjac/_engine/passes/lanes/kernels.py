@@ -13,15 +13,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from simjac._common.primitives import define
+from simjac._engine import tuning
 from simjac._engine.ir.builder import Builder
 from simjac._engine.ir.kernel import Kernel, Loop, Store
 from simjac._engine.ir.nodes import BOOL, DROP, INDEX, Buffer, Node
 from simjac._engine.ir.program import Term, constant_buffer
 from simjac._engine.passes.lanes import values
 from simjac._engine.passes.lanes.grid import Grid, rearranged
-from simjac._engine.passes.lanes.scalariser import SHORT, Scalariser
-
-_MAX_WRITTEN_OUT = 1500  # nodes
+from simjac._engine.passes.lanes.scalariser import Scalariser
 
 
 def bind(kernel: Kernel, args: Sequence[Any]) -> list[Any]:
@@ -68,8 +67,8 @@ class _Splicer:
         self._stored = functools.cache(self._store)
         self._entry = functools.cache(self._inlined)
         work = sum(loop.lanes * len(loop.nodes) for loop in kernel.loops)
-        self._is_small = work <= _MAX_WRITTEN_OUT and all(
-            loop.lanes <= SHORT for loop in kernel.loops
+        self._is_small = work <= tuning.MAX_WRITTEN_OUT_KERNEL and all(
+            loop.lanes <= tuning.SHORT for loop in kernel.loops
         )
 
     def _store(self, old: Buffer) -> Buffer:
@@ -126,7 +125,7 @@ class _Splicer:
     def _sum(self, buffer: Buffer, fill: float, terms: Sequence[tuple[Term, Node]]) -> Grid:
         nodes, size = self._nodes, self._members * buffer.size
         is_known = all(t.index.op == "const" and t.lanes == self._members for t, _ in terms)
-        if self._is_small and is_known and buffer.size <= _MAX_WRITTEN_OUT:
+        if self._is_small and is_known and buffer.size <= tuning.MAX_WRITTEN_OUT_KERNEL:
             entries: dict[int, Node] = {}
             for (index, offset, value, *_), _ in terms:
                 at, op = int(index.data) + offset, "or" if value.dtype == BOOL else "add"

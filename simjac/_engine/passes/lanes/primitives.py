@@ -9,18 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from simjac._engine import tuning
 from simjac._engine.ir import nodes
 from simjac._engine.ir.nodes import INDEX, Buffer, Node
 from simjac._engine.jaxpr import jaxprs
 from simjac._engine.passes.lanes import indexing, movement, opaque, values
 from simjac._engine.passes.lanes.grid import Grid, move, rearranged
-from simjac._engine.passes.lanes.scalariser import SHORT, Scalariser
+from simjac._engine.passes.lanes.scalariser import Scalariser
 
 Results = Sequence[Grid] | None
 Handler = Callable[[Scalariser, Any, Sequence[Any]], Results]
-
-_MAX_WHOLE_POWER = 16
-_MANY_ROWS = 256  # of a product, from which a long sum is worth the time to compile it
 
 
 def _grid(s: Scalariser, value: Any) -> Grid:
@@ -62,7 +60,7 @@ def _integer_pow(s: Scalariser, eqn: Any, args: Sequence[Any]) -> Results:
 
 def _pow(s: Scalariser, eqn: Any, args: Sequence[Any]) -> Results:
     def power(base: Node, exponent: Node) -> Node:
-        if exponent.op == "const" and abs(exponent.data) <= _MAX_WHOLE_POWER:
+        if exponent.op == "const" and abs(exponent.data) <= tuning.MAX_WHOLE_POWER:
             if exponent.data == int(exponent.data):
                 return _whole_power(s, base, int(exponent.data))
         return s.with_copy(s.nodes.apply("pow", base, exponent))
@@ -126,10 +124,13 @@ def _dot_general(s: Scalariser, eqn: Any, args: Sequence[Any]) -> Results:
     rows, columns = (math.prod(shapes[i][axis] for axis in free[i]) for i in (0, 1))
     depth = [shapes[0][axis] for axis in contracted[0]]
     length, narrowest = math.prod(depth), min(rows, columns)
-    small = rows * columns * length <= SHORT**3 and narrowest == 1
-    short = length <= 4 or (length <= SHORT and length * narrowest <= s.budget.product)
+    small = rows * columns * length <= tuning.SHORT**3 and narrowest == 1
+    short = length <= 4 or (length <= tuning.SHORT and length * narrowest <= s.budget.product)
     plain = rows * columns == 1 or small or short
-    tall = narrowest <= SHORT < length <= s.budget.hidden and out.size >= _MANY_ROWS * narrowest
+    tall = (
+        narrowest <= tuning.SHORT < length <= s.budget.hidden
+        and out.size >= tuning.MANY_ROWS * narrowest
+    )
     if out.dtype == bool or not (plain or tall and len(depth) == 1):
         return None
     full, summed = (*out.shape, *depth), list(range(out.ndim, out.ndim + len(depth)))
@@ -141,7 +142,7 @@ def _dot_general(s: Scalariser, eqn: Any, args: Sequence[Any]) -> Results:
         dims = [place[axis] for axis in range(len(shapes[i]))]
         spread = lambda a, dims=dims: movement.broadcast_in_dim(a, full, dims)
         grids.append(rearranged(s.convert(grid, _out_dtype(eqn)), spread))
-    if s.can_unroll(grids, summed, SHORT if plain else length):
+    if s.can_unroll(grids, summed, tuning.SHORT if plain else length):
         if plain or not any(s.reads_along(grid, summed[0]) for grid in grids):
             return [s.reduce("add", lambda a, b: s.nodes.apply("mul", a, b), grids, summed)]
     return [_sum(s, s.apply("mul", *grids), summed)] if plain else None

@@ -7,10 +7,11 @@ unrolled only once its elements differ in expression, share a producer, or are s
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from simjac._engine import tuning
 from simjac._engine.ir.nodes import (
     ELEMENTARY,
     INDEX,
@@ -23,27 +24,7 @@ from simjac._engine.ir.nodes import (
 )
 from simjac._engine.ir.program import Program, Term
 from simjac._engine.passes.lanes.grid import Grid, broadcast, compress
-
-SHORT = 16  # the longest axis that is unrolled by choice
-_MAX_POSITIONS = 100
-_FEW_LANES, _FEW_LANES_POSITIONS = 8, 16  # so small an array gains little from unrolling
-_MAX_SELECTED = 4  # expressions along a long axis that are joined by selects, and not stored
-_MAX_UNROLLED_TOTAL = 200  # nodes in a sum to a scalar, where a loop loses no fusion
-_WORTH_STORING = 10  # operations, below which recomputing beats a load
-
-
-class Budget(NamedTuple):
-    """How large the graph of one loop may grow, for the sake of fewer loops."""
-
-    inlined: int  # operations in a differentiable expression that its users recompute
-    positions: int = _MAX_POSITIONS  # nodes that one operation may make
-    summed: int = 3000  # nodes in a sum that is written out
-    product: int = 72  # entries in the smaller factor of a matrix product that is scalarised
-    hidden: int = SHORT  # the widest layer that is written out between two narrow ones
-    batched_loops: bool = True  # whether a short scan is unrolled that is sparse without it
-    solves: bool = False  # whether batches of small linear systems are written out
-    # XLA rounds an elementary function by the length of its loop, so a strict one must be stored.
-    copies_functions: bool = False
+from simjac._engine.tuning import Budget
 
 
 def _completed(lanes: np.ndarray, known: np.ndarray, shape: Sequence[int], size: int) -> np.ndarray:
@@ -64,7 +45,7 @@ def _without_repeats(
     lanes: np.ndarray, positions: np.ndarray, size: int
 ) -> Iterable[tuple[np.ndarray, np.ndarray]]:
     """Splits a few uses of every lane, as in flattened symmetric matrices, into one use each."""
-    if size and size < lanes.size <= SHORT * size and lanes.size % size == 0:
+    if size and size < lanes.size <= tuning.SHORT * size and lanes.size % size == 0:
         uses = lanes.reshape(size, -1)
         if (uses == np.arange(size)[:, None]).all():
             return zip(uses.T, positions.reshape(size, -1).T)
@@ -154,7 +135,7 @@ class Scalariser:
             read = self._lanes_read[node] = self._lanes_read.get(node, 0) + lane.lanes
             if read > 1.5 * node.lanes:
                 # Storing hides sparsity from the kernel, so only a value with no edges is eager.
-                budget = self.budget.inlined if node.active else _WORTH_STORING
+                budget = self.budget.inlined if node.active else tuning.WORTH_STORING
             else:
                 budget = (
                     max(self.budget.inlined, self.budget.summed // 8)
@@ -220,7 +201,7 @@ class Scalariser:
         keys = [(part(grid.serials, p), part(grid.lanes, p)) for p in np.ndindex(*across)]
         if any(axis not in unrolled for axis in grid.unrolled_axes):
             most = max(len(np.unique(cut(grid.serials, key))) for key in {k for k, _ in keys})
-            if most > _MAX_SELECTED:
+            if most > tuning.MAX_SELECTED:
                 return self.align(self._gathered(grid), extent, unrolled)
         nodes = {
             key: self._one_node(cut(grid.serials, key[0]), cut(grid.lanes, key[1]), along)
@@ -270,13 +251,13 @@ class Scalariser:
             if axis in differing:
                 # A few long pieces laid end to end are better joined by masks.
                 pieces = max(len(np.unique(g.serials)) for g in grids if axis in g.unrolled_axes)
-                pays = length <= 4 or 2 * pieces > length or (length <= SHORT and left >= 64)
+                pays = length <= 4 or 2 * pieces > length or (length <= tuning.SHORT and left >= 64)
             else:
-                roomy = length <= SHORT and left >= 64
+                roomy = length <= tuning.SHORT and left >= 64
                 pays = length <= 4 or (
                     roomy and not self._widens(grids, shared[axis], axis, length)
                 )
-            room = min(most, _FEW_LANES_POSITIONS) if left < _FEW_LANES else most
+            room = min(most, tuning.TINY_ARRAY_POSITIONS) if left < tuning.TINY_ARRAY else most
             if pays and positions * length <= room:
                 chosen.append(axis)
                 positions *= length
@@ -314,21 +295,23 @@ class Scalariser:
         """The same elements, with lanes in row-major order that run at least along `axes`."""
         others = [axis for axis in range(len(grid.shape)) if axis not in axes]
         unrolled = [a for a in others if grid.shape[a] <= 4 or a in grid.unrolled_axes]
-        while math.prod(grid.shape[axis] for axis in unrolled) > _MAX_POSITIONS:
+        while math.prod(grid.shape[axis] for axis in unrolled) > tuning.MAX_POSITIONS:
             unrolled.remove(max(unrolled, key=lambda axis: grid.shape[axis]))
         return self._grid(grid.shape, grid.shape, unrolled, self.align(grid, grid.shape, unrolled))
 
-    def can_unroll(self, grids: Sequence[Grid], axes: Sequence[int], most: int = SHORT) -> bool:
+    def can_unroll(
+        self, grids: Sequence[Grid], axes: Sequence[int], most: int = tuning.SHORT
+    ) -> bool:
         """Whether reducing over `axes` is best written out inside the kernel."""
         shape = grids[0].shape
         differing = {axis for grid in grids for axis in grid.unrolled_axes}
         count = math.prod(shape[axis] for axis in axes)
         copies = math.prod(shape[axis] for axis in axes if axis not in differing)
         nodes = [node for grid in grids for node in self.distinct(grid)]
-        if count > max(most, min(len(nodes), _MAX_POSITIONS)):
+        if count > max(most, min(len(nodes), tuning.MAX_POSITIONS)):
             return False
         budget = self.budget.summed
-        budget = min(budget, _MAX_UNROLLED_TOTAL) if count == math.prod(shape) else budget
+        budget = min(budget, tuning.MAX_UNROLLED_TOTAL) if count == math.prod(shape) else budget
         copies = max(copies, count // len(nodes))
         return copies == 1 or copies * self.weight(nodes, budget // copies) <= budget
 
@@ -363,7 +346,9 @@ class Scalariser:
         lanes = np.broadcast_to(grid.lanes, grid.shape)
         nodes = self.distinct(grid)
         cuts: list[tuple[Node, Any]] = []
-        if grid.serials.size <= min(max(2 * len(nodes), SHORT), grid.size // grid.serials.size):
+        if grid.serials.size <= min(
+            max(2 * len(nodes), tuning.SHORT), grid.size // grid.serials.size
+        ):
             for at in np.ndindex(*grid.serials.shape):
                 where = (p if n > 1 else slice(None) for p, n in zip(at, grid.serials.shape))
                 cuts.append((self.node(grid.serials[at]), (*where, ...)))

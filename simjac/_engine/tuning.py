@@ -1,0 +1,90 @@
+"""The thresholds that choose between plans. Each changes the speed, and none an answer.
+
+They were set on `benchmarks/`. Those that describe a processor lie with its back end.
+"""
+
+import math
+from typing import NamedTuple
+
+# Which operations are written out in lanes
+
+MAX_UNROLLED_STEPS = 16  # of an unrolled scan or cumulative operation
+MAX_UNROLLED_EQUATIONS = 2000
+MAX_MAPPED_SIZE = 2**24  # elements of one array
+MAX_STENCIL = 128  # products that one entry of a convolution may sum
+MAX_DENSITY = 0.2  # of a constant matrix that is treated as sparse
+# Past these, the time to compile is not won back.
+MAX_UNKNOWNS, MIN_SOLVED_BATCH = 3, 64
+SHORT = 16  # the longest axis that is unrolled by choice
+MAX_POSITIONS = 100  # nodes that one operation may make
+TINY_ARRAY, TINY_ARRAY_POSITIONS = 8, 16  # so small an array gains little from unrolling
+MAX_SELECTED = 4  # expressions along a long axis that are joined by selects, and not stored
+MAX_UNROLLED_TOTAL = 200  # nodes in a sum to a scalar, where a loop loses no fusion
+WORTH_STORING = 10  # operations, below which recomputing beats a load
+MAX_WHOLE_POWER = 16
+MANY_ROWS = 256  # of a product, from which a long sum is worth the time to compile it
+MAX_WRITTEN_OUT_KERNEL = 1500  # nodes
+MAX_BATCH_GUESSES = 16
+MIN_BLOCKS, MAX_BLOCK_SIDE = 16, 32
+
+# Elimination
+
+# A loop this short never repays the compilation of a broad graph.
+FEW_LANES, FEW_LANES_WEIGHT = 32, 6
+MAX_AFFINE_TERMS = 16
+SEARCH_WORK = 5_000_000  # edge products tried in one search; a count, so that searches repeat
+SEARCH_STEPS_PER_VERTEX = 60
+MAX_LEAST_FILL_VERTICES = 3000  # past which scoring takes longer than it saves
+
+# Products and assembly
+
+MAX_BLOCK_PRODUCT = 512  # multiplications in one lane
+MAX_MASKED_DEPTH = 8  # of a product that keeps masks, and so is no matrix multiplication
+MATMUL_SPEEDUP = 32  # roughly, over a gather and a scatter, for each multiplication
+MAX_UNROLLED_CORE = 32
+# Forming an operator's blocks leads to a sparse product, which costs more than a few applications.
+SPARE_APPLICATIONS = 4
+MIN_MIRRORED_ENTRIES = 20_000  # saved, to be worth a second loop
+MAX_REPEATS = 4  # traced entries for each place in the matrix, past which it is summed densely
+FEW_SHARED_BLOCKS = 1 / 8  # if no more are shared, the rest go straight to the result
+# Costs count additions of a short vector to memory.
+SHORT_VECTOR = 4
+BLOCK_COPY_COST = 1.5
+KERNEL_COST = 20_000
+
+# Batches of a derivative
+
+# Below these a loop over the batch spends more on its calls than in them.
+MIN_LOOPED_FLOPS, MAX_LOOPED_TINY_BATCH = 2000, 64
+MAX_WIDENED_FLOPS = 2**28  # of a batch that is planned whole, which takes time in proportion
+
+# How much is fused
+
+
+class Budget(NamedTuple):
+    """How large the graph of one loop may grow, for the sake of fewer loops."""
+
+    inlined: int  # operations in a differentiable expression that its users recompute
+    positions: int = MAX_POSITIONS
+    summed: int = 3000  # nodes in a sum that is written out
+    product: int = 72  # entries in the smaller factor of a matrix product that is scalarised
+    hidden: int = SHORT  # the widest layer that is written out between two narrow ones
+    # Edge products in all graphs, past which they would compile for too long.
+    breadth: float = 30_000
+    batched_loops: bool = True  # whether a short scan is unrolled that is sparse without it
+    solves: bool = False  # whether batches of small linear systems are written out
+    # XLA rounds an elementary function by the length of its loop, so a strict one must be stored.
+    copies_functions: bool = False
+
+
+# A value that is stored, or made by an opaque call, costs a gradient only a vector of adjoints.
+# It costs a matrix a sparse product.
+BUDGETS = {
+    **dict.fromkeys(("value", "jvp", "grad"), Budget(inlined=12)),
+    "jacobian": Budget(inlined=1500, product=1536),
+    "hessian": Budget(inlined=500, product=1536),
+}
+MAX_HIDDEN = 64  # for a matrix on the native back end
+MAX_BREADTH_ON_XLA = 3_500  # since XLA copies an expression into each of its users
+# For a function that is too broad to fuse.
+FINE = Budget(40, positions=4, summed=100, product=1536, breadth=math.inf, batched_loops=False)
