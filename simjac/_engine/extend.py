@@ -5,9 +5,11 @@ from simjac._engine.elemental import elemental
 from simjac._engine.jaxpr.fingerprint import fingerprint
 from simjac._engine.jaxpr.jaxprs import closed
 from simjac._engine.jaxpr.shards import on_each_device, whole_batches
+from simjac._engine.limits import TooLargeError
 from simjac._engine.registry import defoperator
 
 __all__ = [
+    "TooLargeError",
     "closed",
     "defoperator",
     "elemental",

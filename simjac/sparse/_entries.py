@@ -9,7 +9,11 @@ import numpy as np
 import scipy.sparse
 from jax.experimental.sparse import BCOO, BCSR
 
+from simjac.sparse._layout import layout_of
+
 Sparse = BCOO | BCSR
+
+_ENTRIES_AT_ONCE = 2**23
 
 
 def from_scipy(a: Any) -> BCOO:
@@ -55,9 +59,7 @@ def to_scipy(a: Sparse) -> scipy.sparse.csr_array:
 
 def assemble(data: Any, rows: Any, cols: Any, shape: tuple[int, ...]) -> scipy.sparse.csr_array:
     """The canonical CSR of concrete entries, placed as `coordinates` gives them."""
-    data, rows, cols = map(np.asarray, (data, rows, cols))
-    stored = rows < shape[0]
-    return scipy.sparse.coo_array((data[stored], (rows[stored], cols[stored])), shape).tocsr()
+    return layout_of(shape, rows, cols).matrix(np.asarray(data))
 
 
 def as_sparse(a: Any) -> Sparse:
@@ -117,10 +119,26 @@ def coordinates(a: Sparse) -> tuple[jax.Array, jax.Array]:
     """The row and column of each entry of one matrix. Padding is at (rows, columns)."""
     m, n = a.shape
     if isinstance(a, BCSR):
-        rows = jnp.cumsum(jnp.zeros(a.nse, jnp.int32).at[a.indptr].add(1, mode="drop")) - 1
+        rows = jnp.cumsum(jnp.zeros(len(a.indices), jnp.int32).at[a.indptr].add(1, mode="drop")) - 1
         cols = a.indices
     else:
         rows, cols = a.indices[:, 0], a.indices[:, 1]
     rows, cols = wrapped(rows, m), wrapped(cols, n)
     stored = (rows < m) & (cols < n)
     return jnp.where(stored, rows, m), jnp.where(stored, cols, n)
+
+
+@jax.jit
+def times(data: jax.Array, rows: jax.Array, cols: jax.Array, x: jax.Array) -> jax.Array:
+    """A square matrix, placed as `coordinates` gives it, times the columns x."""
+
+    @jax.checkpoint  # Saving a gathered copy of every column would take nnz · k of memory.
+    def product(column: jax.Array) -> jax.Array:
+        terms = stored * column.at[cols].get(mode="fill", fill_value=0)
+        return jnp.zeros_like(column).at[rows].add(terms, mode="drop")
+
+    stored = jnp.where(rows < len(x), data, 0)
+    width = max(_ENTRIES_AT_ONCE // max(len(data), 1), 1)
+    if x.shape[1] <= width:
+        return jax.vmap(product, 1, 1)(x)
+    return jax.lax.map(product, x.T, batch_size=width).T
