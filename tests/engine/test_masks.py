@@ -66,3 +66,20 @@ def test_a_masked_element_of_a_batch_of_matrices(order, count):
     assert_close(sj.jacobian(f, order=order)(x), jax.jacfwd(f)(x))
     assert_close(sj.grad(total, order=order)(x), jax.jacfwd(total)(x))
     assert_close(sj.hessian(total, order=order)(x), jax.jacfwd(jax.jacfwd(total))(x))
+
+
+def test_masked_rows_do_not_reach_the_weights_of_a_wide_layer():
+    weights = jnp.asarray(np.random.default_rng(0).normal(size=(2, 40, 40)) / 6)
+
+    def energy(root, x, w):
+        features = root(x[:, None] * np.linspace(1, 2, 40))
+        return jnp.sum(jnp.where(x[:, None] > 0, jnp.tanh(jnp.tanh(features @ w[0]) @ w[1]), 0))
+
+    def derivatives(grad, root):
+        both = grad(lambda x, w: energy(root, x, w), (0, 1))
+        matched = jax.grad(lambda w: jnp.sum(both(X, w)[0] ** 2))(weights)
+        return jax.jvp(both, (X, weights), (X, weights)), matched
+
+    expected = jax.jit(lambda: derivatives(jax.grad, safe_root))()
+    for found, wanted in zip(*map(jax.tree.leaves, (derivatives(sj.grad, jnp.sqrt), expected))):
+        assert_close(found, wanted)

@@ -71,6 +71,8 @@ class Call:
         fusable: the code is elementwise over a batch, and can itself be compiled to kernels.
         has_rules: the code holds a `custom_jvp` or a `custom_vjp`.
         decides: the code may compare its inputs, or make indices of them; see `emit.strict`.
+        factors: for a product of its two inputs, the layouts of each and of the output, along the
+            axes that the two share.
         forward: set for the pullback of another call, whose residuals it can then reuse.
     """
 
@@ -85,6 +87,7 @@ class Call:
     has_effects: bool = False
     has_rules: bool = False
     decides: bool = False
+    factors: Sequence[tuple[Layout, Layout]] = ()
     forward: "Linearisation | None" = None
 
     def differentiated_inputs(self) -> list[int]:

@@ -3,6 +3,7 @@
 The result is more stages of the same program, so a Hessian is just the Jacobian of those.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -14,7 +15,7 @@ from simjac._engine.ir.program import Call, Layout, Linearisation, Program, Term
 from simjac._engine.passes.eliminate.eliminator import Eliminator
 from simjac._engine.passes.eliminate.labels import ONE, Algebra, Label
 from simjac._engine.passes.eliminate.locality import rules_are_local
-from simjac._engine.passes.join import calls
+from simjac._engine.passes.join import calls, factors
 from simjac._engine.passes.join.waves import by_lanes, waves
 
 
@@ -140,7 +141,14 @@ class Adjoints(Sweep):
             return
         program, outputs = self._program, [call.outputs[i] for i in kept]
         calls.restate(program, call, about)
-        pulled = calls.pullback(program, about, [self.buffer(buffer) for buffer in outputs])
-        masks = self._reached(outputs, len(pulled), lambda: calls.layouts(about)[::-1])
+        if call.factors and all(share.label.mask for share in self._shares[outputs[0]]):
+            adjoint = self._stored(outputs[0])[0]
+            pulled = program.add_call(factors.pullback(program, about, adjoint))
+            ends = [([output], [own]) for own, output in (call.factors[i] for i in about.moving)]
+            masks = [self._reached(outputs, 1, functools.partial(list, own))[0] for own in ends]
+        else:
+            adjoints = list(map(self.buffer, outputs))
+            pulled = program.add_call(calls.pullback(program, about, adjoints))
+            masks = self._reached(outputs, len(pulled), lambda: calls.layouts(about)[::-1])
         for i, buffer, mask in zip(about.moving, pulled, masks):
             self._add_whole(call.inputs[i], buffer, mask)

@@ -83,8 +83,8 @@ def unmasked(program: Program, buffer: Buffer, owners: np.ndarray) -> Term:
     return Term(*nodes.positions(owners), alive, buffer.size)
 
 
-def pullback(program: Program, about: Linearisation, adjoints: Sequence[Buffer]) -> list[Buffer]:
-    """Adds the call that takes the adjoints of the kept outputs to those of the moving inputs."""
+def pullback(program: Program, about: Linearisation, adjoints: Sequence[Buffer]) -> Call:
+    """The call that takes the adjoints of the kept outputs to those of the moving inputs."""
     call, known = about.call, coefficients(about.call)
     reversible = directions(about)[1]
     if not reversible:
@@ -95,7 +95,8 @@ def pullback(program: Program, about: Linearisation, adjoints: Sequence[Buffer])
 
     def pull(*args: Any) -> Sequence[Any]:
         fun, primals = at_point(about, args[: len(known)])
-        cotangents = list(args[len(known) :])
+        kept = [call.outputs[i] for i in about.kept]
+        cotangents = [own.astype(b.dtype) for own, b in zip(args[len(known) :], kept)]
         if not reversible:
             return differentials.pullback_by_columns(fun, primals, cotangents)
         return jax.vjp(fun, *primals)[1](cotangents)
@@ -112,16 +113,14 @@ def pullback(program: Program, about: Linearisation, adjoints: Sequence[Buffer])
         Buffer(call.inputs[i].size, call.inputs[i].dtype, None, active) for i in about.moving
     ]
     shares = reversible and not call.fusable and len(known) == len(call.inputs)
-    return program.add_call(
-        Call(
-            pull,
-            inputs,
-            outputs,
-            call.flops * len(outputs),
-            pulled_layouts,
-            call.origin,
-            call.needs_cotangents,
-            call.fusable,
-            forward=about if shares else None,
-        )
+    return Call(
+        pull,
+        inputs,
+        outputs,
+        call.flops * len(outputs),
+        pulled_layouts,
+        call.origin,
+        call.needs_cotangents,
+        call.fusable,
+        forward=about if shares else None,
     )

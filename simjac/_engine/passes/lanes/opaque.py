@@ -47,6 +47,17 @@ def _layouts(eqn: Any, moving: Sequence[int], counts: Sequence[int]) -> list[Lay
     return layouts
 
 
+def _factors(eqn: Any) -> list[tuple[Layout, Layout]]:
+    contracted, batch = eqn.params["dimension_numbers"]
+    shared, start, found = range(len(batch[0])), len(batch[0]), []
+    for var, summed, paired in zip(eqn.invars, contracted, batch):
+        free = [axis for axis in range(var.aval.ndim) if axis not in (*summed, *paired)]
+        output = Layout(eqn.outvars[0].aval.shape, (*shared, *range(start, start + len(free))))
+        found.append((Layout(var.aval.shape, (*paired, *free)), output))
+        start += len(free)
+    return found
+
+
 def call(
     s: Scalariser,
     eqn: Any,
@@ -95,6 +106,7 @@ def call(
             bool(eqn.effects),
             _has_rules(eqn),
             not is_spare and _decides(eqn),
+            _factors(eqn) if eqn.primitive.name == "dot_general" and counts == [1, 1, 1] else (),
         )
     )
     return [values.of_buffers(s, own, aval) for own, aval in zip(outputs, avals)]
