@@ -11,7 +11,7 @@ from jax import lax
 
 import simjac as sj
 from simjac._engine import cache, compiled, registry
-from simjac._engine.backends.cpu import host
+from simjac._engine.backends.llvm import host
 
 X = jnp.linspace(0.3, 1.4, 9)
 

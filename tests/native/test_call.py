@@ -13,7 +13,8 @@ from jax.experimental.serialize_executable import serialize
 from native.harness import apply, run
 
 import simjac as sj
-from simjac._engine.backends.cpu import abi, compile_kernel, dispatch, host, unavailable_reason
+from simjac._engine.backends.cpu import compile_kernel, dispatch, unavailable_reason
+from simjac._engine.backends.llvm import abi, host
 from simjac._engine.ir.builder import Builder
 from simjac._engine.ir.kernel import Kernel, Loop, Store
 from simjac._engine.ir.nodes import INDEX, Buffer

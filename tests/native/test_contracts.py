@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from simjac._engine.backends.cpu import abi, compile_kernel
+from simjac._engine.backends.cpu import compile_kernel
+from simjac._engine.backends.llvm import abi
 from simjac._engine.ir.builder import Builder
 from simjac._engine.ir.kernel import Kernel, Loop, Store
 from simjac._engine.ir.nodes import INDEX, Buffer

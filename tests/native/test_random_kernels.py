@@ -13,7 +13,7 @@ from native.harness import assert_same, run
 from native.random_kernels import interpret, random_kernel
 
 from simjac._engine.backends import xla
-from simjac._engine.backends.cpu import host
+from simjac._engine.backends.llvm import host
 
 
 def target_for(seed):

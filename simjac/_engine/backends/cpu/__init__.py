@@ -2,9 +2,9 @@
 
 runs, coverage   group stores into runs, and find those that nothing else touches
 schedule         divide the work into tasks for XLA's threads, with costs, bins and slabs
-order, loop      an LLVM function for each loop, from loads, ops, functions, rows, columns and sums
+loop             an LLVM function for each loop, from loads, rows, columns and sums
 runtime          what all kernels share: the FFI handler, the workers, the slow paths
-host, call       compile for this processor, and bind the result to JAX
+call             compile for this processor, and bind the result to JAX
 dispatch         the one FFI target, which finds a call's kernel or loads it
 heap             have the C library keep the memory of large results
 """

@@ -1,14 +1,14 @@
 """One vector of lanes inside a loop: its values so far, and its way to tables and outputs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
 
-from simjac._engine.backends.cpu.ir import Function, Value, stored
-from simjac._engine.backends.cpu.runtime import plus, words
-from simjac._engine.backends.cpu.tables import BLOCKS_AHEAD, Records, Words, stride_of
+from simjac._engine.backends.cpu.tables import BLOCKS_AHEAD, Records, stride_of
+from simjac._engine.backends.llvm.ir import Function, Value, stored
+from simjac._engine.backends.llvm.memory import Words, plus, to_memory, words
 from simjac._engine.ir.nodes import Buffer, Node
 
 
@@ -25,13 +25,6 @@ class View(NamedTuple):
     def put(self, start: Value, offset: int, row: Value, exclusive: bool) -> None:
         pointer = self.pointer.at(start, row.scalar).at(offset, row.scalar)
         pointer.store(row if exclusive else plus(pointer.load(row.scalar, row.width), row))
-
-
-class Sink(NamedTuple):
-    """Code to write once `nodes` have values."""
-
-    nodes: Sequence[Node]
-    write: Callable[[], object]
 
 
 class Block:
@@ -73,7 +66,7 @@ class Block:
 
     def total(self, terms: Sequence[Node]) -> Value:
         """The sum of these nodes' values, as it is stored."""
-        return reduce(plus, [_to_memory(self.values[node]) for node in terms])
+        return reduce(plus, [to_memory(self.values[node]) for node in terms])
 
     def constants(self, array: np.ndarray) -> Value:
         """A pointer to `array`."""
@@ -137,11 +130,3 @@ def row_bounds(buffer: Buffer, offset: int, length: int) -> tuple[int, int]:
 
 def any_outside(indices: Value, least: int, most: int) -> Value:
     return ((indices < least) | (indices > most)).any()
-
-
-def from_memory(vector: Value) -> Value:
-    return vector.compare("ne", 0) if vector.scalar == "i8" else vector
-
-
-def _to_memory(vector: Value) -> Value:
-    return vector.cast("zext", "i8") if vector.scalar == "i1" else vector

@@ -8,12 +8,13 @@ from weakref import WeakKeyDictionary
 import jax
 import numpy as np
 
-from simjac._engine.backends.cpu import dispatch, heap, host, runtime
-from simjac._engine.backends.cpu.ir import Module
+from simjac._engine.backends.cpu import dispatch, heap, runtime
 from simjac._engine.backends.cpu.loop import write_loop
 from simjac._engine.backends.cpu.runs import lay_out
 from simjac._engine.backends.cpu.schedule import schedule
-from simjac._engine.backends.cpu.tables import Words
+from simjac._engine.backends.llvm import host
+from simjac._engine.backends.llvm.ir import Module
+from simjac._engine.backends.llvm.memory import Words
 from simjac._engine.ir.kernel import Kernel
 
 Call = Callable[[Sequence[jax.Array]], list[jax.Array]]

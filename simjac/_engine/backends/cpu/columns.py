@@ -2,10 +2,11 @@
 
 from functools import partial, reduce
 
-from simjac._engine.backends.cpu.block import Block, Sink, View
-from simjac._engine.backends.cpu.ir import Value
+from simjac._engine.backends.cpu.block import Block, View
 from simjac._engine.backends.cpu.runs import Run
-from simjac._engine.backends.cpu.runtime import plus
+from simjac._engine.backends.llvm.ir import Value
+from simjac._engine.backends.llvm.memory import plus
+from simjac._engine.backends.llvm.order import Sink
 
 
 def column_sink(block: Block, view: View, run: Run) -> Sink:

@@ -21,8 +21,9 @@ import jax
 import numpy as np
 
 from simjac._engine import disk
-from simjac._engine.backends.cpu import abi, host, runtime
-from simjac._engine.backends.cpu.ir import Function, Module
+from simjac._engine.backends.cpu import runtime
+from simjac._engine.backends.llvm import abi, frames, host
+from simjac._engine.backends.llvm.ir import Function, Module
 
 TARGET = "simjac_kernel"
 
@@ -121,9 +122,9 @@ def _source() -> str:
     handler.store(null)
     error.store(null)
     count = lambda step: code.effect(f"atomicrmw add ptr @running, i64 {step} seq_cst", "i64")
-    with code.when(~runtime.answer_query(frame)):
+    with code.when(~frames.answer_query(frame)):
         count(1)
-        operand = runtime.operand_from_last(frame, 2)
+        operand = frames.operand_from_last(frame, 2)
         key = operand.load("i64")
         with code.count(0, _PROBES) as probe:
             slot = code.symbol("slots").at((key & (_SLOTS - 1)) + probe, "ptr")
@@ -141,7 +142,7 @@ def _source() -> str:
                 message=code.symbol("refusal"), errc=code.constant(_FAILED_PRECONDITION, "i32")
             )
             error.store(
-                code.effect(f"call ptr {runtime.xla(frame, 'Error_Create', **reason)}", "ptr")
+                code.effect(f"call ptr {frames.xla(frame, 'Error_Create', **reason)}", "ptr")
             )
         count(-1)
     code.finish(error.load("ptr"))

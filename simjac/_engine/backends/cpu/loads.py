@@ -3,9 +3,10 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
-from simjac._engine.backends.cpu.block import Block, any_outside, from_memory, row_bounds
-from simjac._engine.backends.cpu.ir import Value, pieces, stored, transpose
+from simjac._engine.backends.cpu.block import Block, any_outside, row_bounds
 from simjac._engine.backends.cpu.tables import usual_step
+from simjac._engine.backends.llvm.ir import Value, pieces, stored, transpose
+from simjac._engine.backends.llvm.memory import from_memory
 from simjac._engine.ir.nodes import Buffer, Node
 
 

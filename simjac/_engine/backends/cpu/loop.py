@@ -1,16 +1,17 @@
 """Writes one loop of a kernel as an LLVM function, in the form of a step of the runtime."""
 
 from simjac._engine.backends.cpu import runtime
-from simjac._engine.backends.cpu.block import Block, Sink, View, from_memory
+from simjac._engine.backends.cpu.block import Block, View
 from simjac._engine.backends.cpu.columns import column_sink
-from simjac._engine.backends.cpu.ir import SCALARS, Function, Module, stored
 from simjac._engine.backends.cpu.loads import Loads
-from simjac._engine.backends.cpu.ops import Operations
-from simjac._engine.backends.cpu.order import evaluation_order
 from simjac._engine.backends.cpu.rows import Rows
 from simjac._engine.backends.cpu.runs import Layout
 from simjac._engine.backends.cpu.sums import Sums
-from simjac._engine.backends.cpu.tables import Words
+from simjac._engine.backends.llvm import frames
+from simjac._engine.backends.llvm.ir import SCALARS, Function, Module, stored
+from simjac._engine.backends.llvm.memory import Words, from_memory, words
+from simjac._engine.backends.llvm.ops import Operations
+from simjac._engine.backends.llvm.order import Sink, evaluation_order
 from simjac._engine.ir.kernel import Kernel
 from simjac._engine.ir.nodes import Node
 
@@ -20,15 +21,15 @@ def write_loop(module: Module, name: str, kernel: Kernel, layout: Layout, tables
     code = Function(module, name, runtime.STEP_PARAMETERS, linkage="internal")
     frame, begin, end, arguments = code.parameters
     loop, width = layout.loop, layout.width
-    block = Block(code, loop.lanes, width, tables, runtime.operand(frame, len(kernel.inputs)))
+    block = Block(code, loop.lanes, width, tables, frames.operand(frame, len(kernel.inputs)))
 
     loaded = {node.data[0] for node in loop.nodes if node.op == "load"}
-    inputs = {b: runtime.operand(frame, k) for k, b in enumerate(kernel.inputs) if b in loaded}
+    inputs = {b: frames.operand(frame, k) for k, b in enumerate(kernel.inputs) if b in loaded}
     written, views = {store.buffer for store in loop.stores}, {}
     for k, buffer in enumerate(kernel.outputs):
         if buffer in written:
-            slot, offset = runtime.words(arguments.at(2 * k, "i32"), 2)
-            pointer = runtime.result(frame, slot).at(offset, stored(buffer.dtype))
+            slot, offset = words(arguments.at(2 * k, "i32"), 2)
+            pointer = frames.result(frame, slot).at(offset, stored(buffer.dtype))
             views[buffer] = View(pointer, buffer.size)
 
     loads = Loads(block, loop.nodes, inputs)

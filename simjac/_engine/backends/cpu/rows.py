@@ -11,10 +11,11 @@ from functools import partial
 
 import numpy as np
 
-from simjac._engine.backends.cpu.block import Block, Sink, View, any_outside, row_bounds
-from simjac._engine.backends.cpu.ir import Value, pieces, stored, transpose
+from simjac._engine.backends.cpu.block import Block, View, any_outside, row_bounds
 from simjac._engine.backends.cpu.runs import Run, Terms
 from simjac._engine.backends.cpu.runtime import row_offset
+from simjac._engine.backends.llvm.ir import Value, pieces, stored, transpose
+from simjac._engine.backends.llvm.order import Sink
 from simjac._engine.ir.nodes import Buffer
 
 Piece = tuple[Terms, ...]

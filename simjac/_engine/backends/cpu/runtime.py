@@ -13,8 +13,10 @@ from functools import cache
 from typing import Any
 
 from simjac._engine import disk
-from simjac._engine.backends.cpu import abi, host
-from simjac._engine.backends.cpu.ir import Function, Module, Value, stored
+from simjac._engine.backends.llvm import host
+from simjac._engine.backends.llvm.frames import field, operand_from_last, result, xla
+from simjac._engine.backends.llvm.ir import Function, Module, Value, stored
+from simjac._engine.backends.llvm.memory import plus, summed_as, words
 from simjac._engine.ir.nodes import DROP
 
 _TYPES = ("i8", "i32", "i64", "float", "double")
@@ -32,23 +34,6 @@ _JOB = {"claimed": 0, "finished": 8, "holders": 16, "tasks": 24, "frame": 32, "f
 
 def number_of(name: str, dtype: Any) -> int:
     return _STEPS.index(f"{name}_{stored(dtype)}")
-
-
-def operand(frame: Value, slot: Value | int) -> Value:
-    return _data(_field(_field(frame, "CallFrame", "args"), "Args", "args"), slot)
-
-
-def result(frame: Value, slot: Value | int) -> Value:
-    return _data(_field(_field(frame, "CallFrame", "rets"), "Rets", "rets"), slot)
-
-
-def words(pointer: Value, count: int) -> list[Value]:
-    return [pointer.at(k, "i32").load("i32").long() for k in range(count)]
-
-
-def plus(a: Value, b: Value) -> Value:
-    """Addition of stored values, which for booleans is `or`."""
-    return a | b if a.scalar == "i8" else a + b
 
 
 def row_offset(lane: Value, columns: Value | int, width: Value | int) -> Value:
@@ -96,41 +81,13 @@ def _module() -> Module:
     return module
 
 
-def _field(pointer: Value, struct: str, name: str) -> Value:
-    return pointer.at(abi.FIELDS[struct][name])
-
-
-def _data(buffers: Value, slot: Value | int) -> Value:
-    return _field(buffers.load("ptr").at(slot, "ptr").load("ptr"), "Buffer", "data").load("ptr")
-
-
-def operand_from_last(frame: Value, count: int) -> Value:
-    size = _field(_field(frame, "CallFrame", "args"), "Args", "size").load("i64")
-    return operand(frame, size - count)
-
-
 def _program(frame: Value) -> Value:
     return operand_from_last(frame, 1)
 
 
-def _set_struct(pointer: Value, struct: str, **fields: Value) -> None:
-    code = pointer.code
-    size, null = code.constant(abi.SIZES[struct], "i64"), code.constant(0, "ptr")
-    for name, value in {"struct_size": size, "extension_start": null, **fields}.items():
-        _field(pointer, struct, name).store(value)
-
-
-def xla(frame: Value, name: str, **fields: Value) -> str:
-    """The text that calls a function of XLA's."""
-    arguments = frame.code.allocate("i8", abi.SIZES[f"{name}_Args"])
-    _set_struct(arguments, f"{name}_Args", **fields)
-    api = _field(frame, "CallFrame", "api").load("ptr")
-    return f"{_field(api, 'Api', f'XLA_FFI_{name}').load('ptr').name}({arguments})"
-
-
 def _call_xla(frame: Value, name: str, **fields: Value) -> Value:
     """Calls a function of the thread pool, and returns whether it succeeded."""
-    code, context = frame.code, _field(frame, "CallFrame", "ctx").load("ptr")
+    code, context = frame.code, field(frame, "CallFrame", "ctx").load("ptr")
     error = code.effect(f"call ptr {xla(frame, name, ctx=context, **fields)}", "ptr")
     with code.when(error.compare("ne", 0)):
         code.lines.append(f"call void {xla(frame, 'Error_Destroy', error=error)}")
@@ -153,27 +110,6 @@ def _wait(job: Value, tasks: Value) -> None:
         spins.store(spins.load("i64") + 1)
         with code.when(spins.load("i64") > _SPINS):
             code.call("sched_yield", result="i32")
-
-
-def answer_query(frame: Value) -> Value:
-    """Returns whether XLA was only asking for the version of its API that the handler uses."""
-    code = frame.code
-    extension = _field(frame, "CallFrame", "extension_start").load("ptr")
-    asks = code.allocate("i32", 1)
-    asks.store(code.constant(0, "i32"))
-    with code.when(extension.compare("ne", 0)):
-        asks.store(_field(extension, "Metadata_Extension", "extension_base.type").load("i32"))
-    is_query = asks.load("i32").compare("eq", abi.METADATA_EXTENSION)
-    with code.when(is_query):
-        metadata = _field(extension, "Metadata_Extension", "metadata").load("ptr")
-        _set_struct(
-            _field(metadata, "Metadata", "api_version"),
-            "Api_Version",
-            major_version=code.constant(abi.MAJOR, "i32"),
-            minor_version=code.constant(abi.MINOR, "i32"),
-        )
-        _field(metadata, "Metadata", "traits").store(code.constant(0, "i32"))
-    return is_query
 
 
 def _handle(module: Module) -> None:
@@ -337,11 +273,6 @@ def _put_column(module: Module, scalar: str) -> None:
         position = indices.at(lane, "i32").load("i32").long() + offset
         code.call(f"put_{scalar}", *destination, position, values.at(lane, scalar).load(scalar))
     code.finish()
-
-
-def summed_as(scalar: str) -> str:
-    """A long sum would lose digits in single precision."""
-    return "double" if scalar == "float" else scalar
 
 
 def _put_sums(module: Module, scalar: str) -> None:

@@ -19,7 +19,7 @@ from simjac._engine.backends.cpu import costs, runtime
 from simjac._engine.backends.cpu.coverage import mark_exclusive
 from simjac._engine.backends.cpu.runs import Layout
 from simjac._engine.backends.cpu.slabs import Blocks, Fill, Slabs, Task
-from simjac._engine.backends.cpu.tables import Words
+from simjac._engine.backends.llvm.memory import Words
 from simjac._engine.ir.kernel import Kernel
 from simjac._engine.ir.nodes import Buffer
 

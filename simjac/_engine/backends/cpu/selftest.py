@@ -6,8 +6,9 @@ from functools import cache
 import jax
 import numpy as np
 
-from simjac._engine.backends.cpu import dispatch, host
+from simjac._engine.backends.cpu import dispatch
 from simjac._engine.backends.cpu.call import compile_kernel
+from simjac._engine.backends.llvm import host
 from simjac._engine.ir.builder import Builder
 from simjac._engine.ir.kernel import Kernel, Loop, Store
 from simjac._engine.ir.nodes import INDEX, Buffer

@@ -5,10 +5,11 @@ from functools import partial
 
 import numpy as np
 
-from simjac._engine.backends.cpu.block import Block, Sink, View
-from simjac._engine.backends.cpu.ir import Value, stored
+from simjac._engine.backends.cpu.block import Block, View
 from simjac._engine.backends.cpu.runs import Layout, Terms
-from simjac._engine.backends.cpu.runtime import plus, summed_as
+from simjac._engine.backends.llvm.ir import Value, stored
+from simjac._engine.backends.llvm.memory import plus, summed_as
+from simjac._engine.backends.llvm.order import Sink
 from simjac._engine.ir.nodes import Buffer
 
 

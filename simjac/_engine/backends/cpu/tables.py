@@ -3,29 +3,6 @@
 import numpy as np
 
 BLOCKS_AHEAD = 8  # how far a loop may look, to prefetch
-_ALIGNMENT = 16  # words: a cache line
-
-
-class Words:
-    """Arrays laid end to end as int32 words, which JAX passes unchanged in either precision."""
-
-    def __init__(self) -> None:
-        self._arrays: list[tuple[int, np.ndarray]] = []
-        self._size = 0
-
-    def add(self, array: np.ndarray) -> int:
-        """The offset of `array` in words. It is read only by `pack`, so may change until then."""
-        offset = self._size + -self._size % (_ALIGNMENT if array.size >= _ALIGNMENT else 2)
-        self._arrays.append((offset, array))
-        self._size = offset + (array.nbytes + 3) // 4
-        return offset
-
-    def pack(self) -> np.ndarray:
-        words = np.zeros(max(self._size, 1), np.int32)
-        for offset, array in self._arrays:
-            raw = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-            words[offset:].view(np.uint8)[: raw.size] = raw
-        return words
 
 
 class Records:

@@ -1,9 +1,16 @@
 """Orders the nodes of a loop so that few values are live at once."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
-from simjac._engine.backends.cpu.block import Sink
 from simjac._engine.ir.nodes import Node
+
+
+class Sink(NamedTuple):
+    """Code to write once `nodes` have values."""
+
+    nodes: Sequence[Node]
+    write: Callable[[], object]
 
 
 def evaluation_order(sinks: Sequence[Sink]) -> Iterator[Node | Sink]:

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from simjac._engine.backends.cpu.ir import Function, Value
+from simjac._engine.backends.llvm.ir import Function, Value
 
 _LN2 = Fraction("0.693147180559945309417232121458176568075500134360255254120680")
 _HALF_PI = Fraction("1.570796326794896619231321691639751442098584699687552910487472")

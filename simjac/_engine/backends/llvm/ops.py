@@ -4,8 +4,8 @@ import operator
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 
-from simjac._engine.backends.cpu import functions
-from simjac._engine.backends.cpu.ir import BYTES, SCALARS, Function, Value
+from simjac._engine.backends.llvm import functions
+from simjac._engine.backends.llvm.ir import BYTES, SCALARS, Function, Value
 from simjac._engine.ir.nodes import COMPARISONS, Node
 
 # A function used more often than this in one loop is called, which keeps compilation quick.
