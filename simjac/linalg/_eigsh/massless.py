@@ -17,6 +17,7 @@ from scipy.sparse.linalg import LinearOperator, aslinearoperator, eigs, gmres
 from simjac.linalg._eigsh.pencil import EPS, NoConvergence, Pairs, Pencil, dots
 from simjac.linalg._eigsh.search import Sieve
 from simjac.linalg._eigsh.transforms import Inverse, Product, arpack, without
+from simjac.sparse._scaling import SingularError
 
 # Eigenvalues of T below this share of the largest wait for a later round, when that is deflated.
 _RANGE = 1e-4
@@ -88,9 +89,9 @@ class Massless(Pencil):
     def inverse(self) -> "Purifying":
         try:
             inverse = Purifying(self, "LM", self.sigma)
-            if not inverse.stabilised().is_singular():
+            if not inverse.is_singular():
                 return inverse
-        except ZeroDivisionError:
+        except SingularError:
             pass
         raise ValueError(
             f"The shift is singular: sigma = {self.sigma:g} is an eigenvalue, to rounding. Move "

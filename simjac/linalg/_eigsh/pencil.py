@@ -10,7 +10,8 @@ import scipy.linalg
 import scipy.sparse
 import scipy.sparse.linalg
 
-from simjac.linalg._eigsh.factor import CHEAP_FLOPS, Factor, estimated_flops
+from simjac.linalg._eigsh.inverses import CHEAP_FLOPS, Hermitian, estimated_flops
+from simjac.sparse._scaling import SingularError
 
 EPS = float(np.finfo(float).eps)
 
@@ -142,6 +143,12 @@ class Pencil:
         return np.full(self.n, dots(x, self.mass(x)) / dots(x, x))
 
     @cached_property
+    def is_lumped(self) -> bool:
+        """Whether M is diagonal, with a mass for every unknown."""
+        stored = scipy.sparse.issparse(self.m)
+        return stored and self.m.count_nonzero() == self.n and bool(self.m.diagonal().all())
+
+    @cached_property
     def _unit_mass(self) -> Any:
         """M, scaled to have ones on its diagonal."""
         root = scipy.sparse.diags_array(self.weights**-0.5)
@@ -150,15 +157,17 @@ class Pencil:
         return self.m / self.weights[0]
 
     @cached_property
-    def _mass_factor(self) -> Factor | None:
+    def _mass_factor(self) -> Hermitian | None:
         if scipy.sparse.issparse(self.m) and estimated_flops(self.m) <= CHEAP_FLOPS:
-            return Factor(self._unit_mass)
+            return Hermitian(self._unit_mass)
         return None
 
     def solve_mass(self, b: np.ndarray) -> np.ndarray:
         if self.m is None:
             return b
         root = np.sqrt(self.weights).reshape(-1, *[1] * (b.ndim - 1))
+        if self.is_lumped:
+            return b / root**2
         if self._mass_factor is not None:
             return self._mass_factor.solve(b / root) / root
         return solve_by_products(self._unit_mass.dot, b / root, self.accuracy) / root
@@ -174,14 +183,15 @@ class Pencil:
             return True
         try:
             factor = self._mass_factor
-        except ZeroDivisionError:
+        except SingularError:
             return False
         if factor is not None:
-            if factor.pivots is None or not factor.pivots.min() > least:
+            if factor.negative != 0:
                 return False
-            # Rounding can leave a singular matrix with larger pivots than that.
+            # Rounding can leave a singular matrix with positive pivots.
             x = factor.solve(np.random.default_rng(0).standard_normal(self.n).astype(self.dtype))
-            return dots(x, unit @ x) > 16 * eps * dots(np.abs(x), abs(unit) @ np.abs(x))
+            noise = 16 * eps * dots(np.abs(x), abs(unit) @ np.abs(x))
+            return dots(x, unit @ x) > max(noise, least * dots(x, x))
         least = max(least, 8 * self.accuracy)
         if self.n < 20:
             return np.linalg.eigvalsh(unit @ np.eye(self.n, dtype=self.dtype))[0] > least

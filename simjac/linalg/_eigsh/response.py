@@ -86,7 +86,7 @@ def _solver(pencil: Pencil, shift: float) -> tuple[Transform, Callable[..., np.n
     if isinstance(pencil, Massless):
         return pencil.inverse, pencil.inverse.respond
     is_direct = np.isnan(shift)
-    transform = Direct(pencil, "LA") if is_direct else Inverse(pencil, "LA", shift).stabilised()
+    transform = Direct(pencil, "LA") if is_direct else Inverse(pencil, "LA", shift)
     return transform, partial(_conjugate_gradients, transform)
 
 

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from simjac.linalg._eigsh.factor import Factor
+from simjac.linalg._eigsh.inverses import Hermitian
 from simjac.linalg._eigsh.pencil import EPS, NoConvergence, Pairs, Pencil
 from simjac.linalg._eigsh.transforms import Inverse, Transform
+from simjac.sparse._scaling import SingularError
 
 # Greater for eigenvalues that are wanted more, and changing as fast as they do.
 Priority = Callable[[np.ndarray], np.ndarray]
@@ -102,14 +103,14 @@ def _count_missing(transform: Transform, goal: Goal, found: Pairs) -> int | None
     # An irrational fraction keeps clear of the eigenvalues of a regular mesh's parts.
     point = last + 0.381966 * (following - last)
     try:
-        factor = Factor(pencil.shifted(point))
-    except ZeroDivisionError:
+        factor = Hermitian(pencil.shifted(point))
+    except SingularError:
         return None
     blur = max(factor.backward_error, EPS) * found.scale.max()
-    if factor.pivots is None or not 100 * blur < abs(point - last):
+    if factor.negative is None or not 100 * blur < abs(point - last):
         return None
     known = k + np.sum(transform.side * (goal.taken.w - point) < 0)
-    missing = np.sum(transform.side * factor.pivots < 0) - known
+    missing = (factor.negative if transform.side > 0 else pencil.n - factor.negative) - known
     return int(missing) if missing >= 0 else None
 
 

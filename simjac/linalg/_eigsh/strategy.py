@@ -5,11 +5,12 @@ from functools import partial
 import numpy as np
 import scipy.sparse
 
-from simjac.linalg._eigsh.factor import CHEAP_FLOPS, estimated_flops
+from simjac.linalg._eigsh.inverses import CHEAP_FLOPS, estimated_flops
 from simjac.linalg._eigsh.massless import Massless
 from simjac.linalg._eigsh.pencil import NoConvergence, Pencil
 from simjac.linalg._eigsh.search import Goal, Selection, TooFew, needs_dense, search, search_dense
 from simjac.linalg._eigsh.transforms import Direct, Inverse, Transform
+from simjac.sparse._scaling import SingularError
 
 # Restarts of ARPACK after which a better method is looked for.
 _PATIENCE = 20
@@ -42,7 +43,7 @@ def _rough_end(transform: Transform) -> float:
 def _definite(pencil: Pencil, side: int, shift: float) -> Inverse | None:
     try:
         inverse = Inverse(pencil, "LM", shift)
-    except ZeroDivisionError:
+    except SingularError:
         return None
     return inverse if inverse.side == side else None
 
@@ -123,16 +124,16 @@ def _smallest(pencil: Pencil, goal: Goal, maxiter: int | None) -> Selection:
                 return selection
     # Zero itself may be an eigenvalue. MINRES needs more room from it than a factorisation does.
     shift = -(_just_outside(pencil) if pencil.stored else pencil.eps**0.25 * pencil.typical)
-    inverse = Inverse(pencil, "LM", shift).stabilised()
+    inverse = Inverse(pencil, "LM", shift)
     return search(inverse, goal, maxiter, slack=-2 * shift)
 
 
 def _around(pencil: Pencil, goal: Goal, sigma: float, which: str, maxiter: int | None) -> Selection:
     """The pairs at one end of 1 / (w − sigma), or at both for "LM"."""
     try:
-        inverse = Inverse(pencil, which, sigma).stabilised()
+        inverse = Inverse(pencil, which, sigma)
         singular = inverse.is_singular()
-    except ZeroDivisionError:
+    except SingularError:
         singular = True
     if singular:
         raise ValueError(

@@ -15,8 +15,8 @@ import scipy.linalg
 import scipy.sparse.linalg
 from scipy.sparse.linalg import ArpackError, ArpackNoConvergence, LinearOperator
 
-from simjac.linalg._eigsh.factor import Factor
-from simjac.linalg._eigsh.pencil import EPS, NoConvergence, Pairs, Pencil, dots, solve_by_products
+from simjac.linalg._eigsh.inverses import Hermitian
+from simjac.linalg._eigsh.pencil import NoConvergence, Pairs, Pencil, dots, solve_by_products
 
 Product = Callable[[np.ndarray], np.ndarray]
 
@@ -79,6 +79,9 @@ class Transform(ABC):
     def preconditioned(self, x: np.ndarray, w: np.ndarray) -> np.ndarray:
         """C (A − wM) x, with one w for each column. It is definite away from the wanted vectors."""
 
+    def _basis(self, count: int) -> int:
+        return self.least_basis
+
     def _operator(self, product: Product) -> LinearOperator:
         return LinearOperator(self.pencil.a.shape, product, dtype=self.pencil.dtype)
 
@@ -87,7 +90,8 @@ class Transform(ABC):
         if self.pencil.dtype.kind == "c":  # SciPy's eigsh does this too, but drops the seed.
             solver, which = scipy.sparse.linalg.eigs, which.replace("A", "R")
         arguments = self._arguments(self._operator(factor))
-        return arpack(solver, count, self.least_basis, room, which=which, **arguments, **options)[1]
+        basis = self._basis(count)
+        return arpack(solver, count, basis, room, which=which, **arguments, **options)[1]
 
     def candidates(
         self, known: np.ndarray, count: int, tol: float, maxiter: int | None, v0: Any = None
@@ -158,8 +162,20 @@ class Direct(Transform):
     def _complete(self, factor: Product, x: np.ndarray) -> np.ndarray:
         return self.pencil.solve_mass(factor(x))
 
+    def _basis(self, count: int) -> int:
+        """Room beyond the usual 2k, which halves the products where eigenvalues cluster."""
+        return max(self.least_basis, 2 * count + min(count + 6, 60))
+
+    def _arpack(self, factor: Product, count: int, room: int, **options: Any) -> np.ndarray:
+        if not self.pencil.is_lumped:
+            return super()._arpack(factor, count, room, **options)
+        root = np.sqrt(self.pencil.weights)  # A standard problem takes a third of the calls.
+        options["v0"] = options["v0"] * root
+        standard = lambda y: factor(y / root) / root
+        return super()._arpack(standard, count, room, **options) / root[:, None]
+
     def _arguments(self, factor: LinearOperator) -> dict[str, Any]:
-        if self.pencil.m is None:
+        if self.pencil.m is None or self.pencil.is_lumped:
             return dict(A=factor)
         return dict(A=factor, M=self.pencil.m, Minv=self._operator(self.pencil.solve_mass))
 
@@ -174,7 +190,7 @@ class Inverse(Transform):
     """T = (A − σM)⁻¹M, times the typical size of an eigenvalue.
 
     Raises:
-        ZeroDivisionError: if A − σM is exactly singular.
+        SingularError: if A − σM is exactly singular.
     """
 
     least_basis = 20
@@ -182,19 +198,13 @@ class Inverse(Transform):
     def __init__(self, pencil: Pencil, which: str, shift: float):
         super().__init__(pencil, which)
         self.shift, self.least_scale = shift, pencil.typical + abs(shift)
-        self._factor = Factor(pencil.shifted(shift)) if pencil.stored else None
+        self._factor = Hermitian(pencil.shifted(shift)) if pencil.stored else None
 
     @cached_property
     def side(self) -> int:
         """1 if all eigenvalues lie above the shift, −1 if all lie below, else 0 (or if unknown)."""
-        pivots = None if self._factor is None else self._factor.pivots
-        return 0 if pivots is None else int(pivots.min() > 0) - int(pivots.max() < 0)
-
-    def stabilised(self) -> "Inverse":
-        """Factorises again, with pivoting, if an indefinite LDLᴴ has lost accuracy."""
-        if self._factor and not self.side and not self._factor.backward_error < 64 * EPS:
-            self._factor = Factor(self._factor.matrix, pivot=True)
-        return self
+        negative = None if self._factor is None else self._factor.negative
+        return int(negative == 0) - int(negative == self.pencil.n)
 
     def is_singular(self) -> bool:
         """Whether an eigenvalue lies within rounding of the shift, by inverse iteration."""
