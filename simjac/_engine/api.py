@@ -57,7 +57,8 @@ def jacobian(
             indices they may repeat, and padding is out of range in both coordinates.
         order: "auto", "forward", "reverse", "markowitz", "least_fill", "search", or a permutation
             of `explain(...).vertices`. It changes the cost, never the answer.
-        backend: "native", "xla", or "auto" for native on a CPU where that pays.
+        backend: "native", "xla", or "auto" for native on a CPU where that pays. "cuda" gives
+            fused kernels on an NVIDIA GPU, which have not yet been run on one.
         memory_limit: the most bytes that any one array may need; by default the environment
             variable SIMJAC_MEMORY_LIMIT, or 4 GiB.
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 
 from simjac._engine import disk
-from simjac._engine.backends import cpu, lapack, runtime, xla
+from simjac._engine.backends import cpu, cuda, lapack, runtime, xla
 from simjac._engine.ir.kernel import Kernel
 from simjac._engine.ir.program import Call
 from simjac._engine.jaxpr import jaxprs
@@ -31,7 +31,7 @@ def standard_promotion() -> Iterator[None]:
 
 
 def _has_native_kernels(backend: str) -> bool:
-    if backend == "xla":
+    if backend in ("xla", "cuda"):
         return False
     if (reason := cpu.unavailable_reason()) is not None:
         warnings.warn(f"simjac is using its slower XLA back end: {reason}", stacklevel=2)
@@ -75,7 +75,8 @@ class Compiled:
     @functools.cached_property
     def _scheduled(self) -> tuple[Planned, list[schedule.Step]]:
         with standard_promotion():
-            planned = plan(self.function, self.request, self._is_native)
+            is_compiled = self._is_native or self.request.backend == "cuda"
+            planned = plan(self.function, self.request, is_compiled)
         return planned, schedule.schedule(planned.program, planned.ends.buffers, keep_rules=False)
 
     @property
@@ -109,6 +110,8 @@ class Compiled:
     @property
     def backend(self) -> str:
         """On the default platform."""
+        if self.request.backend == "cuda":
+            return "cuda"
         is_used = self._is_native and (self._native or self.request.backend == "native")
         return "native" if is_used else "xla"
 
@@ -149,6 +152,14 @@ class Compiled:
         if self.request.kind != "grad" and lapack.is_at_risk(self.function.jaxpr):
             return lapack.run_safely(run, args)
         return run(*args)
+
+    @functools.cached_property
+    def _cuda_kernels(self) -> dict[schedule.Step, runtime.Compiled]:
+        return {s: cuda.compile_kernel(s) for s in self.steps if isinstance(s, Kernel) and s.loops}
+
+    def on_cuda(self, platform: str | None, *args: Any) -> list[Any]:
+        cuda.require(platform)
+        return self.planned.ends.run(self.steps, self._cuda_kernels, args)
 
     def on_any_device(self, *args: Any) -> list[Any]:
         if self.request.backend == "native":

@@ -20,7 +20,7 @@ from simjac._engine.passes.eliminate.eliminator import Order
 from simjac._engine.passes.lanes.values import is_complex
 from simjac._engine.request import Kind, Request
 
-_BACKENDS = ("auto", "native", "xla")
+_BACKENDS = ("auto", "native", "xla", "cuda")
 # One function keeps the latest plans for this many sets of shapes, the fewer if they are large.
 _MIN_SIGNATURES, _MAX_SIGNATURES, _MAX_BYTES = 4, 32, 2**27
 _NEEDS_VALUES = (
@@ -86,7 +86,7 @@ class Derivative:
         if not callable(f):
             raise TypeError(f"Expected a function to differentiate, but found {type(f).__name__}.")
         if backend not in _BACKENDS:
-            raise ValueError(f"Unknown backend {backend!r}. Use 'auto', 'native' or 'xla'.")
+            raise ValueError(f"Unknown backend {backend!r}. Use 'auto', 'native', 'xla' or 'cuda'.")
         self._several = isinstance(argnums, Sequence)
         try:
             listed: Any = argnums if self._several else [argnums]

@@ -104,8 +104,10 @@ class Executable(Recognisable):
         cache.keep(found, self.compiled)
         return found
 
-    def run(self, is_cpu: bool, *args: Any) -> list[Any]:
-        return (self.compiled.on_cpu if is_cpu else self.compiled.on_any_device)(*args)
+    def run(self, platform: str | None, *args: Any) -> list[Any]:
+        if self.request.backend == "cuda":
+            return self.compiled.on_cuda(platform, *args)
+        return (self.compiled.on_cpu if platform == "cpu" else self.compiled.on_any_device)(*args)
 
     def _derived(self, kind: Any, *choices: Any) -> "Executable":
         if (found := self._steps.get((kind, *choices))) is None:
@@ -232,7 +234,7 @@ class _Mapped(_Derived):
         super().__init__(base, functools.partial(_looped, base, axes, None), avals)
         flops, mostly_calls = base.cost
         self.cost = size * flops, mostly_calls
-        is_native = base.request.backend != "xla" and jax.default_backend() == "cpu"
+        is_native = base.request.backend in ("auto", "native") and jax.default_backend() == "cpu"
         is_tiny = flops < tuning.MIN_LOOPED_FLOPS and size > tuning.MAX_LOOPED_TINY_BATCH
         most = tuning.MAX_WIDENED_FLOPS // max(flops, 1)
         # Matrix products gain from a batch, so there the loop takes many members at a time.
@@ -249,8 +251,8 @@ class _Mapped(_Derived):
     def _plan(self) -> Compiled:
         return self.base.compiled if self._loops else Compiled(self.differentiable, self.request)
 
-    def run(self, is_cpu: bool, *args: Any) -> list[Any]:
-        return self._loop(*args) if self._loops else super().run(is_cpu, *args)
+    def run(self, platform: str | None, *args: Any) -> list[Any]:
+        return self._loop(*args) if self._loops else super().run(platform, *args)
 
     def push(self, args: Sequence[Any], tangents: dict[int, Any], kept: Sequence[int]) -> Any:
         if not self._loops:
@@ -305,9 +307,9 @@ def _evaluate(*args: Any, executable: Executable, **_: Any) -> list[Any]:
         return executable.jitted()(*args)
 
 
-def _lowered(is_cpu: bool, *args: Any, executable: Executable, **_: Any) -> list[Any]:
+def _lowered(platform: str | None, *args: Any, executable: Executable, **_: Any) -> list[Any]:
     with standard_promotion():
-        return executable.run(is_cpu, *args)
+        return executable.run(platform, *args)
 
 
 derivative_p = define(
@@ -317,7 +319,7 @@ derivative_p = define(
     jvp=_jvp,
     transpose=_transpose,
     batch=shards.whole_batches(_batch),
-    lowered={None: functools.partial(_lowered, False), "cpu": functools.partial(_lowered, True)},
+    lowered={name: functools.partial(_lowered, name) for name in (None, "cpu", "cuda")},
 )
 registry.register(
     derivative_p,

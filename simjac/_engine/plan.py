@@ -18,7 +18,7 @@ class Plan:
             for each element of its results, except that a matrix product is counted exactly.
         edge_products: multiplications of two edge labels, neither being 1 or -1, in all lanes.
         nnz: the entries that the sparse result stores.
-        backend: "native" or "xla".
+        backend: "native", "xla" or "cuda".
         vertices: the intermediate vertices. Any permutation of them is a valid `order`.
         order: the vertices in the order in which they were eliminated.
         rules: the registered rules that were used.

@@ -15,6 +15,7 @@ from simjac._engine.backends.cpu.schedule import schedule
 from simjac._engine.backends.llvm import host
 from simjac._engine.backends.llvm.ir import Module
 from simjac._engine.backends.llvm.memory import Words
+from simjac._engine.backends.llvm.signature import Signature
 from simjac._engine.ir.kernel import Kernel
 
 Call = Callable[[Sequence[jax.Array]], list[jax.Array]]
@@ -37,32 +38,18 @@ class _Launch:
     code: dispatch.Code
     tables: np.ndarray
     program: np.ndarray
-    inputs: list[tuple[tuple[int], Any]]
-    results: list[jax.ShapeDtypeStruct]  # the kernel's `count` outputs, then scratch
-    count: int
-    aliases: dict[int, int]
+    signature: Signature
 
     def __call__(self, inputs: Sequence[jax.Array]) -> list[jax.Array]:
-        # The machine code trusts these sizes.
-        found = [(array.shape, array.dtype) for array in inputs]
-        if found != self.inputs:
-            raise TypeError(f"a kernel for arrays {self.inputs} was given {found}")
-        if any(jax.dtypes.canonicalize_dtype(each.dtype) != each.dtype for each in self.results):
-            raise TypeError("a kernel with 64-bit results needs jax_enable_x64")
-        handler = jax.ffi.ffi_call(
-            dispatch.TARGET,
-            self.results,
-            input_output_aliases=self.aliases,
-            vmap_method="sequential",
-        )
-        return list(handler(*inputs, self.tables, self.code.operand, self.program)[: self.count])
+        constants = self.tables, self.code.operand, self.program
+        return self.signature.call(dispatch.TARGET, inputs, *constants)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self.make_room()
 
     def make_room(self) -> None:
-        heap.keep_blocks_of([own.size * own.dtype.itemsize for own in self.results[: self.count]])
+        heap.keep_blocks_of([own.size * own.dtype.itemsize for own in self.signature.outputs])
 
 
 def _compile(kernel: Kernel, target: host.Target) -> Call:
@@ -73,15 +60,11 @@ def _compile(kernel: Kernel, target: host.Target) -> Call:
     for name, layout in zip(names, layouts):
         write_loop(module, name, kernel, layout, tables)
     runtime.write_handler(module, names)
-    first_base = len(kernel.inputs) - len(kernel.bases)
     launch = _Launch(
         dispatch.load(dispatch.pack(module.source())),
         tables.pack(),
         plan.program,
-        [((buffer.size,), buffer.dtype) for buffer in kernel.inputs],
-        [jax.ShapeDtypeStruct((b.size,), b.dtype) for b in kernel.outputs + plan.scratch],
-        len(kernel.outputs),
-        dict(enumerate(map(kernel.outputs.index, kernel.bases), first_base)),
+        Signature.of(kernel, [jax.ShapeDtypeStruct((b.size,), b.dtype) for b in plan.scratch]),
     )
     launch.make_room()
     return launch

@@ -10,9 +10,7 @@ That operand is a 64-bit key, a 64-bit length, and so many bytes of compressed t
 import contextlib
 import ctypes
 import functools
-import os
 import struct
-import sys
 import weakref
 import zlib
 from typing import Any, NamedTuple
@@ -149,15 +147,9 @@ def _source() -> str:
     return module.source()
 
 
-def check_system() -> None:
-    if os.name != "posix" or sys.maxsize < 2**32 or sys.byteorder != "little":
-        raise OSError("native kernels need Linux or macOS on a 64-bit little-endian processor")
-    abi.check_version(abi.header().read_text(encoding="utf-8"))
-
-
 @functools.cache
 def register() -> _Table:
-    check_system()
+    abi.check_system()
     link = {"simjac_link": ctypes.cast(_link, ctypes.c_void_p).value or 0}
     library = host.load(_source(), ["dispatch", "slots", "running"], link)
     handler = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(library["dispatch"])

@@ -53,7 +53,7 @@ def write_loop(module: Module, name: str, kernel: Kernel, layout: Layout, tables
         else:
             block.values[item] = operations.write(item, [block.values[arg] for arg in item.args])
 
-    order = list(evaluation_order([*rows.sinks(), *columns, *sums.sinks()]))
+    order = list(evaluation_order([*rows.sinks(), *columns, *sums.sinks()], set()))
     if layout.blocks > 1:
         for item in order:
             if isinstance(item, Node) and not item.lanes:

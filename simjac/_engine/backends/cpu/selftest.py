@@ -6,9 +6,8 @@ from functools import cache
 import jax
 import numpy as np
 
-from simjac._engine.backends.cpu import dispatch
 from simjac._engine.backends.cpu.call import compile_kernel
-from simjac._engine.backends.llvm import host
+from simjac._engine.backends.llvm import abi, host
 from simjac._engine.ir.builder import Builder
 from simjac._engine.ir.kernel import Kernel, Loop, Store
 from simjac._engine.ir.nodes import INDEX, Buffer
@@ -18,7 +17,7 @@ from simjac._engine.ir.nodes import INDEX, Buffer
 def unavailable_reason() -> str | None:
     """None if native kernels work here, and otherwise why they do not."""
     try:
-        dispatch.check_system()
+        abi.check_system()
         host.target()
         # A new thread is outside whatever JAX is tracing in this one.
         with ThreadPoolExecutor(1) as thread:

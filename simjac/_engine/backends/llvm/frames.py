@@ -8,8 +8,10 @@ def field(pointer: Value, struct: str, name: str) -> Value:
     return pointer.at(abi.FIELDS[struct][name])
 
 
-def _data(buffers: Value, slot: Value | int) -> Value:
-    return field(buffers.load("ptr").at(slot, "ptr").load("ptr"), "Buffer", "data").load("ptr")
+def data_field(frame: Value, kind: str, slot: Value | int) -> Value:
+    """Where the address of a buffer is kept. `kind` is "args" or "rets"."""
+    buffers = field(field(frame, "CallFrame", kind), kind.capitalize(), kind)
+    return field(buffers.load("ptr").at(slot, "ptr").load("ptr"), "Buffer", "data")
 
 
 def operand_from_last(frame: Value, count: int) -> Value:
@@ -18,11 +20,11 @@ def operand_from_last(frame: Value, count: int) -> Value:
 
 
 def operand(frame: Value, slot: Value | int) -> Value:
-    return _data(field(field(frame, "CallFrame", "args"), "Args", "args"), slot)
+    return data_field(frame, "args", slot).load("ptr")
 
 
 def result(frame: Value, slot: Value | int) -> Value:
-    return _data(field(field(frame, "CallFrame", "rets"), "Rets", "rets"), slot)
+    return data_field(frame, "rets", slot).load("ptr")
 
 
 def _set_struct(pointer: Value, struct: str, **fields: Value) -> None:
@@ -32,12 +34,22 @@ def _set_struct(pointer: Value, struct: str, **fields: Value) -> None:
         field(pointer, struct, name).store(value)
 
 
+def arguments(frame: Value, name: str, **fields: Value) -> Value:
+    """The struct that a function of XLA's takes."""
+    pointer = frame.code.allocate("i8", abi.SIZES[f"{name}_Args"])
+    _set_struct(pointer, f"{name}_Args", **fields)
+    return pointer
+
+
+def function(frame: Value, name: str) -> str:
+    api = field(frame, "CallFrame", "api").load("ptr")
+    return field(api, "Api", f"XLA_FFI_{name}").load("ptr").name
+
+
 def xla(frame: Value, name: str, **fields: Value) -> str:
     """The text that calls a function of XLA's."""
-    arguments = frame.code.allocate("i8", abi.SIZES[f"{name}_Args"])
-    _set_struct(arguments, f"{name}_Args", **fields)
-    api = field(frame, "CallFrame", "api").load("ptr")
-    return f"{field(api, 'Api', f'XLA_FFI_{name}').load('ptr').name}({arguments})"
+    given = arguments(frame, name, **fields)
+    return f"{function(frame, name)}({given})"
 
 
 def answer_query(frame: Value) -> Value:

@@ -27,9 +27,11 @@ def write(op: str, *args: Value) -> Value:
 
 
 def _library(op: str, *args: Value) -> Value:
-    """The C library's function, called on each lane."""
+    """The C library's function, called on each lane. On a GPU it is libdevice's."""
     x = args[0]
     name = ("fmod" if op == "rem" else op) + ("f" if x.scalar == "float" else "")
+    if not x.width:
+        return x.code.call(name, *args, result=x.scalar)
     if x.width == 1:
         return x.code.call(name, *[arg.lane(0) for arg in args], result=x.scalar).splat(1)
     mapped = f"{name}.lanes{x.width}"
@@ -99,7 +101,7 @@ def _nearest(x: Value, factor: float) -> tuple[Value, Value]:
     return shifted - magic, shifted.bits() - x.like(magic).bits()
 
 
-def _two_to_the(n: Value, x: Value) -> Value:
+def two_to_the(n: Value, x: Value) -> Value:
     return ((n + (_info(x).maxexp - 1)) << _info(x).nmant).cast("bitcast", x.scalar)
 
 
@@ -124,13 +126,13 @@ def _exp(x: Value, correction: Value | None = None) -> Value:
     n, p = _exp_reduced(_limit(x, -limit, limit), correction)
     # In two factors, 2**n may pass the range of a float while the result does not.
     half = n >> 1
-    first = _two_to_the(half, x)
-    return _rounded(_fma(p, first, first), "fmul", _two_to_the(n - half, x))
+    first = two_to_the(half, x)
+    return _rounded(_fma(p, first, first), "fmul", two_to_the(n - half, x))
 
 
 def _expm1(x: Value) -> Value:
     n, p = _exp_reduced(_limit(x, -60, _by_precision(x, 89, 710)))
-    half = _two_to_the(n - 1, x)
+    half = two_to_the(n - 1, x)
     result = _rounded(_fma(half, p, half - 0.5), "fmul", 2)
     return (abs(x) < _info(x).eps / 4).select(x, result)
 

@@ -20,7 +20,7 @@ class Target(NamedTuple):
     vector_bytes: int
 
 
-def _llvm() -> Any:
+def binding() -> Any:
     import llvmlite.binding
 
     return llvmlite.binding
@@ -35,7 +35,7 @@ def target() -> Target:
 def _target(limit: str) -> Target:
     if limit not in ("host", "avx2"):
         raise ValueError(f"SIMJAC_CPU is {limit!r}; set it to 'host' or 'avx2', or unset it")
-    llvm = _llvm()
+    llvm = binding()
     try:
         features = llvm.get_host_cpu_features()
     except RuntimeError:  # Some systems name the processor, but do not list its features.
@@ -50,7 +50,7 @@ def _target(limit: str) -> Target:
 
 @cache
 def _linker() -> Any:
-    llvm = _llvm()
+    llvm = binding()
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     return llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
@@ -58,14 +58,14 @@ def _linker() -> Any:
 
 @cache
 def _machine(host: Target) -> Any:
-    processor = _llvm().Target.from_triple(_llvm().get_process_triple())
+    processor = binding().Target.from_triple(binding().get_process_triple())
     return processor.create_target_machine(
         cpu=host.cpu, features=host.features, opt=2, reloc="pic", codemodel="small"
     )
 
 
 def _compile(source: str, optimise: bool) -> bytes:
-    llvm, machine = _llvm(), _machine(target())
+    llvm, machine = binding(), _machine(target())
     # A context of its own frees the module's constants and types along with it.
     with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
@@ -86,7 +86,7 @@ def load(
 
     Kernels arrive vectorised and free of repeats, so `optimise` would only cost them time.
     """
-    llvm = _llvm()
+    llvm = binding()
     with LOCK:
         linker, system = _linker(), (llvm.get_process_triple(), llvm.llvm_version_info)
         name = disk.is_enabled() and disk.name_of(

@@ -156,6 +156,8 @@ class Value:
         return self.code.pure(text, self.scalar, self.width)
 
     def any(self) -> "Value":
+        if not self.width:
+            return self
         mask = f"i{self.width}"
         return self.code.pure(f"bitcast {self} to {mask}", mask).compare("ne", 0)
 

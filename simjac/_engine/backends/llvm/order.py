@@ -13,9 +13,11 @@ class Sink(NamedTuple):
     write: Callable[[], object]
 
 
-def evaluation_order(sinks: Sequence[Sink]) -> Iterator[Node | Sink]:
-    """The nodes under `sinks`, operands first, with each sink after its nodes."""
-    done: set[Node] = set()
+def evaluation_order(sinks: Sequence[Sink], done: set[Node]) -> Iterator[Node | Sink]:
+    """The nodes under `sinks`, operands first, with each sink after its nodes.
+
+    Nodes in `done` are left out, and the rest are added to it.
+    """
     for sink in sorted(sinks, key=lambda sink: max(node.serial for node in sink.nodes)):
         stack = list(sink.nodes)
         while stack:
