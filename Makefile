@@ -3,8 +3,10 @@ PYTHON ?= python3
 VENV ?= .venv
 # Extra requirements for the test environment, such as jax==0.10.2.
 PIN ?=
+# The extra of JAX that `make gpu` installs.
+CUDA ?= cuda12
 
-.PHONY: example test lint validate benchmark
+.PHONY: example test lint validate benchmark gpu
 
 example: $(VENV)/core
 	$(VENV)/bin/python examples/water_hexamer.py
@@ -25,6 +27,14 @@ validate: $(VENV)/test
 benchmark: $(VENV)-benchmark/ready
 	$(VENV)-benchmark/bin/python -m benchmarks $(ARGS)
 
+# On an NVIDIA GPU. The benchmark runs even if a test fails, so that one short visit shows both.
+gpu: $(VENV)-$(CUDA)/gpu
+	$(VENV)-$(CUDA)/bin/python -m benchmarks.gpu --machine
+	mkdir -p output/gpu
+	XLA_PYTHON_CLIENT_PREALLOCATE=false timeout 150 $(VENV)-$(CUDA)/bin/python -m pytest -q -n 4 \
+		tests/cuda --junitxml=output/gpu/tests.xml; tests=$$?; \
+	$(VENV)-$(CUDA)/bin/python -m benchmarks.gpu $(ARGS) && exit $$tests
+
 %/pyvenv.cfg:
 	$(PYTHON) -m venv $*
 
@@ -38,6 +48,11 @@ $(VENV)/test: setup.cfg | $(VENV)/pyvenv.cfg
 
 $(VENV)-benchmark/ready: setup.cfg | $(VENV)-benchmark/pyvenv.cfg
 	$(VENV)-benchmark/bin/python -m pip install -q -e ".[benchmark]"
+	touch $@
+
+$(VENV)-$(CUDA)/gpu: setup.cfg | $(VENV)-$(CUDA)/pyvenv.cfg
+	$(VENV)-$(CUDA)/bin/python -m pip install -q -e . "jax[$(CUDA)]==0.10.2" asdex==0.5.1 \
+		mpmath pytest pytest-xdist
 	touch $@
 
 .PRECIOUS: %/pyvenv.cfg

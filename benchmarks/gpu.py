@@ -139,7 +139,10 @@ def _machine() -> dict[str, str]:
 
     from simjac._engine.backends import cuda
 
-    cuda.require("cuda" if jax.default_backend() == "gpu" else None)
+    try:
+        cuda.require("cuda" if jax.default_backend() == "gpu" else None)
+    except RuntimeError as error:
+        sys.exit(str(error))
     return {"card": jax.devices()[0].device_kind, "jax": jax.__version__}
 
 

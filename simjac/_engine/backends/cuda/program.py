@@ -66,7 +66,8 @@ def write_program(kernel: Kernel) -> Program:
         launch("sum", stores.after[level])
 
     given = [*kernel.inputs, tables.buffer, *kernel.outputs]
-    slots, scratch, launches = {buffer: k for k, buffer in enumerate(given)}, [], []
+    slots, launches = {buffer: k for k, buffer in enumerate(given)}, []
+    scratch: list[Buffer] = []
     for thread, blocks in written:
         thread.finish()
         for buffer in thread.buffers:
