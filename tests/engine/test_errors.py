@@ -27,7 +27,7 @@ X = jnp.array([0.2, 0.9, 0.4])
         (lambda: sj.grad(jnp.sum, order="best"), ValueError, "'best'.*'markowitz'"),
         (lambda: sj.grad(jnp.sum, order=3), ValueError, "permutation"),
         (lambda: sj.jacobian(jnp.sin, order=[0, 0, 7])(X), ValueError, r"unknown: \[7\]; repeated"),
-        (lambda: sj.grad(jnp.sum, backend="cuda"), ValueError, "'cuda'.*'native'"),
+        (lambda: sj.grad(jnp.sum, backend="opencl"), ValueError, "'opencl'.*'native'"),
         (lambda: sj.grad(jnp.sum, memory_limit="lots"), ValueError, "bytes"),
         (lambda: sj.explain(jnp.sum, X, derivative="curl"), ValueError, "'curl'"),
         (lambda: sj.jacobian(jnp.sin)(X + 1j), TypeError, "complex"),
