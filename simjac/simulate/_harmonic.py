@@ -58,7 +58,7 @@ def require_dense(caller: str, system: System, remedy: str) -> None:
         )
 
 
-def _own_blocks(hessian: BCOO, n: int, width: int) -> jax.Array:
+def own_blocks(hessian: BCOO, n: int, width: int) -> jax.Array:
     particle, axis = jnp.divmod(hessian.indices, width)
     own = jnp.where(particle[:, 0] == particle[:, 1], hessian.data, 0)
     blocks = jnp.zeros((n, width, width), own.dtype)
@@ -96,7 +96,7 @@ def _model(x: Any, fixed: Any, entries: Any, masses: Masses, found: Survey) -> H
     factors = factors if fixed is None else jnp.where(fixed.ravel(), 0, factors)
     hessian = rescaled(entries[0], entries[1], factors, factors)
     inverse, frozen = jax.lax.stop_gradient((weights.inverse, hessian))
-    blocks = inverse.mT @ _own_blocks(frozen, n, width) @ inverse
+    blocks = inverse.mT @ own_blocks(frozen, n, width) @ inverse
     stiffness = jnp.abs(jnp.diagonal(blocks, 0, 1, 2)).sum(1).max()
     inertia_unit = masses.mass_unit + 2 * masses.length_unit
     return Harmonic(
@@ -137,14 +137,10 @@ def orthonormal(columns: jax.Array) -> jax.Array:
     return jax.scipy.linalg.solve_triangular(jnp.linalg.cholesky(gram), columns.T, lower=True).T
 
 
-def vibrational(model: Harmonic) -> tuple[jax.Array, jax.Array]:
-    """The dense weighted Hessian on the vibrations, and the projector on all that is left out."""
-    inverse, size = model.weights.inverse.mT, len(model.free)
-    matrix = per_particle(inverse, per_particle(inverse, model.hessian.todense()).T)
-    matrix = (matrix + matrix.T) / 2
+def free_motions(model: Harmonic, coupling: jax.Array) -> jax.Array:
+    """An orthonormal basis of them. `coupling` is the held ones times the weighted Hessian."""
     # Which motions are free can change with a parameter, as an axis does with a field. They stay
     # uncoupled from the held ones, and imposing that gives them their derivative.
-    coupling = model.held.T @ matrix
     gram = coupling @ model.held
     w, v = jnp.linalg.eigh(jax.lax.stop_gradient(gram))
     scale = jax.lax.stop_gradient(model.stiffness * jnp.max(jnp.sum(model.held**2, axis=0)))
@@ -152,7 +148,15 @@ def vibrational(model: Harmonic) -> tuple[jax.Array, jax.Array]:
     basis = v * stiff
     gram = basis.T @ gram @ basis + jnp.diag(~stiff).astype(w.dtype)
     tilt = basis @ jnp.linalg.solve(gram, basis.T @ coupling @ model.free)
-    free = orthonormal(model.free - model.held @ tilt)
+    return orthonormal(model.free - model.held @ tilt)
+
+
+def vibrational(model: Harmonic) -> tuple[jax.Array, jax.Array]:
+    """The dense weighted Hessian on the vibrations, and the projector on all that is left out."""
+    inverse, size = model.weights.inverse.mT, len(model.free)
+    matrix = per_particle(inverse, per_particle(inverse, model.hessian.todense()).T)
+    matrix = (matrix + matrix.T) / 2
+    free = free_motions(model, model.held.T @ matrix)
 
     def remove(a: jax.Array) -> jax.Array:
         return a - free @ (free.T @ a) - per_particle(model.weights.massless, a)

@@ -163,6 +163,19 @@ solve_p = _define(
 )
 
 
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def inverse_form(demand: Demand, data: Array, rows: Array, cols: Array, b: Array) -> Array:
+    """bᵀA⁻¹b for one symmetric A. Its gradient needs no second solve, and so no factor."""
+    return b.T @ solve_p.bind(data, rows, cols, b, transpose=False, demand=demand)
+
+
+@inverse_form.defjvp
+def _form_jvp(demand: Demand, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    (_, rows, cols, b), (d_data, _, _, d_b) = primals, tangents
+    x = solve_p.bind(*primals, transpose=False, demand=demand)
+    return b.T @ x, d_b.T @ x + x.T @ (d_b - times(d_data, rows, cols, x))
+
+
 def _one_number(data: Any, *operands: Any, **params: Any) -> ShapedArray:
     return ShapedArray(data.shape[:-1], data.dtype)
 

@@ -44,7 +44,7 @@ class Factor:
 
     Args:
         eps: the precision to which the entries are known.
-        symmetric: the matrix is symmetric but for rounding, however much that is.
+        symmetric: it is symmetric but for rounding, however much, so take its symmetric part.
         fronts: `inverse` will be called, so start with the method that it needs.
 
     Attributes:
@@ -62,6 +62,9 @@ class Factor:
         if not np.isfinite(matrix.data).all():
             raise ValueError("The matrix has NaN or infinite entries.")
         self.eps, self.structure = eps, structure_of(matrix)
+        if symmetric:
+            mean = self.structure.paired(matrix.data / 2).sum(axis=0)
+            matrix = self.structure.matrix(self.structure.unpaired(mean))
         self._left, self._right, even = balance(self.structure, np.abs(matrix.data))
         self._matrix = self.structure.matrix(self._scaled(matrix.data))
         self._size = self.structure.matrix(np.abs(self._matrix.data))
@@ -195,8 +198,16 @@ class Factor:
     def logdet(self) -> float:
         """log |det A|."""
         while not (self._believed and np.isfinite(self._method.logdet)):
+            if self.is_singular:
+                raise SingularError("it has a pivot of zero")
             self._next_method()
         return self._method.logdet - float(np.sum(np.log(self._left) + np.log(self._right)))
+
+    @cached_property
+    def _symmetric_inverse(self) -> np.ndarray:
+        if not isinstance(fronts := self._method, Fronts):
+            fronts = Fronts(self.structure.tree, self._halves.mean(axis=0))
+        return self._scaled(self.structure.unpaired(fronts.selected_inverse()))
 
     def inverse(
         self, directions: Sequence[np.ndarray] = (), mirrored: Sequence[bool] = (False,)
@@ -208,9 +219,7 @@ class Factor:
         """
         structure, tree = self.structure, self.structure.tree
         if self.symmetric and not directions:
-            if not isinstance(fronts := self._method, Fronts):
-                fronts = Fronts(tree, self._halves.mean(axis=0))
-            return self._scaled(structure.unpaired(fronts.selected_inverse()))
+            return self._symmetric_inverse
         turned = lambda halves, flag: halves[::-1] if flag else halves
         matrices = [
             turned(structure.paired(self._scaled(e)), m) for e, m in zip(directions, mirrored)
