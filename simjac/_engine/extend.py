@@ -1,6 +1,6 @@
 """The engine's door for domain modules: all that they may import of it."""
 
-from simjac._engine.api import grad, hessian, value_and_grad
+from simjac._engine.api import grad, hessian, jacobian, value_and_grad
 from simjac._engine.elemental import elemental
 from simjac._engine.jaxpr.fingerprint import fingerprint
 from simjac._engine.jaxpr.jaxprs import closed
@@ -16,6 +16,7 @@ __all__ = [
     "fingerprint",
     "grad",
     "hessian",
+    "jacobian",
     "on_each_device",
     "value_and_grad",
     "whole_batches",

@@ -21,6 +21,7 @@ from simjac._engine.extend import TooLargeError, defoperator
 from simjac.sparse._entries import times
 from simjac.sparse._factor import Factor, factorise
 from simjac.sparse._layout import Layout, layout_of
+from simjac.sparse._progress import showing
 from simjac.sparse._scaling import SingularError
 
 # A skew part up to this is taken as it is, so that finite differences of single entries work.
@@ -34,6 +35,7 @@ class Demand(NamedTuple):
         caller: for messages. Without one, a failure gives NaN and says nothing.
         trusted: the matrix is symmetric, and the caller judges whether it is near singular.
         fronts: as in `Factor`.
+        progress: show a bar for each pass over the fronts.
     """
 
     caller: str | None
@@ -41,6 +43,7 @@ class Demand(NamedTuple):
     definite: bool = False
     trusted: bool = False
     fronts: bool = False
+    progress: bool = False
 
 
 def _require_definite(factor: Factor, matrix: Any) -> None:
@@ -61,7 +64,7 @@ def _require_definite(factor: Factor, matrix: Any) -> None:
 
 def _factor(demand: Demand, layout: Layout, data: np.ndarray) -> Factor:
     matrix, eps = layout.matrix(data.astype(float, copy=False)), float(np.finfo(data.dtype).eps)
-    factor = factorise(matrix, eps, demand.trusted, demand.fronts)
+    factor = factorise(matrix, eps, demand.trusted, demand.fronts or demand.progress)
     if not demand.trusted and factor.is_singular:
         raise SingularError(f"to the precision of {data.dtype}, it sends some vector to zero")
     if demand.definite:
@@ -89,8 +92,8 @@ def _run(task: Callable[..., Any], demand: Demand, like: Any, raises: bool, *ope
     for member in np.ndindex(data.shape[:-1]):
         layout = layout_of((demand.n, demand.n), rows[member], cols[member])
         try:
-            factor = _factor(demand, layout, data[member])
-            with np.errstate(all="ignore"):
+            with showing(demand.progress), np.errstate(all="ignore"):
+                factor = _factor(demand, layout, data[member])
                 result[member] = task(factor, layout, *(x[member].astype(float) for x in others))
         except ValueError as error:
             if isinstance(error, TooLargeError) or (raises and demand.caller):

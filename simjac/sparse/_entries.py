@@ -9,7 +9,7 @@ import numpy as np
 import scipy.sparse
 from jax.experimental.sparse import BCOO, BCSR
 
-from simjac.sparse._layout import layout_of
+from simjac.sparse._layout import Layout, layout_of, layouts
 
 Sparse = BCOO | BCSR
 
@@ -45,16 +45,21 @@ def from_scipy(a: Any) -> BCOO:
 def to_scipy(a: Sparse) -> scipy.sparse.csr_array:
     """Converts a BCOO or BCSR to a SciPy CSR array that shares no memory with it.
 
-    Padding is dropped, duplicates are summed, and stored zeros stay stored.
+    Padding is dropped, duplicates are summed, and stored zeros stay stored. A recent pattern is
+    recognised, and its values are then only copied.
     """
     a = as_sparse(a)
     if a.ndim != 2:
         raise ValueError(f"SciPy's CSR holds one matrix, but the shape is {a.shape}. Index it.")
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(a)):
         raise TypeError("to_scipy needs concrete values. Call it outside jit, vmap and grad.")
-    with jax.ensure_compile_time_eval():
-        rows, cols = coordinates(a)
-    return assemble(a.data, rows, cols, a.shape)
+
+    def lay_out(*_: Any) -> Layout:
+        with jax.ensure_compile_time_eval():
+            return Layout(a.shape, *map(np.asarray, coordinates(a)))
+
+    indices = [np.asarray(leaf).ravel() for leaf in jax.tree.leaves(a)[1:]]
+    return layouts.get((type(a), a.shape), indices, lay_out).matrix(np.asarray(a.data))
 
 
 def assemble(data: Any, rows: Any, cols: Any, shape: tuple[int, ...]) -> scipy.sparse.csr_array:

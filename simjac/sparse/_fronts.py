@@ -11,6 +11,7 @@ import numpy as np
 from scipy.linalg import blas, lapack
 
 from simjac.sparse._memory import require_memory
+from simjac.sparse._progress import through
 from simjac.sparse._tree import Front, Tree
 
 _LONG_RUN = 20  # from this mean length on, slices beat a list of indices
@@ -105,7 +106,7 @@ class Fronts:
         self._signs = np.ones(len(tree.order))
         diagonal, values = np.empty(len(tree.order)), values[tree.source]
         handed: dict[int, list[tuple[np.ndarray, np.ndarray]]] = {}
-        for number, front in enumerate(tree.fronts):
+        for number, front in through(tree, "Factorising"):
             width, height = front.width, len(front.below)
             panel, rest = np.zeros((width + height, width)), np.zeros((height, height))
             panel.ravel()[tree.target[front.entries]] = values[front.entries]
@@ -160,7 +161,9 @@ class Fronts:
         for number, front in enumerate(tree.fronts):
             children.setdefault(front.parent, []).append(number)
         handed: dict[int, np.ndarray] = {}
-        for number, (front, pivot, below) in zip(range(len(tree.fronts))[::-1], self._blocks(-1)):
+        for (number, front), (_, pivot, below) in zip(
+            through(tree, "Inverting", -1), self._blocks(-1)
+        ):
             rest = handed.pop(number) if len(below) else np.zeros((0, 0))
             panel = np.zeros((front.width + len(below), front.width))
             own, lower = panel[: front.width], panel[front.width :]

@@ -12,6 +12,7 @@ import numpy as np
 from scipy.linalg import blas, lapack
 
 from simjac.sparse._memory import require_memory
+from simjac.sparse._progress import through
 from simjac.sparse._tree import Tree
 
 
@@ -53,7 +54,7 @@ def inverse_derivative(tree: Tree, matrices: np.ndarray) -> np.ndarray:
     given = np.where(tree.flipped, given[:, ::-1], given)
 
     steps, children, squares = [], {}, {}  # type: ignore[var-annotated]
-    for number, front in enumerate(tree.fronts):
+    for number, front in through(tree, "Factorising"):
         w, size = front.width, front.width + len(front.below)
         row, col = np.divmod(tree.target[front.entries], w)
         a = np.zeros((terms, size, size))
@@ -77,7 +78,7 @@ def inverse_derivative(tree: Tree, matrices: np.ndarray) -> np.ndarray:
         steps.append((_divide(factor, pivot, identity), left, right))
 
     found = np.empty(given.shape[1:])
-    for number, front in reversed(list(enumerate(tree.fronts))):
+    for number, front in through(tree, "Inverting", -1):
         w, size = front.width, front.width + len(front.below)
         z = np.zeros((terms, size, size))
         z[:, :w, :w], left, right = steps.pop()

@@ -8,7 +8,7 @@ import scipy.sparse
 
 from simjac.sparse._memory import Recent, bytes_held
 
-_layouts = Recent()
+layouts = Recent()
 
 
 class Layout:
@@ -83,4 +83,4 @@ def _by_row_and_column(rows: np.ndarray, cols: np.ndarray, shape: tuple[int, ...
 
 
 def layout_of(shape: tuple[int, ...], rows: Any, cols: Any) -> Layout:
-    return _layouts.get(shape, [np.asarray(rows), np.asarray(cols)], partial(Layout, shape))
+    return layouts.get(shape, [np.asarray(rows), np.asarray(cols)], partial(Layout, shape))

@@ -198,7 +198,7 @@ import sys, jax, jax.numpy as jnp, numpy as np
 before = dict(jax.config.values)
 import simjac as sj
 assert all(jax.config.values[key] == value for key, value in before.items())
-assert not {"jax_md", "ase", "matplotlib", "tqdm"} & set(sys.modules)
+assert not {"jax_md", "ase", "lineax", "matplotlib", "tqdm"} & set(sys.modules)
 f = lambda x, i: jnp.sum(jnp.sin(x[i] * x[0]))
 x, i = np.linspace(0, 1, 20), np.arange(5, 20)
 for backend in ("native", "xla"):

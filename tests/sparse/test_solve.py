@@ -169,3 +169,11 @@ def test_under_jit_only_the_bad_member_is_nan_and_so_is_its_gradient():
     with pytest.warns(RuntimeWarning, match=r"batch index \[1\].*not positive definite"):
         value, slope = jax.block_until_ready(f(jnp.array([2.0, -2.0])))
     assert np.isnan([value[1], slope[1]]).all() and np.isclose(slope[0], 49 / 2)
+
+
+def test_progress_is_shown_only_on_request(capsys):
+    selected_inverse(1.5 * GRID)
+    assert not capsys.readouterr().err
+    selected_inverse(2.5 * GRID, progress=True)
+    shown = capsys.readouterr().err
+    assert "Factorising: 100%" in shown and "Inverting: 100%" in shown
