@@ -5,6 +5,7 @@ from simjac.simulate._free_energy import harmonic_free_energy
 from simjac.simulate._minimize import minimize
 from simjac.simulate._modes import Modes, normal_modes
 from simjac.simulate._nve import Run, Trajectory, nve
+from simjac.simulate._nvt import nvt
 
 __all__ = [
     "ConvergenceError",
@@ -15,4 +16,5 @@ __all__ = [
     "minimize",
     "normal_modes",
     "nve",
+    "nvt",
 ]

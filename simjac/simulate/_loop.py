@@ -16,14 +16,14 @@ _PROGRESS_UPDATES = 200
 class _Progress:
     """A bar for each run of the compiled loop."""
 
-    def __init__(self, total: int) -> None:
-        self.total = total
+    def __init__(self, total: int, title: str) -> None:
+        self.total, self.title = total, title
         self.new_bar = optional("tqdm.auto", "progress").tqdm
         self.bar: Any = None
 
     def __call__(self, done: Any) -> None:
         if self.bar is None:
-            self.bar = self.new_bar(total=self.total, unit="step", desc="nve")
+            self.bar = self.new_bar(total=self.total, unit="step", desc=self.title)
         self.bar.update(int(done) - self.bar.n)
         if done >= self.total:
             self.bar.close()
@@ -36,10 +36,12 @@ def repeat(
     steps: int,
     observe: Callable[[Any], Any],
     every: int | None,
-    progress: bool,
+    progress: str | None,
     checkpoint: bool,
 ) -> tuple[Any, Any]:
     """Applies `step(state, active)`, and stacks `observe(state)` after each `every` steps.
+
+    `progress` is the title of a progress bar, if one is wanted.
 
     The loop runs in equal stretches, so that the step is compiled once; the steps that pad the
     last stretch are not `active`, and must change nothing. With `checkpoint`, reverse mode keeps
@@ -62,7 +64,7 @@ def repeat(
     advance = run(lambda state, left: step(state, left > 0), inner, 1)
     if inner < stretch:
         advance = run(advance, stretch, inner)
-    bar = _Progress(steps) if progress else None
+    bar = _Progress(steps, progress) if progress else None
     interval = max(stretches // _PROGRESS_UPDATES, 1)
 
     def frame(state: Any, index: jax.Array) -> tuple[Any, Any]:

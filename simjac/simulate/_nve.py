@@ -1,4 +1,4 @@
-"""Dynamics at constant energy: velocity Verlet, with a free rotor for the drift of each body."""
+"""Dynamics: velocity Verlet, with a free rotor for the drift of each body."""
 
 from collections.abc import Callable
 from functools import partial
@@ -41,7 +41,7 @@ class Trajectory(NamedTuple):
 
 
 class Run(NamedTuple):
-    """The result of `nve`: the final state, and the trajectory if one was recorded."""
+    """The result of `nve` or `nvt`: the final state, and the trajectory if one was recorded."""
 
     body: Any
     momentum: jax.Array
@@ -62,6 +62,15 @@ class _State(NamedTuple):
     potential: jax.Array  # in the user's unit
     forces: jax.Array
     too_fast: jax.Array  # whether any body has turned too far in one step
+    count: jax.Array  # of the steps so far, which chooses the noise
+
+
+class Bath(NamedTuple):
+    """A Langevin thermostat."""
+
+    kT: jax.Array
+    friction: jax.Array  # (n,)
+    key: jax.Array
 
 
 class _Atoms:
@@ -80,6 +89,13 @@ class _Atoms:
     def kinetic(self, state: _State) -> jax.Array:
         return jnp.sum(state.momenta**2 / self.masses) / 2
 
+    def thermal(self, x: jax.Array, normal: jax.Array) -> jax.Array:
+        """Momenta drawn at kT = 1."""
+        return jnp.sqrt(self.masses) * normal
+
+    def with_inertia(self, x: jax.Array, momenta: jax.Array) -> jax.Array:
+        return momenta
+
     def faults(self, first: _State, last: _State, duration: jax.Array) -> list[Fault]:
         return []
 
@@ -88,6 +104,7 @@ class _Bodies:
     def __init__(self, particles: System) -> None:
         self.inertia = inertia_of(particles)
         self.size = jnp.sqrt(jnp.trace(self.inertia.tensor, axis1=1, axis2=2) / self.inertia.mass)
+        self.spread = jnp.linalg.cholesky(self.inertia.tensor)  # of thermal angular momenta
 
     def _in_body(self, x: RigidBody, vectors: jax.Array) -> jax.Array:
         return quaternion.apply(quaternion.conjugate(x.orientation), vectors)
@@ -117,6 +134,15 @@ class _Bodies:
         turning = jnp.sum(spin * times(jnp.linalg.inv(self.inertia.tensor), spin))
         return (jnp.sum(state.momenta[:, :3] ** 2 / self.inertia.mass[:, None]) + turning) / 2
 
+    def thermal(self, x: RigidBody, normal: jax.Array) -> jax.Array:
+        spin = times(self.spread, normal[:, 3:])
+        linear = jnp.sqrt(self.inertia.mass)[:, None] * normal[:, :3]
+        return jnp.concatenate([linear, quaternion.apply(x.orientation, spin)], axis=1)
+
+    def with_inertia(self, x: RigidBody, momenta: jax.Array) -> jax.Array:
+        idle = times(self.inertia.massless, self._in_body(x, momenta[:, 3:]))
+        return momenta.at[:, 3:].add(-quaternion.apply(x.orientation, idle))
+
     def faults(self, first: _State, last: _State, duration: jax.Array) -> list[Fault]:
         """Angular momentum about an axis without inertia can only stay as it was."""
         before, after = (self._in_body(s.x, s.momenta[:, 3:]) for s in (first, last))
@@ -131,7 +157,7 @@ class _Bodies:
 class _Options(NamedTuple):
     steps: int
     record_every: int | None
-    progress: bool
+    progress: str | None
     checkpoint: bool
 
 
@@ -149,7 +175,12 @@ def _singularities(x: Configuration, is_finite: jax.Array) -> list[Fault]:
 
 @partial(jax.jit, static_argnums=0)
 def _integrate(
-    options: _Options, potential: Potential, dt: jax.Array, given: System, momenta: jax.Array
+    options: _Options,
+    potential: Potential,
+    dt: jax.Array,
+    given: System,
+    momenta: jax.Array,
+    bath: Bath | None,
 ) -> tuple[Any, list[Fault], jax.Array]:
     (particles, length, mass), origin, dtype = reduced(given), positions(given.x), dt.dtype
     kind = (_Bodies if isinstance(particles.x, RigidBody) else _Atoms)(particles)
@@ -169,13 +200,24 @@ def _integrate(
         errors = jnp.where(errors.any(), errors, met)  # later ones follow from the first
         return current.lists, errors, value, kind.forces(x, gradient * per_force[None])
 
+    def bathe(x: Configuration, momenta: jax.Array, index: Any, active: jax.Array) -> jax.Array:
+        """Half a step of friction and noise alone, which is solved exactly."""
+        if bath is None:
+            return momenta
+        rate = (bath.friction * jnp.abs(dt))[:, None]
+        heat = jnp.sqrt(scaled(bath.kT, 2 * (time - length) - mass)) * jnp.sqrt(-jnp.expm1(-rate))
+        normal = jax.random.normal(jax.random.fold_in(bath.key, index), momenta.shape, dtype)
+        change = jnp.expm1(-rate / 2) * momenta + heat * kind.thermal(x, normal)
+        return momenta + jnp.where(active, kind.with_inertia(x, change), 0)
+
     def step(state: _State, active: jax.Array) -> _State:
         lapse = jnp.where(active, h, 0)
-        halfway = state.momenta + lapse / 2 * state.forces
+        halfway = bathe(state.x, state.momenta, 2 * state.count, active) + lapse / 2 * state.forces
         x, too_fast = kind.drift(state.x, halfway, lapse)
         lists, errors, value, forces = feel(x, state.lists, state.list_errors)
-        momenta = halfway + lapse / 2 * forces
-        return _State(x, lists, errors, momenta, value, forces, state.too_fast | too_fast)
+        momenta = bathe(x, halfway + lapse / 2 * forces, 2 * state.count + 1, active)
+        too_fast |= state.too_fast
+        return _State(x, lists, errors, momenta, value, forces, too_fast, state.count + active)
 
     def observe(state: _State) -> Any:
         speed = exponent(magnitude(state.momenta), dtype)
@@ -199,7 +241,7 @@ def _integrate(
         x, potential.lists, jnp.zeros(len(potential.lists), "uint8")
     )
     moving = scaled(momenta.T, -momentum_units).T
-    first = _State(x, lists, errors, moving, value, forces, jnp.asarray(False))
+    first = _State(x, lists, errors, moving, value, forces, jnp.asarray(False), jnp.uint32(0))
     last, frames = repeat(step, first, options.steps, observe, *options[1:])
     end, losses = with_units(*observe(last))
     lost = losses[:-1].any()
@@ -231,14 +273,14 @@ def _integrate(
     return (end[:2], frames), jax.lax.stop_gradient(faults), last.list_errors
 
 
-def _momenta(layout: Layout, momentum: Any, angular_momentum: Any) -> jax.Array:
+def _momenta(caller: str, layout: Layout, momentum: Any, angular_momentum: Any) -> jax.Array:
     points = positions(layout.x)
     n, d = points.shape[-2:]
     given = {"momentum": momentum}
     if isinstance(layout.x, RigidBody):
         given["angular_momentum"] = angular_momentum
     elif angular_momentum is not None:
-        raise ValueError("nve found an angular_momentum for plain atoms. Pass None.")
+        raise ValueError(f"{caller} found an angular_momentum for plain atoms. Pass None.")
     parts = []
     for name, value in given.items():
         value = cast(0.0 if value is None else value, points.dtype)
@@ -246,15 +288,58 @@ def _momenta(layout: Layout, momentum: Any, angular_momentum: Any) -> jax.Array:
             value = value[:, None]
         if value.shape[-2:] not in ((), (d,), (1, d), (n, d)):
             raise ValueError(
-                f"nve needs {name} of shape {points.shape}, like the positions, but found shape "
-                f"{value.shape}."
+                f"{caller} needs {name} of shape {points.shape}, like the positions, but found "
+                f"shape {value.shape}."
             )
-        require_batches("nve", positions=layout.batch, **{name: value.shape[:-2]})
+        require_batches(caller, positions=layout.batch, **{name: value.shape[:-2]})
         parts.append(value)
     return jnp.concatenate(jnp.broadcast_arrays(points, *parts)[1:], axis=-1)
 
 
 @in_full_precision
+def integrate(
+    caller: str,
+    energy: Callable[..., jax.Array],
+    params: tuple[Any, ...],
+    start: tuple[Any, ...],
+    dt: Any,
+    steps: int,
+    record_every: int | None,
+    progress: bool,
+    checkpoint: bool,
+    bath_for: Callable[[jax.Array], tuple[Bath, Any]] | None = None,
+) -> Run:
+    """`bath_for(momenta)` gives a thermostat for each member of the batch, and any failure."""
+    body, points, masses, radius, momentum, angular_momentum = start
+    every = None if record_every is None else count(caller, "record_every", record_every, 1)
+    title = caller if progress else None
+    options = _Options(count(caller, "steps", steps, 0), every, title, bool(checkpoint))
+    layout, particles = system(caller, body, masses, points, radius)
+    momenta = _momenta(caller, layout, momentum, angular_momentum)
+    dt, batch = cast(dt, momenta.dtype), momenta.shape[:-2]
+    if dt.ndim:
+        raise ValueError(f"{caller} needs dt to be one number, but found shape {dt.shape}.")
+    bath, failed = (None, np.False_) if bath_for is None else bath_for(momenta)
+    spread = lambda a: jnp.broadcast_to(a, batch + a.shape[len(layout.batch) :])
+    operands = jax.tree.map(spread, particles), momenta, bath
+    job = lambda p: over_batch(partial(_integrate, options, p, dt), len(batch))(*operands)
+    (last, frames), faults = Energy(caller, energy, layout, params).run(job)
+    failed = failed | enforce(caller, faults)
+    last, frames = jax.tree.map(partial(nan_where, failed), (last, frames))
+
+    def for_user(x: Configuration, momenta: jax.Array) -> tuple[Any, Any, Any]:
+        if not isinstance(x, RigidBody):
+            return layout.restore(x), layout.restore(momenta), None
+        given = layout.restore(x)
+        linear, angular = (a.reshape(given.center.shape) for a in jnp.split(momenta, 2, axis=-1))
+        return given, linear, angular
+
+    if every is None:
+        return Run(*for_user(*last), None)
+    time = dt * every * jnp.arange(options.steps // every + 1, dtype=dt.dtype)
+    return Run(*for_user(*last), Trajectory(time, *for_user(*frames[:2]), *frames[2:]))
+
+
 def nve(
     energy: Callable[..., jax.Array],
     body: Any,
@@ -297,27 +382,5 @@ def nve(
         ValueError: atoms overlap, or the run is unstable. Under `jit` and `vmap` this is a
             warning instead, and the result is NaN.
     """
-    every = None if record_every is None else count("nve", "record_every", record_every, 1)
-    options = _Options(count("nve", "steps", steps, 0), every, bool(progress), bool(checkpoint))
-    layout, particles = system("nve", body, masses, points, radius)
-    momenta = _momenta(layout, momentum, angular_momentum)
-    dt, batch = cast(dt, momenta.dtype), momenta.shape[:-2]
-    if dt.ndim:
-        raise ValueError(f"nve needs dt to be one number, but found shape {dt.shape}.")
-    spread = lambda a: jnp.broadcast_to(a, batch + a.shape[len(layout.batch) :])
-    operands = jax.tree.map(spread, particles), momenta
-    job = lambda p: over_batch(partial(_integrate, options, p, dt), len(batch))(*operands)
-    (last, frames), faults = Energy("nve", energy, layout, params).run(job)
-    last, frames = jax.tree.map(partial(nan_where, enforce("nve", faults)), (last, frames))
-
-    def for_user(x: Configuration, momenta: jax.Array) -> tuple[Any, Any, Any]:
-        if not isinstance(x, RigidBody):
-            return layout.restore(x), layout.restore(momenta), None
-        given = layout.restore(x)
-        linear, angular = (a.reshape(given.center.shape) for a in jnp.split(momenta, 2, axis=-1))
-        return given, linear, angular
-
-    if every is None:
-        return Run(*for_user(*last), None)
-    time = dt * every * jnp.arange(options.steps // every + 1, dtype=dt.dtype)
-    return Run(*for_user(*last), Trajectory(time, *for_user(*frames[:2]), *frames[2:]))
+    start = body, points, masses, radius, momentum, angular_momentum
+    return integrate("nve", energy, params, start, dt, steps, record_every, progress, checkpoint)
