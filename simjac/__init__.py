@@ -1,6 +1,6 @@
 """Sparse Jacobians, Hessians and trustworthy eigen-derivatives for simulation in JAX."""
 
-from simjac import energies, io, linalg, md, plot, quaternion, rigid, simulate, sparse
+from simjac import crystal, energies, io, linalg, md, plot, quaternion, rigid, simulate, sparse
 from simjac._check_grads import check_grads
 from simjac._engine.api import explain, grad, hessian, jacobian, value_and_grad, value_and_jacobian
 from simjac._engine.elemental import defelemental, elemental
@@ -13,6 +13,7 @@ __all__ = [
     "Plan",
     "TooLargeError",
     "check_grads",
+    "crystal",
     "defelemental",
     "elemental",
     "energies",

@@ -9,13 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from simjac import _neighbors
+from simjac import _neighbors, _periodic
 from simjac._common.operands import known
 from simjac._common.refusal import nan_where, refuse
 from simjac._common.units import cast, magnitude, require_resolved, scaled
 from simjac.quaternion._arguments import as_floats
 from simjac.rigid import RigidBody, transform
-from simjac.rigid._body import as_body, is_body
+from simjac.rigid._body import as_body, is_body, points_and_masses
 
 _MOST_PAIRS = 50_000_000
 _DIRECTIONS = 1024  # find the half-width of a skewed box to about a part in a thousand
@@ -36,6 +36,7 @@ class Pairs:
     cutoff: Any
     onset: Any
     invalid: Any  # what would have been refused if it had been known
+    images: jax.Array | None = None  # in a cell, the lattice vector of each pair, listed both ways
 
     @property
     def dtype(self) -> Any:
@@ -63,6 +64,8 @@ class Pairs:
             between = jnp.vectorize(self.displacement, signature="(d),(d)->(d)")
             return between(*self.ends(centers if arms is None else centers + arms))
         d = jnp.subtract(*self.ends(centers))
+        if self.images is not None:
+            d = d - self.images[:, None, None]
         if arms is not None:  # added last, so that no digit is lost far from the origin
             d = d + jnp.subtract(*self.ends(arms))
         return d if self.box is None else d - self.box * jnp.round(d / self.box)
@@ -95,10 +98,11 @@ class Pairs:
             # The cubic in r² that falls from 1 to 0 with no slope at either end.
             t = (cutoff**2 - square) / (cutoff**2 - onset**2)
             terms = terms * jnp.where(t >= 1, 1, jnp.where(t <= 0, 0, t * t * (3 - 2 * t)))
-        return nan_where(self.invalid, jnp.sum(jnp.where(self.counts, terms, 0), (-3, -2, -1)))
+        total = jnp.sum(jnp.where(self.counts, terms, 0), (-3, -2, -1))
+        return nan_where(self.invalid, total if self.images is None else total / 2)
 
 
-def _placed(x: Any, points: Any) -> tuple[jax.Array, jax.Array | None]:
+def placed(x: Any, points: Any) -> tuple[jax.Array, jax.Array | None]:
     if is_body(x) != (points is not None):
         raise ValueError("Pass either positions, or a RigidBody together with its points=.")
     if is_body(x):
@@ -253,12 +257,38 @@ def _current(neighbor: Any, positions: jax.Array, reach: Any, box: Any) -> tuple
     return neighbor, False
 
 
+def _in_cell(x: Any, points: Any, arms: Any, cell: Any, reach: Any, neighbor: Any) -> Any:
+    """The pairs over all images, their lattice vectors, and whether any may be missing."""
+    if not isinstance(neighbor, _periodic.Neighbors | None):
+        raise ValueError("With a cell, neighbor= must come from sj.crystal.neighbors.")
+    centers = _periodic.as_centers(x)
+    cell, too_short = _periodic.as_cell(cell, centers.dtype), np.False_
+    with jax.ensure_compile_time_eval():
+        if arms is not None:
+            sites = jnp.asarray(points_and_masses(points)[0])[..., : arms.shape[-2], :]
+            size = magnitude(sites)
+            lengths = jnp.linalg.norm(
+                jax.lax.stop_gradient(sites) / jnp.where(size > 0, size, 1), axis=-1
+            )
+            reach = reach + 2 * size * magnitude(lengths)
+        if neighbor is not None and neighbor._origin is None:
+            too_short = refuse(
+                reach > (1 + 1e-6) * neighbor.cutoff,
+                "The neighbour list does not reach as far as the energy. Give it a cutoff= of at "
+                "least the energy's; for bodies, add twice the distance of a site from the center.",
+            )
+    i, j, shift, failed = _periodic.current(neighbor, centers, cell, reach)
+    images = jnp.sum(jnp.asarray(shift, cell.dtype)[:, :, None] * cell[None], axis=1)
+    return i, j, images, failed | too_short
+
+
 def find_pairs(
     x: Any,
     *,
     points: Any = None,
     neighbor: Any = None,
     box: Any = None,
+    cell: Any = None,
     displacement: Callable[..., jax.Array] | None = None,
     cutoff: Any = None,
     onset: Any = None,
@@ -266,16 +296,23 @@ def find_pairs(
     first_site_only: bool = False,
 ) -> Pairs:
     """Checks the options of a pair energy. `contact` is a range that the energy has of itself."""
-    centers, arms = _placed(x, points)
-    if box is not None and displacement is not None:
-        raise ValueError("Pass box= or displacement=, not both.")
+    centers, arms = placed(x, points)
+    if sum(a is not None for a in (box, cell, displacement)) > 1:
+        raise ValueError("Pass one of box=, cell= or displacement=, not both.")
+    if np.ndim(box) == 2:
+        box, cell = None, box
+    if isinstance(neighbor, _periodic.Neighbors) and cell is None:
+        if box is None:
+            raise ValueError("A list from sj.crystal needs its cell too. Pass cell=.")
+        with jax.ensure_compile_time_eval():
+            box, cell = None, cast(box, centers.dtype) * jnp.eye(3, dtype=centers.dtype)
     if cutoff is None and onset is not None:
         raise ValueError("onset= needs a cutoff=.")
     sides = None if box is None else cast(box, centers.dtype)
     if sides is not None and sides.shape not in ((), centers.shape[-1:]):
         raise ValueError(
             f"box must be one side, or one for each of the {centers.shape[-1]} axes, but has shape "
-            f"{sides.shape}. For a triclinic box, pass a jax-md function as displacement=."
+            f"{sides.shape}. For a triclinic box, pass its lattice vectors as cell=."
         )
 
     reach, invalid = contact, np.False_
@@ -287,11 +324,21 @@ def find_pairs(
                 magnitude(cutoff) if contact is None else jnp.minimum(contact, magnitude(cutoff))
             )
         invalid = refuse(invalid, "The cutoff must exceed the onset, which must not be negative.")
+    if cell is not None:
+        if reach is None:
+            raise ValueError(
+                "An energy in a cell sums over all images, and so needs a cutoff=. For charges, "
+                "use sj.energies.ewald."
+            )
+        used = arms[..., :1, :] if arms is not None and first_site_only else arms
+        i, j, images, failed = _in_cell(x, points, used, cell, reach, neighbor)
+        options = None, None, cutoff, onset, invalid | failed
+        return Pairs(centers, arms, first_site_only, i, j, np.True_, *options, images)
     if reach is not None and (box is not None or displacement is not None):
         invalid = invalid | refuse(
             _misplaced(box, displacement, reach, centers),
             "The cutoff, or a sphere's diameter, must be at most half the box, since only the "
-            "nearest image counts. Use a larger box, with more copies of the cell.",
+            "nearest image counts. For all images, pass cell=jnp.diag(sides) instead.",
         )
     if _neighbors.is_list(neighbor):
         positions = centers

@@ -8,7 +8,9 @@ site of a body), or a symmetric matrix with one for each pair of them. They shar
     neighbor: the pairs of atoms (or bodies) to sum over, all by default. Either `(pairs, 2)`
         indices, padded with n, in which a pair counts once however often it is listed; or a jax-md
         neighbour list of any format. A stale one is made afresh, or else gives NaN.
-    box: the side, or sides, of a periodic box; the nearest image counts.
+    box: the side, or sides, of a periodic box; the nearest image counts. A matrix is a `cell`.
+    cell: `(3, 3)`, with a lattice vector in each row; every image within the cutoff counts.
+        `neighbor` may then be a list from `sj.crystal`.
     displacement: a jax-md displacement function, in place of `box`.
     cutoff, onset: between `onset` (0.8 `cutoff` by default) and `cutoff`, each pair's energy and
         force go smoothly to zero.
@@ -22,9 +24,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from simjac._common.refusal import nan_where, refuse
-from simjac._common.units import cast, exponent, is_beyond, magnitude, out_of_range, scaled
-from simjac._pairs import find_pairs
+from simjac._common.refusal import Fault, enforce, nan_where, refuse
+from simjac._common.units import (
+    cast,
+    concrete,
+    exponent,
+    is_beyond,
+    magnitude,
+    out_of_range,
+    scaled,
+)
+from simjac._ewald import ewald_sum
+from simjac._pairs import find_pairs, placed
+from simjac._periodic import as_cell, as_centers
+from simjac.rigid._body import points_and_masses
 
 __all__ = [
     "TIP4P_MASSES",
@@ -32,6 +45,7 @@ __all__ = [
     "TIP4P_SYMBOLS",
     "TIP4P_WAVENUMBER",
     "coulomb",
+    "ewald",
     "lennard_jones",
     "morse",
     "soft_spheres",
@@ -147,6 +161,68 @@ def coulomb(x: Any, charges: ArrayLike, constant: ArrayLike = 1.0, **options: An
     return _with_units(total, unit, np.ones(()), unit)
 
 
+def _imbalance(charges: Any, dtype: Any, copies: int) -> Any:
+    """Refuses a charged cell, judged in the type that the charges were given in."""
+    value = concrete(charges)
+    xp: Any = jnp if value is None else np
+    charges = jax.lax.stop_gradient(jnp.asarray(charges, dtype)) if value is None else value
+    eps = max(jnp.finfo(t).eps for t in (dtype, xp.result_type(charges, 1.0)))
+    net = xp.sum(charges)
+    message = (
+        "the cell is charged: its charges sum to {:.6g}, so its energy is infinite. Make them sum "
+        "to zero, as by subtracting their mean."
+    )
+    is_charged = xp.abs(net) > max(1e-9, 16 * eps) * xp.sum(xp.abs(charges))
+    return enforce("ewald", [Fault(is_charged, message, (net * copies,))])
+
+
+def ewald(
+    x: Any,
+    cell: ArrayLike,
+    charges: ArrayLike,
+    constant: ArrayLike = 1.0,
+    tol: float = 1e-8,
+    *,
+    points: Any = None,
+    room: float = 1.0,
+) -> jax.Array:
+    """Σ constant qᵢ qⱼ / r over all the images of a neutral cell, with conducting boundaries.
+
+    Args:
+        x: positions `(n, 3)`, or a `RigidBody`. The sites of one body do not act on each other.
+        cell: `(3, 3)`, with a lattice vector in each row.
+        charges: one for each atom. For bodies, one for each of `points`, or `(n, sites)`.
+        constant: Coulomb's, in your units.
+        tol: the error is below `tol` × constant × Σ q² / d, where d³ is the volume for each charge.
+        points: the sites of the bodies, `(sites, 3)` or `(n, sites, 3)`.
+        room: a factor on the number of terms that is set aside where the geometry is traced. A
+            very long or mostly empty cell may need more, and a warning then says so.
+    """
+    if not (isinstance(tol, int | float | np.floating) and 0 < tol < 1 and 1 <= room < np.inf):
+        raise ValueError(
+            f"ewald needs Python numbers with 0 < tol < 1 and room ≥ 1, but found {tol} and {room}."
+        )
+    as_centers(x)
+    with jax.ensure_compile_time_eval():
+        centers, arms = placed(x, points)
+        n, dtype, cell = len(centers), centers.dtype, as_cell(cell, centers.dtype)
+        (q, charge), (factor, coupling) = (_in_unit(a, dtype) for a in (charges, constant))
+        sites = centers[:, None] if arms is None else centers[:, None] + arms
+        allowed = [(n,)] if arms is None else [sites.shape[1:2], sites.shape[:2]]
+        if q.shape not in allowed:
+            raise ValueError(
+                f"ewald needs charges of shape {' or '.join(map(str, allowed))}, but found "
+                f"{q.shape}. For a supercell of atoms, use jnp.resize(charges, len(x))."
+            )
+        q = jnp.broadcast_to(q[:, None] if arms is None else q, sites.shape[:2])
+        length = exponent(magnitude(cell), dtype, roughly=True)
+        sites, cell = scaled(sites.reshape(-1, 3), -length), scaled(cell, -length)
+    is_charged = _imbalance(charges, dtype, q.size // np.size(charges))
+    total = factor * ewald_sum(sites, cell, q.ravel(), q.shape[1], float(tol), float(room))
+    unit = 2 * charge + coupling - length
+    return nan_where(is_charged, _with_units(total, unit, np.ones(()), unit))
+
+
 def _frozen(array: np.ndarray) -> np.ndarray:
     array.setflags(write=False)
     return array
@@ -173,20 +249,27 @@ def tip4p(
     *,
     neighbor: Any = None,
     box: ArrayLike | None = None,
+    cell: ArrayLike | None = None,
     displacement: Callable[..., jax.Array] | None = None,
     cutoff: Any = None,
     onset: Any = None,
+    tol: float = 1e-8,
+    room: float = 1.0,
 ) -> jax.Array:
     """Rigid TIP4P water in kJ/mol, for lengths in Å; `points` are the sites O, H, H and M.
 
     Images and the cutoff go by the distance between oxygens, so that no molecule is split into
-    bare charges. There is no Ewald sum.
+    bare charges. With a `cell`, the charges go into `ewald`, with its `tol` and `room`, and the
+    cutoff applies to the Lennard-Jones term alone.
     """
+    if np.ndim(box) == 2 and cell is None:
+        box, cell = None, box
     pairs = find_pairs(
         body,
         points=points,
         neighbor=neighbor,
         box=box,
+        cell=cell,
         displacement=displacement,
         cutoff=cutoff,
         onset=onset,
@@ -195,9 +278,16 @@ def tip4p(
     if pairs.arms is None or pairs.arms.shape[-2] != 4:
         raise ValueError(f"tip4p needs the four sites O, H, H and M, but found {pairs.kinds}.")
     d, arms = pairs.separations(), pairs.arms[..., 1:, :] - pairs.arms[..., :1, :]
-    square, between = pairs.square(d), pairs.square(d + jnp.subtract(*pairs.ends(arms)))
+    square = pairs.square(d)
+    sixth = (1 / square) ** 3
+    terms = sixth * (_TIP4P_REPULSION * sixth - _TIP4P_DISPERSION)
+    if pairs.images is not None:
+        with jax.ensure_compile_time_eval():
+            cell = cast(box, pairs.dtype) * np.eye(3, dtype=pairs.dtype) if cell is None else cell
+            charged = jnp.asarray(points_and_masses(points)[0], pairs.dtype)[..., 1:, :]
+        electric = ewald(body, cell, _TIP4P_CHARGES, _COULOMB, tol, points=charged, room=room)
+        return pairs.total(terms, square) + electric
+    between = pairs.square(d + jnp.subtract(*pairs.ends(arms)))
     products = (_COULOMB * np.outer(_TIP4P_CHARGES, _TIP4P_CHARGES)).astype(pairs.dtype)
     electric = jnp.sum(products * jax.lax.rsqrt(between), axis=(-2, -1), keepdims=True)
-    sixth = (1 / square) ** 3
-    terms = sixth * (_TIP4P_REPULSION * sixth - _TIP4P_DISPERSION) + electric
-    return pairs.total(terms, square)
+    return pairs.total(terms + electric, square)

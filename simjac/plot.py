@@ -10,17 +10,21 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import scipy.ndimage
 import scipy.sparse
 from jax.typing import ArrayLike
 
 from simjac._common.extras import optional
+from simjac.crystal import Phonons
+from simjac.crystal._bands import half_mesh
 from simjac.sparse import to_scipy
 
-__all__ = ["energy_drift", "graph", "sparsity", "spectrum"]
+__all__ = ["bands", "density_of_states", "energy_drift", "graph", "sparsity", "spectrum"]
 
 _Path = str | os.PathLike[str] | None
 _MAX_PIXELS = 512  # along one side of a sparsity pattern
 _MAX_VERTICES = 150
+_DENSITY_BINS = 2000
 
 
 def _axes(ax: Any, path: _Path, size: tuple[float, float]) -> Any:
@@ -97,6 +101,110 @@ def spectrum(
     ax.stem([level.mean() for level in levels], counts, basefmt=" ")
     ax.locator_params(axis="y", integer=True)
     ax.set(ylabel="multiplicity", ylim=(0, max(counts) + 0.5))
+    ax.set_xlabel(label, parse_math=False)
+    return _saved(ax, path)
+
+
+def _require_phonons(caller: str, phonons: Any) -> None:
+    if not isinstance(phonons, Phonons):
+        raise TypeError(
+            f"{caller} needs sj.crystal.phonons(...), but found {type(phonons).__name__}."
+        )
+
+
+def _legs(cell: np.ndarray, route: str | None) -> tuple[list[tuple[str, str]], dict[str, Any]]:
+    """The straight pieces of ASE's path, by the names of their ends, and where those lie."""
+    # ASE's tolerances are for a cell in ångströms, and it knows the right-handed ones.
+    size = np.abs(cell).max()
+    volume = np.linalg.det(cell / size)
+    standard = (
+        optional("ase.cell", "files").Cell(4 * cell / size / np.cbrt(volume)).bandpath(npoints=0)
+    )
+    runs = optional("ase.dft.kpoints", "files").parse_path_string(route or standard.path)
+    legs = [leg for run in runs for leg in zip(run, run[1:]) if leg[0] != leg[1]]
+    if not legs or not {name for leg in legs for name in leg} <= standard.special_points.keys():
+        raise ValueError(
+            f"The route {route!r} must join at least two of this lattice's points, which are "
+            f"{', '.join(standard.special_points)}. The standard one is {standard.path!r}."
+        )
+    return legs, standard.special_points
+
+
+def bands(
+    phonons: Any,
+    route: str | None = None,
+    *,
+    samples: int = 300,
+    unit: float = 1.0,
+    label: str = "frequency",
+    ax: Any = None,
+    path: _Path = None,
+) -> Any:
+    """The frequencies along straight lines between special points of the Brillouin zone.
+
+    Args:
+        phonons: from `sj.crystal.phonons`.
+        route: ASE's names of the points, as in "GXWL,UX"; by default its standard path.
+        samples: about how many wave vectors to take in all.
+        unit: multiplies each ω.
+        label: of the vertical axis.
+    """
+    _require_phonons("bands", phonons)
+    cell = np.asarray(phonons.cell, float)
+    legs, points = _legs(cell, route)
+    dual = np.linalg.inv(cell / np.abs(cell).max()).T
+    lengths = np.array([np.linalg.norm((points[b] - points[a]) @ dual) for a, b in legs])
+    edges = np.concatenate([[0], np.cumsum(lengths)]) / lengths.sum()
+    # Just short of each end, since a polar crystal's bands at Γ depend on the way there.
+    shares = [np.linspace(1e-4, 1 - 1e-4, 2 + int(samples * part)) for part in np.diff(edges)]
+    q = [points[a] + t[:, None] * (points[b] - points[a]) for (a, b), t in zip(legs, shares)]
+    found = unit * np.asarray(phonons.frequencies(np.concatenate(q)), float)
+    ax = _axes(ax, path, (6.4, 4.0))
+    for k, piece in enumerate(np.split(found, np.cumsum(list(map(len, q)))[:-1])):
+        ax.plot(edges[k] + shares[k] * (edges[k + 1] - edges[k]), piece, color="C0", linewidth=1)
+    before, after = [legs[0][0], *(b for _, b in legs)], [*(a for a, _ in legs), legs[-1][1]]
+    names = [a if a == b else f"{a}|{b}" for a, b in zip(before, after)]
+    ax.set_xticks(edges, [name.replace("G", "Γ") for name in names])
+    ax.grid(axis="x", color="0.8")
+    ax.set(xlim=(0, 1), ylim=(min(1.05 * found.min(), 0), None))
+    ax.set_ylabel(label, parse_math=False)
+    return _saved(ax, path)
+
+
+def density_of_states(
+    phonons: Any,
+    mesh: Any = 16,
+    *,
+    width: float | None = None,
+    unit: float = 1.0,
+    label: str = "frequency",
+    ax: Any = None,
+    path: _Path = None,
+) -> Any:
+    """The modes of one cell per unit of frequency; the area under it is the number of bands.
+
+    Args:
+        phonons, unit, label: as in `bands`.
+        mesh: as in `Phonons.free_energy`.
+        width: of the Gaussian that smooths it, in the unit of the axis; by default 1% of the range.
+    """
+    _require_phonons("density_of_states", phonons)
+    q, shares = half_mesh(mesh, float)
+    found = unit * np.asarray(phonons.frequencies(q), float)
+    if width is None:
+        width = 0.01 * (np.abs(found).max() or 1)
+    if not (0 < width < np.inf and np.isfinite(found).all()):
+        raise ValueError(
+            f"The frequencies must be finite and the width positive, but it is {width}."
+        )
+    span = found.min() - 5 * width, found.max() + 5 * width
+    weights = np.broadcast_to(shares[:, None], found.shape)
+    counts, edges = np.histogram(found, _DENSITY_BINS, span, weights=weights)
+    step = edges[1] - edges[0]
+    density = scipy.ndimage.gaussian_filter1d(counts, width / step, mode="constant") / step
+    ax = _axes(ax, path, (6.4, 3.2))
+    ax.plot(edges[:-1] + step / 2, density, linewidth=1)
+    ax.set(xlim=span, ylim=(0, None), ylabel="density of states")
     ax.set_xlabel(label, parse_math=False)
     return _saved(ax, path)
 

@@ -104,7 +104,7 @@ def test_tip4p_is_coulomb_plus_lennard_jones_and_is_imaged_whole():
         (lambda: lennard_jones(X, np.ones(3)), r"epsilon has shape \(3,\)"),
         (lambda: lennard_jones(X.ravel()), "positions of shape"),
         (lambda: lennard_jones(BODIES), "points="),
-        (lambda: lennard_jones(X, box=np.eye(3)), "triclinic"),
+        (lambda: lennard_jones(X, box=np.ones(2)), "triclinic"),
         (lambda: lennard_jones(X, box=4.0, cutoff=2.5), "half the box"),
         (lambda: lennard_jones(X, neighbor=np.zeros((2, 5), int)), r"\(pairs, 2\)"),
         (lambda: lennard_jones(np.zeros((20_000, 3))), "too many pairs"),
