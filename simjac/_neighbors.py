@@ -144,13 +144,18 @@ def rebuilt(neighbor: Any, positions: jax.Array) -> tuple[Any, jax.Array]:
     return fresh.set(reference_position=positions), errors(fresh)
 
 
+def is_due(neighbor: Any, needs: list[tuple[jax.Array, Any]]) -> jax.Array:
+    """Whether `refreshed` would rebuild the list."""
+    stale = jnp.stack([is_stale(neighbor, *need) for need in needs]).any()
+    return (stale | (errors(neighbor) != 0)) & jnp.isfinite(needs[0][0]).all()
+
+
 def refreshed(neighbor: Any, needs: list[tuple[jax.Array, Any]], is_guess: bool) -> tuple[Any, Any]:
     """The list, rebuilt if it is stale for any (positions, cutoff), and the errors of doing so.
 
     After an error it is left as it was. `is_guess` says that the positions may not be its own.
     """
     positions, reference = jax.lax.stop_gradient(needs[0][0]), neighbor.reference_position
-    stale = jnp.stack([is_stale(neighbor, *need) for need in needs]).any()
 
     def rebuild() -> tuple[Any, jax.Array]:
         fresh, code = rebuilt(neighbor, positions)
@@ -164,8 +169,7 @@ def refreshed(neighbor: Any, needs: list[tuple[jax.Array, Any]], is_guess: bool)
                 code = jnp.where(is_crowded & has_jumped, jnp.uint8(ELSEWHERE), code)
         return jax.tree.map(lambda a, b: jnp.where(code == 0, a, b), fresh, neighbor), code
 
-    is_due = (stale | (errors(neighbor) != 0)) & jnp.isfinite(positions).all()
-    return jax.lax.cond(is_due, rebuild, lambda: (neighbor, jnp.uint8(0)))
+    return jax.lax.cond(is_due(neighbor, needs), rebuild, lambda: (neighbor, jnp.uint8(0)))
 
 
 def padded(neighbor: Any) -> Any:

@@ -1,5 +1,6 @@
 """The engine's door for domain modules: all that they may import of it."""
 
+from simjac._engine import cache
 from simjac._engine.api import grad, hessian, jacobian, value_and_grad
 from simjac._engine.elemental import elemental
 from simjac._engine.jaxpr.fingerprint import fingerprint
@@ -10,6 +11,7 @@ from simjac._engine.registry import defoperator
 
 __all__ = [
     "TooLargeError",
+    "cache",
     "closed",
     "defoperator",
     "elemental",

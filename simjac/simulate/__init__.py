@@ -1,4 +1,4 @@
-"""Minima, normal modes, harmonic free energies and dynamics of atoms and rigid bodies."""
+"""Minima, saddles, roots, normal modes, free energies and dynamics of atoms and rigid bodies."""
 
 from simjac.simulate._faults import ConvergenceError
 from simjac.simulate._free_energy import harmonic_free_energy
@@ -6,6 +6,8 @@ from simjac.simulate._minimize import minimize
 from simjac.simulate._modes import Modes, normal_modes
 from simjac.simulate._nve import Run, Trajectory, nve
 from simjac.simulate._nvt import nvt
+from simjac.simulate._root import root
+from simjac.simulate._saddle import saddle
 
 __all__ = [
     "ConvergenceError",
@@ -17,4 +19,6 @@ __all__ = [
     "normal_modes",
     "nve",
     "nvt",
+    "root",
+    "saddle",
 ]

@@ -8,26 +8,26 @@ import numpy as np
 
 from simjac.simulate._host import Asking, Point
 from simjac.simulate._lengths import Lengths, surprise
-from simjac.simulate._solves import Curvature
+from simjac.simulate._solves import Slopes
 
 _LONGEST = 0.03  # of the steps, in units of the lengths
 
 
 def _suspects(
-    point: Point, curvature: Curvature, lengths: Lengths, direction: np.ndarray
+    point: Point, slopes: Slopes, lengths: Lengths, direction: np.ndarray
 ) -> Asking[np.ndarray]:
     """The particles whose forces are plainly linear along the direction, with another slope.
 
     Such a discrepancy is the same at every length of step. Rounding falls with the length, and
     anharmonicity grows; a Hessian that merely jumps nearby is right on one side.
     """
-    stiffness = np.max(curvature.bound(direction) * lengths.scale, axis=1, keepdims=True)
+    stiffness = np.max(slopes.bound(direction) * lengths.scale, axis=1, keepdims=True)
     floor = max(1e-6, 1e3 * point.eps)
     t = max(point.eps**0.5 / 8, 32 * np.max(lengths.blur / lengths.scale))
     odd, even = [], []
     while t < _LONGEST:
-        ahead = yield from surprise(point, curvature, t * direction)
-        behind = yield from surprise(point, curvature, -t * direction)
+        ahead = yield from surprise(point, slopes, t * direction)
+        behind = yield from surprise(point, slopes, -t * direction)
         odd.append((ahead - behind) * lengths.scale / (2 * t))
         even.append((ahead + behind) * lengths.scale / (2 * t))
         if np.all(np.abs(odd[-1]) <= floor * stiffness):
@@ -44,12 +44,12 @@ def _suspects(
     return steady.any(axis=0) & (least > floor * stiffness[:, 0])
 
 
-def disagreement(point: Point, curvature: Curvature, lengths: Lengths) -> Asking[int | None]:
+def disagreement(point: Point, slopes: Slopes, lengths: Lengths) -> Asking[int | None]:
     """A particle that is suspect along two of four random directions, if there is one."""
     rng, votes = np.random.default_rng(0), np.zeros(len(lengths.scale), int)
     for left in range(3, -1, -1):
         direction = lengths.scale * rng.uniform(-1, 1, lengths.scale.shape)
-        votes += yield from _suspects(point, curvature, lengths, direction)
+        votes += yield from _suspects(point, slopes, lengths, direction)
         if votes.max() >= 2:
             return int(np.argmax(votes))
         if votes.max() + left < 2:

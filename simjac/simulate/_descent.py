@@ -10,12 +10,12 @@ import numpy as np
 
 from simjac.rigid import RigidBody
 from simjac.simulate._chart import Configuration, move, positions, step_to, with_positions
+from simjac.simulate._conjugate import FLAT, Solver
 from simjac.simulate._faults import Failure, Refusal
 from simjac.simulate._host import Asking, Point, hessian_at, sample
-from simjac.simulate._lengths import Lengths, gaps_of, is_faint, measure, sizes
+from simjac.simulate._lengths import Lengths, gaps_of, is_faint, measure, sizes, unsettled
 from simjac.simulate._line_search import Walker
 from simjac.simulate._solves import (
-    FLAT,
     Curvature,
     concavity,
     largest_in_particle,
@@ -56,6 +56,7 @@ class Descent(Walker):
         self.blur = np.zeros_like(self.stride)  # from rounding inside the energy, once measured
         self.polishes, self.last_polish, self.flatness = 0, np.zeros_like(self.stride), 1.0
         self.began_at_rest: bool | None = None
+        self.solver = Solver(start.eps)
 
     def _refusal(self, failure: Failure) -> Refusal:
         return Refusal(failure, self.steps, self.here.value, np.abs(self.here.gradient).max())
@@ -135,9 +136,8 @@ class Descent(Walker):
     def _newton(self, stiffness: np.ndarray, damping: float) -> np.ndarray:
         added = np.where(self.curvature.shared > 0, damping, 1) * stiffness
         noise = self._force_noise(self.here) / 4
-        return newton_step(
-            self.curvature, self.here.gradient, noise, added, self.flatness * self.here.eps
-        )
+        eps = self.flatness * self.here.eps
+        return newton_step(self.solver, self.curvature, self.here.gradient, noise, added, eps)
 
     def _cycle(self) -> Asking[bool]:
         """A Newton step, and L-BFGS if that was not enough. Returns whether they got anywhere."""
@@ -205,9 +205,8 @@ class Descent(Walker):
     def _escape(self, lengths: Lengths) -> Asking[bool]:
         """Steps off a saddle or a level inflection, if this is one."""
         before = self.here
-        unsettled = np.abs(before.gradient) / (self.curvature.shared * lengths.scale)
-        below = 10 * np.max(unsettled, where=self.curvature.shared > 0, initial=0)
-        step = negative_direction(self.curvature, below + 4 * FLAT * before.eps)
+        below = 10 * unsettled(before, self.curvature, lengths) + 4 * FLAT * before.eps
+        step = negative_direction(self.solver, self.curvature, below)
         if step is not None:
             step /= np.max(np.abs(step) / lengths.scale)
             step *= np.copysign(0.1, -np.vdot(before.gradient, step))
@@ -259,10 +258,10 @@ class Descent(Walker):
             raise self._refusal(Failure.UNDEFINED if is_singular else self.obstacle)
         return found
 
-    def run(self) -> Asking[Lengths]:
+    def run(self, is_mending: bool = False) -> Asking[Lengths]:
         """Returns the lengths round the minimum, where `here` and `curvature` then are."""
         # A second run only mends rounding. Undamped, that could move it along a zero mode.
-        self.polishes = 0 if self.began_at_rest is None else _MOST_POLISHES
+        self.polishes = _MOST_POLISHES * is_mending
         self.damping = max(self.damping, 1e-3)
         cycle = stalls = 0
         while True:
@@ -292,7 +291,7 @@ class Descent(Walker):
                 lengths = yield from self._give_up()
 
             if lengths is not None:
-                if not (yield from self._escape(lengths)):
+                if (is_mending and cycle == 1) or not (yield from self._escape(lengths)):
                     return lengths
                 stalls, self.polishes, self.damping = 0, 0, 1e-3
             elif (yield from self._cycle()):

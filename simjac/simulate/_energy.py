@@ -69,14 +69,36 @@ def _place(item: Any, among: list[Any]) -> int | None:
     return next((k for k, other in enumerate(among) if other is item), None)
 
 
+def _equations(caller: str, residual: Any, x: jax.Array) -> jax.Array:
+    leaves = [jnp.ravel(leaf) for leaf in jax.tree.leaves(residual)]
+    if not all(jnp.issubdtype(leaf.dtype, jnp.floating) for leaf in leaves):
+        found = ", ".join(str(leaf.dtype) for leaf in leaves)
+        raise TypeError(
+            f"{caller} needs a residual of real floats, but found {found}. Give the real and "
+            "imaginary parts of a complex one apart."
+        )
+    if (size := sum(leaf.size for leaf in leaves)) != x.size:
+        raise ValueError(
+            f"{caller} needs as many equations as unknowns, but the residual has {size} numbers "
+            f"and the start {x.size}. For a best fit, minimize the sum of the squares."
+        )
+    return jnp.concatenate(leaves, dtype=x.dtype).reshape(x.shape)
+
+
 class Energy:
-    """`energy(layout.restore(x), *params)`."""
+    """`energy(layout.restore(x), *params)`, or a residual, which stands where the forces do."""
 
     def __init__(
-        self, caller: str, energy: Callable[..., Any], layout: Layout, params: tuple[Any, ...]
+        self,
+        caller: str,
+        energy: Callable[..., Any],
+        layout: Layout,
+        params: tuple[Any, ...],
+        is_residual: bool = False,
     ) -> None:
+        self.is_residual, name = is_residual, "residual" if is_residual else "energy"
         if not callable(energy):
-            raise TypeError(f"{caller} needs the energy as a function, but found {energy!r}.")
+            raise TypeError(f"{caller} needs the {name} as a function, but found {energy!r}.")
         if not isinstance(params, tuple):
             raise TypeError(f"{caller} needs params as a tuple, such as (neighbor,).")
         self.caller, self.energy, self.layout = caller, energy, layout
@@ -96,6 +118,8 @@ class Energy:
             for leaf in self.with_given(given)
         ]
         value = self.energy(self.layout.restore(x), *jax.tree.unflatten(self.tree, leaves))
+        if self.is_residual:
+            return _equations(self.caller, value, x)
         is_number = _is_float(value) or isinstance(value, int)
         if not is_number or jnp.shape(value) != () or jnp.iscomplexobj(value):
             found = jax.typeof(value).str_short() if hasattr(value, "dtype") else repr(type(value))
@@ -118,7 +142,7 @@ class Energy:
         return positions(x).reshape(neighbor.reference_position.shape)
 
     def _read(self, met: list[Any], x: Configuration, given: list[Any], leaves: Lists) -> Any:
-        """The energy, then the lists' errors and leaves. Adds any further list to `met`."""
+        """The energy, whether a list is due, and their errors and leaves. Adds others to `met`."""
         lists = [jax.tree.unflatten(jax.tree.structure(a), b) for a, b in zip(self.lists, leaves)]
         needs: list[list[Any]] = [[] for _ in lists]
         is_used, level = [k < self.n_passed for k in range(len(lists))], get_opaque_trace_state()
@@ -138,11 +162,12 @@ class Energy:
             value = self._value(x, given, lists)
         finally:
             _neighbors.keeper.reset(token)
-        errors = [jnp.uint8(0)] * len(lists)
+        errors, is_due = [jnp.uint8(0)] * len(lists), jnp.asarray(False)
         for k in np.flatnonzero(is_used):
             wanted = needs[k] or [(self._listed_positions(lists[k], x), None)]
+            is_due |= _neighbors.is_due(lists[k], wanted)
             lists[k], errors[k] = _neighbors.refreshed(lists[k], wanted, is_guess=not needs[k])
-        return value, jnp.array(errors, jnp.uint8), jax.tree.leaves(lists)
+        return value, is_due, jnp.array(errors, jnp.uint8), jax.tree.leaves(lists)
 
     def _trace(self) -> Potential:
         x = self.layout.member

@@ -9,13 +9,18 @@ from simjac._common.refusal import Fault
 
 
 class ConvergenceError(RuntimeError):
-    """`minimize` did not reach a minimum."""
+    """`minimize`, `saddle` or `root` did not reach the point that it sought."""
 
 
 class UndefinedEnergyError(ConvergenceError, ValueError):
     """The way downhill leads to where the energy is not finite."""
 
 
+class WrongOrderError(ConvergenceError, ValueError):
+    """`saddle` is where the number of negative curvatures is not one."""
+
+
+_ROOTLESS = "found no root: after {:.0f} steps the largest residual is {:.3g}"
 _STOPPED = "did not converge: after {:.0f} steps the energy is {:.6g} and the largest force {:.3g}"
 ANGLE_REMEDY = (
     "This happens where a formula is singular though the energy is smooth, as an angle from arccos "
@@ -79,6 +84,50 @@ class Failure(Enum):
         "a logarithm or root that leaves its domain, units that leave the range of the type, or a "
         "neighbour list that has gone stale inside a jit.",
         UndefinedEnergyError,
+    )
+    CONVEX = (
+        _STOPPED + ". There is no saddle of the first order this way: the energy curves downwards "
+        "in no direction, as round a minimum. Start nearer the saddle, or give a direction.",
+        WrongOrderError,
+    )
+    HIGHER_ORDER = (
+        _STOPPED + ". This is no saddle of the first order: the energy curves downwards in two or "
+        "more directions. Start nearer such a saddle, or give a direction.",
+        WrongOrderError,
+    )
+    LOST = (
+        _STOPPED + ". It has no saddle this way: it rises without a top, or the particles fly "
+        "apart. Start nearer the saddle, or give another direction.",
+        ConvergenceError,
+    )
+    SADDLE_BUDGET = _STOPPED + ". Raise max_steps or start nearer the saddle.", ConvergenceError
+    DIRECTION = (
+        "the direction is zero or not finite, or is only a free rigid motion or a move of fixed "
+        "coordinates. Give one that changes the energy."
+    )
+    ROOT_START = (
+        "the start or its residual is not finite. Look for NaN in a parameter, or a logarithm, "
+        "root or division that is outside its domain there."
+    )
+    NO_ROOT = (
+        _ROOTLESS + ", and no step lessens it. The equations may have no solution, or may jump "
+        "here. If they have one, start nearer, or change a parameter to its value in stages.",
+        ConvergenceError,
+    )
+    RUNAWAY = (
+        _ROOTLESS + ", and the unknowns grow without end. The residual at best fades away there.",
+        ConvergenceError,
+    )
+    ROOT_BUDGET = _ROOTLESS + ". Raise max_steps or start nearer, if it has one.", ConvergenceError
+    ROOT_UNDEFINED = (
+        _ROOTLESS + ". Just beyond that the residual or its Jacobian is not finite. Look for a "
+        "logarithm or root that leaves its domain.",
+        UndefinedEnergyError,
+    )
+    IRREGULAR = (
+        "the Jacobian at the root is singular, as at a double root or among many solutions, or it "
+        "disagrees with differences of the residual. Hold any free motion with `fixed`, and check "
+        "any custom derivative or stop_gradient."
     )
 
     def __init__(self, message: str, error: type[Exception] = ValueError) -> None:

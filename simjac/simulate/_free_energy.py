@@ -21,7 +21,7 @@ from simjac.simulate._determinants import Vibrations, shifted_logs, survey, vibr
 from simjac.simulate._energy import Energy, in_full_precision
 from simjac.simulate._harmonic import Harmonic, analyse, ceiling, vibrational
 from simjac.simulate._matsubara import choose_poles, oscillator, weights
-from simjac.simulate._potential import Potential
+from simjac.simulate._potential import Potential, jit_by_program
 
 _FROZEN_ABOVE = 800  # ħω/kT at which exp(-ħω/kT) underflows
 _DENSE_UP_TO = 750  # coordinates; so far one diagonalisation beats a series of sparse factors
@@ -197,7 +197,7 @@ def _sparse_part(quantum: bool, spectrum: _Spectrum, *conditions: Any) -> Array:
     return _quantum_part(terms, spectrum, *series)
 
 
-@jax.jit
+@jit_by_program
 def _value(potential: Potential, lists: Any, x: Any) -> jax.Array:
     return potential.with_lists(lists).value_and_gradient(x)[0]
 

@@ -120,7 +120,7 @@ def analyse(potential: Potential, tolerance: Any, system: System) -> tuple[Any, 
     masses, bad_mass = weigh(system)
     x, operands = system.x, (masses.visible, masses.length_unit, tolerance)
     found, faults, potential, errors = converse(SURVEY, potential, x, *operands, fixed=system.fixed)
-    model = _model(x, system.fixed, hessian_entries(potential, x)[0], masses, found)
+    model = _model(x, system.fixed, hessian_entries(potential, x), masses, found)
     return (model, potential.lists), [bad_mass, *faults], errors
 
 

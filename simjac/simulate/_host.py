@@ -15,17 +15,18 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 
+from simjac._common.extras import optional
 from simjac._common.operands import known
 from simjac._common.refusal import Fault
 from simjac.simulate._chart import Configuration, pinned, positions
 from simjac.simulate._faults import Refusal, encoded, failure_faults
-from simjac.simulate._potential import Potential
+from simjac.simulate._potential import Lists, Potential, jit_by_program
 from simjac.simulate._solves import assemble
 
 T = TypeVar("T")
 Asking = Generator[tuple[int, Configuration], Any, T]
 
-_BEGIN, _FORCES, _HESSIAN, _END, _DONE = range(5)
+_BEGIN, _FORCES, _HESSIAN, _END, _DONE = range(5)  # `_loop` relies on this order
 
 
 class Point(NamedTuple):
@@ -66,6 +67,7 @@ class Routine(NamedTuple):
 
     run: Callable[..., Asking[Any]]
     shapes: Callable[[Configuration], Any]  # of its result
+    title: str | None = None  # of a progress bar, if one is wanted
 
 
 class Outcome(NamedTuple):
@@ -84,9 +86,21 @@ class _Dialogue:
         self.shapes = routine.shapes(x)
         self.result = jax.tree.map(lambda s: np.zeros(s.shape, s.dtype), self.shapes)
         self.want, self.x, self.verdict = _BEGIN, x, encoded(None, positions(x).dtype)
+        self.bar = None
+        if routine.title:
+            self.bar = optional("tqdm.auto", "progress").tqdm(desc=routine.title, unit=" steps")
         self.tell(None)
 
+    def _show(self, answer: Any) -> None:
+        if self.bar is not None and self.want == _FORCES:
+            forces = answer[1] if self.fixed is None else answer[1][~self.fixed]
+            self.status = f"largest residual {np.abs(forces).max(initial=0):.1e}"
+        elif self.bar is not None and self.want == _HESSIAN:
+            self.bar.set_postfix_str(self.status, refresh=False)
+            self.bar.update()
+
     def tell(self, answer: Any) -> None:
+        self._show(answer)
         with np.errstate(all="ignore"):
             try:
                 self.want, x = self.questions.send(answer and (self.x, self.fixed, answer))
@@ -99,34 +113,46 @@ class _Dialogue:
             except Refusal as refusal:
                 self.verdict = encoded(refusal, positions(self.x).dtype)
         self.want = _END
+        if self.bar is not None:
+            self.bar.close()
 
     def ending(self) -> tuple[Any, ...]:
         return self.result, *self.verdict
 
 
-@jax.jit
-def _forces(potential: Potential, x: Configuration) -> tuple[Any, Any, jax.Array]:
-    potential, errors = potential.refreshed(x)
-    answer = potential.value_and_gradient(x)
-    return tuple(jnp.where(errors.any(), jnp.nan, a) for a in answer), potential.lists, errors
+_forces = jit_by_program(Potential.value_and_gradient)
+_is_due = jit_by_program(Potential.is_due)
 
 
-@jax.jit
-def hessian_entries(potential: Potential, x: Configuration) -> tuple[Any, Any, jax.Array]:
-    potential, errors = potential.refreshed(x)
+@jit_by_program
+def hessian_entries(potential: Potential, x: Configuration) -> tuple[jax.Array, jax.Array]:
     matrix = potential.hessian(x)
-    return (jnp.where(errors.any(), jnp.nan, matrix.data), matrix.indices), potential.lists, errors
+    return matrix.data, matrix.indices
+
+
+@jit_by_program
+def _refreshed(potential: Potential, x: Configuration) -> tuple[Lists, jax.Array]:
+    potential, errors = potential.refreshed(x)
+    return potential.lists, errors
+
+
+def _spoilt(answer: Any) -> Any:
+    """What is known of a point where a neighbour list has failed."""
+    return tuple(a * np.nan if a.dtype.kind == "f" else a for a in answer)
 
 
 def _directly(routine: Routine, potential: Potential, *given: Any) -> Any:
     dialogue = _Dialogue(routine, *jax.tree.map(np.asarray, given))
-    errors = np.zeros(len(potential.lists), np.uint8)
+    errors = none = np.zeros(len(potential.lists), np.uint8)
     potential = jax.device_put(potential)
     while dialogue.want != _END:
+        met = none
+        if potential.lists and _is_due(potential, dialogue.x):
+            lists, met = _refreshed(potential, dialogue.x)
+            potential, errors = potential.with_lists(lists), errors | np.asarray(met)
         evaluate = _forces if dialogue.want == _FORCES else hessian_entries
-        answer, lists, met = evaluate(potential, dialogue.x)
-        potential, errors = potential.with_lists(lists), errors | np.asarray(met)
-        dialogue.tell(tuple(map(np.asarray, answer)))
+        answer = tuple(map(np.asarray, evaluate(potential, dialogue.x)))
+        dialogue.tell(_spoilt(answer) if met.any() else answer)
     return dialogue.ending(), potential.lists, errors
 
 
@@ -140,9 +166,10 @@ def _begin(routine: Routine, *given: Any) -> Any:
     return np.int32(ticket), np.int32(dialogue.want), dialogue.x
 
 
-def _reply(ticket: Any, answer: Any) -> Any:
+def _reply(ticket: Any, answer: Any, errors: Any) -> Any:
     dialogue = _open.pop(int(ticket))  # so that an exception leaves nothing behind
-    dialogue.tell(tuple(map(np.array, answer)))
+    answer = tuple(map(np.asarray, answer))
+    dialogue.tell(_spoilt(answer) if np.asarray(errors).any() else answer)
     _open[int(ticket)] = dialogue
     return np.int32(ticket), np.int32(dialogue.want), dialogue.x
 
@@ -159,29 +186,34 @@ def _loop(routine: Routine, potential: Potential, x: Configuration, *rest: Any) 
         first = jax.pure_callback(partial(_begin, routine), shaped(question), x, *rest)
         return first, *state[1:]
 
-    def serve(evaluate: Callable[..., Any], state: Any) -> Any:
-        (ticket, _, y), ending, lists, errors = state
-        answer, lists, met = evaluate(potential.with_lists(lists), y)
-        following = jax.pure_callback(_reply, shaped(question), ticket, answer)
-        return following, ending, lists, errors | met
+    def serve(state: Any) -> Any:
+        (ticket, want, y), ending, lists, errors = state
+        current, met = potential.with_lists(lists).refreshed(y)
+
+        def reply(evaluate: Callable[..., Any]) -> Any:
+            return jax.pure_callback(_reply, shaped(question), ticket, evaluate(current, y), met)
+
+        replies = partial(reply, _forces), partial(reply, hessian_entries)
+        return jax.lax.cond(want == _FORCES, *replies), ending, current.lists, errors | met
 
     def end(state: Any) -> Any:
         ticket, _, y = state[0]
         found = jax.pure_callback(lambda t: _open.pop(int(t)).ending(), shaped(ending), ticket)
         return (ticket, jnp.int32(_DONE), y), found, *state[2:]
 
-    branches = begin, partial(serve, _forces), partial(serve, hessian_entries), end
     return jax.lax.while_loop(
         lambda state: state[0][1] != _DONE,
-        lambda state: jax.lax.switch(state[0][1], branches, state),
+        lambda state: jax.lax.switch((state[0][1] + 1) // 2, (begin, serve, end), state),
         (question, ending, potential.lists, jnp.zeros(len(potential.lists), jnp.uint8)),
     )[1:]
 
 
-@partial(jax.jit, static_argnums=0)
+@partial(jit_by_program, static=1)
 def _through_callbacks(routine: Routine, *arguments: Any) -> Any:
     # A batched loop would ask every question of every member, whether it had that one or not.
-    return jax.custom_batching.sequential_vmap(partial(_loop, routine))(*arguments)
+    leaves, tree = jax.tree.flatten(arguments)
+    flat = lambda *leaves: _loop(routine, *tree.unflatten(leaves))
+    return jax.custom_batching.sequential_vmap(flat)(*leaves)
 
 
 def converse(

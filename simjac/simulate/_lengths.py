@@ -13,7 +13,7 @@ from simjac.rigid import RigidBody
 from simjac.simulate._chart import Configuration, all_finite, move, positions, step_to
 from simjac.simulate._faults import Failure, Refusal
 from simjac.simulate._host import Asking, Point, sample
-from simjac.simulate._solves import Curvature
+from simjac.simulate._solves import Curvature, Slopes
 
 _ANHARMONIC = 0.3  # the relative error of the Hessian's forces that ends the harmonic range
 
@@ -71,13 +71,16 @@ def sizes(x: Configuration) -> np.ndarray:
     return np.hstack([shifts, np.ones_like(shifts)]) if isinstance(x, RigidBody) else shifts
 
 
-def surprise(point: Point, curvature: Curvature, step: np.ndarray) -> Asking[np.ndarray]:
-    """The gradient a step away, less what the Hessian predicts."""
-    there = yield from sample(move(point.x, step), point.x)
-    step, gradient = step_to(point.x, there.x), there.gradient
+def mismatch(point: Point, there: Point, slopes: Slopes) -> np.ndarray:
+    """The gradient there, less what the Hessian at the point predicts."""
+    step, gradient = step_to(point.x, there.x), there.gradient.copy()
     if isinstance(point.x, RigidBody):  # back into the chart round the point
         gradient[:, 3:] -= np.cross(step[:, 3:], gradient[:, 3:]) / 2
-    return gradient - point.gradient - curvature.times(step)
+    return gradient - point.gradient - slopes.times(step)
+
+
+def surprise(point: Point, slopes: Slopes, step: np.ndarray) -> Asking[np.ndarray]:
+    return mismatch(point, (yield from sample(move(point.x, step), point.x)), slopes)
 
 
 class Lengths(NamedTuple):
@@ -91,6 +94,12 @@ class Lengths(NamedTuple):
     def least(self) -> float:
         """One length for all shifts."""
         return float(self.scale[:, :3].min())
+
+
+def unsettled(point: Point, curvature: Curvature, lengths: Lengths) -> float:
+    """How far the point is from rest, in units of the lengths."""
+    distances = np.abs(point.gradient) / (curvature.shared * lengths.scale)
+    return float(np.max(distances, where=curvature.shared > 0, initial=0))
 
 
 class _Range(NamedTuple):

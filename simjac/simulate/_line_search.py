@@ -14,7 +14,7 @@ from simjac.simulate._host import Asking, Point, sample
 from simjac.simulate._lengths import sizes
 from simjac.simulate._solves import Curvature
 
-_CUT = (3 - 5**0.5) / 2  # no simple fraction, which a periodic energy could match
+CUT = (3 - 5**0.5) / 2  # no simple fraction, which a periodic energy could match
 _BEND = 0.25  # how far from linear the forces may be, relative to their size
 _SAFE = 0.1  # of a coordinate's longest step so far; a shorter one needs no check
 _COUPLED_SHARE = 1e-4  # of a step's work; where a load has not yet spread, forces are only noise
@@ -72,22 +72,23 @@ class Walker:
         start, step = self.here.gradient, step_to(self.here.x, far.x)
         if not near.is_finite:
             return False
-        bend = near.gradient - start - _CUT * (far.gradient - start)
+        bend = near.gradient - start - CUT * (far.gradient - start)
         size = np.abs(start) + np.abs(far.gradient)
         rounding = 4 * self.here.eps * sizes(self.here.x)
         excess = np.abs(bend) - _BEND * size
-        if (excess > 0).any():
+        longer = np.abs(step) * (np.abs(step) > _SAFE * self.stride)
+        share = np.where(curvature.is_loose, self.negligible, max(self.negligible, _COUPLED_SHARE))
+        limit = share * np.vdot(size, np.abs(step))
+        if np.any(longer * excess > limit):
             # The pulls of other coordinates may cancel in a force, and their bends need not.
             own = curvature.diagonal * np.abs(step)
             excess -= curvature.bound(_BEND * np.abs(step) + rounding) - _BEND * own
-        work = np.abs(step) * excess * (np.abs(step) > _SAFE * self.stride)
-        share = np.where(curvature.is_loose, self.negligible, max(self.negligible, _COUPLED_SHARE))
-        if np.any(work > share * np.vdot(size, np.abs(step))):
-            return False
+            if np.any(longer * excess > limit):
+                return False
         # The forces on a soft collective motion are small beside each coordinate's stiffness.
         slopes = abs(np.vdot(start, step)) + abs(np.vdot(far.gradient, step))
-        allowed = _BEND * slopes + np.vdot(curvature.bound(rounding), np.abs(step))
-        return abs(np.vdot(bend, step)) <= allowed
+        rest = abs(np.vdot(bend, step)) - _BEND * slopes
+        return bool(rest <= 0 or rest <= np.vdot(curvature.bound(rounding), np.abs(step)))
 
     def advance(
         self,
@@ -103,7 +104,7 @@ class Walker:
 
         def at(cuts: int) -> Asking[Point]:
             if cuts not in seen:
-                y = path(self.here.x, whole * _CUT**cuts * step)
+                y = path(self.here.x, whole * CUT**cuts * step)
                 seen[cuts] = yield from sample(y, self.here.x)
             return seen[cuts]
 
@@ -113,7 +114,7 @@ class Walker:
             taken = np.abs(step_to(self.here.x, seen[cuts].x))
             # Every length is checked from the step's down to one that is known to be safe.
             growth = np.max(taken / (_SAFE * self.stride), where=taken > 0, initial=1)
-            for level in range(int(min(np.ceil(-np.log(growth) / np.log(_CUT)), 8))):
+            for level in range(int(min(np.ceil(-np.log(growth) / np.log(CUT)), 8))):
                 near = yield from at(cuts + level + 1)
                 if not self._is_linear(seen[cuts + level], near, curvature):
                     return level + 1
@@ -121,8 +122,8 @@ class Walker:
             return 0
 
         cuts, resolution = 0, self.here.eps / 4 * sizes(self.here.x)
-        while cuts < 400 and np.any(whole * _CUT**cuts * np.abs(step) > resolution):
+        while cuts < 400 and np.any(whole * CUT**cuts * np.abs(step) > resolution):
             if not (more := (yield from cuts_needed(cuts))):
-                return whole * _CUT**cuts
+                return whole * CUT**cuts
             cuts += more + cuts // 8
         return 0.0

@@ -21,7 +21,7 @@ from simjac.simulate._faults import encoded, failure_faults
 from simjac.simulate._inertia import inertia_of, mass_fault, massless_fault, reduced
 from simjac.simulate._lengths import singularity
 from simjac.simulate._loop import repeat
-from simjac.simulate._potential import Lists, Potential
+from simjac.simulate._potential import Lists, Potential, jit_by_program
 from simjac.simulate._rotor import free_turn, times
 
 
@@ -173,7 +173,7 @@ def _singularities(x: Configuration, is_finite: jax.Array) -> list[Fault]:
     return failure_faults(*found)
 
 
-@partial(jax.jit, static_argnums=0)
+@partial(jit_by_program, static=1)
 def _integrate(
     options: _Options,
     potential: Potential,

@@ -211,6 +211,16 @@ def find_symmetry(
     return Symmetry(pivot, free, basis * ~is_flat)
 
 
+def symmetry_at(
+    point: Point, curvature: Curvature, lengths: Lengths, length: float
+) -> Asking[Symmetry]:
+    """As `find_symmetry`, for a search, which can do without."""
+    # Among columns in different units, moving only the weakest would pass for a free motion.
+    is_table = curvature.is_list and lengths.scale.shape[1] > 1
+    found = None if is_table else (yield from find_symmetry(point, curvature, lengths, length))
+    return no_symmetry(point.x, length) if found is None else found
+
+
 def length_for_alignment(start: Configuration, lengths: Lengths) -> float:
     """The shift that counts as much as a radian. It is smooth in the inputs, like the result."""
     length = lengths.least
@@ -229,7 +239,8 @@ def misalignment(x: Configuration, start: Configuration, symmetry: Symmetry) -> 
         turn = turn_from(start, x)
         offset = offset / xp.where(square > 0.5, square, 1)
         offset = xp.concatenate([offset, 2 * turn[:, :1] * turn[:, 1:]], axis=1)
-    return xp.einsum("nw,nwm->m", offset, symmetry.motions(x))
+    # The motions at x differ from these by a turn of the offset itself, which is normal to it.
+    return xp.einsum("nw,nwm->m", offset, symmetry.motions(start))
 
 
 def align(x: Configuration, start: Configuration, symmetry: Symmetry) -> Configuration:

@@ -1,3 +1,7 @@
+import gc
+import weakref
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -6,8 +10,9 @@ from numpy.testing import assert_allclose
 from simulate.systems import BOND, TETRAHEDRON, cluster, difference, distances, jiggled, parameters
 
 import simjac as sj
+from simjac._engine import cache
 from simjac.energies import lennard_jones, soft_spheres
-from simjac.simulate import ConvergenceError, minimize
+from simjac.simulate import ConvergenceError, _potential, minimize
 
 START = jiggled(TETRAHEDRON)
 
@@ -127,6 +132,25 @@ def test_a_new_lambda_with_new_values_reuses_the_program_but_not_the_values():
 
     assert programs(parameters(), 1.0) is programs(parameters(2.0), 1.0)
     assert programs(parameters(), 1.0) is not programs(parameters(), 1.0 + 1e-15)
+
+
+def test_old_programs_are_freed_and_a_changed_array_is_seen(monkeypatch):
+    made, build = [], _potential._Program
+
+    def watched(traced):
+        made.append(weakref.ref(program := build(traced)))
+        return program
+
+    monkeypatch.setattr(cache, "_MAX_HOLDERS", 2)
+    monkeypatch.setattr(_potential, "_Program", watched)
+    centres = np.zeros(100)
+    energy = lambda x, p: jnp.sum((x - p * centres) ** 2)
+    total = lambda p: minimize(energy, np.zeros(100), p).sum()
+    for k, f in enumerate([lambda p: jax.jit(partial(total))(p), jax.grad(total), total], 1):
+        centres[:] = k
+        assert_allclose(f(1.0), 100 * k)
+    gc.collect()
+    assert [program() is None for program in made] == [True, True, False]
 
 
 def test_overlapping_atoms_are_named():
