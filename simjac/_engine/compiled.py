@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from simjac._engine import disk
+from simjac._engine import disk, limits
 from simjac._engine.backends import cpu, cuda, lapack, runtime, xla
 from simjac._engine.ir.kernel import Kernel
 from simjac._engine.ir.program import Call
@@ -77,7 +77,14 @@ class Compiled:
         with standard_promotion():
             is_compiled = self._is_native or self.request.backend == "cuda"
             planned = plan(self.function, self.request, is_compiled)
-        return planned, schedule.schedule(planned.program, planned.ends.buffers, keep_rules=False)
+        steps = schedule.schedule(planned.program, planned.ends.buffers, keep_rules=False)
+        if planned.storage is not None:
+            # The plan has one copy of the indices, and XLA another.
+            indices = 2 * sum(pattern.constant.nbytes for pattern in planned.patterns)
+            size = indices + schedule.peak_bytes(steps, planned.ends.buffers)
+            what = f"The {planned.nnz:,} entries of the result, with all else that is held, need"
+            limits.check_bytes(what, size, self.request.memory_limit, planned.storage.remedy)
+        return planned, steps
 
     @property
     def planned(self) -> Planned:
@@ -123,11 +130,13 @@ class Compiled:
 
     def _is_worth_compiling(self, step: schedule.Step) -> bool:
         if isinstance(step, Call):
-            return step.fusable and self.request.kind != "value"
+            return bool(step.native) or step.fusable and self.request.kind != "value"
         may_mix = self.request.backend == "auto" and self.summary.mostly_calls
         return bool(step.loops) and not (may_mix and xla.is_plain(step))
 
     def _fused(self, call: Call) -> runtime.Compiled:
+        if native := call.native:
+            return lambda args: native(*args)
         avals = [jax.ShapeDtypeStruct((buffer.size,), buffer.dtype) for buffer in call.inputs]
         function = jaxprs.trace(call.fun, avals)
         inner = Compiled(function, self.request.for_values(function))

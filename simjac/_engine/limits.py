@@ -2,13 +2,16 @@
 
 import math
 import os
+from collections.abc import Callable
 
 DEFAULT_BYTES = 4 * 2**30
 MAX_INDEX = 2**31 - 1
 
+Remedy = str | Callable[[], str]
+
 
 class TooLargeError(MemoryError, ValueError):
-    """An array that the derivative needs is past the memory limit, or past int32 indexing."""
+    """What the derivative needs is past the memory limit, or past int32 indexing."""
 
 
 def resolve(memory_limit: float | None) -> float:
@@ -31,16 +34,23 @@ def _readable(size: float) -> str:
     return f"{size / 1000**power:.3g} {('bytes', 'kB', 'MB', 'GB', 'TB', 'PB')[power]}"
 
 
-def check(what: str, entries: int, bytes_each: int, limit: float, remedy: str) -> None:
-    size = entries * bytes_each
-    if size > limit:
-        raise TooLargeError(
-            f"{what} has {entries:,} entries and needs {_readable(size)}, past the memory limit of "
-            f"{_readable(limit)}. {remedy}, or raise the limit with memory_limit= or the "
-            "environment variable SIMJAC_MEMORY_LIMIT (in bytes)."
-        )
+def check(what: str, entries: int, bytes_each: int, limit: float, remedy: Remedy) -> None:
+    check_bytes(f"{what} has {entries:,} entries and needs", entries * bytes_each, limit, remedy)
     if entries > MAX_INDEX:
         raise TooLargeError(
             f"{what} has {entries:,} entries, more than an int32 index can reach "
-            f"({MAX_INDEX:,}). {remedy}."
+            f"({MAX_INDEX:,}). {_text(remedy)}."
         )
+
+
+def check_bytes(what: str, size: int, limit: float, remedy: Remedy) -> None:
+    if size > limit:
+        raise TooLargeError(
+            f"{what} {_readable(size)}, past the memory limit of {_readable(limit)}. "
+            f"{_text(remedy)}, or raise the limit with memory_limit= or the environment variable "
+            "SIMJAC_MEMORY_LIMIT (in bytes)."
+        )
+
+
+def _text(remedy: Remedy) -> str:
+    return remedy if isinstance(remedy, str) else remedy()

@@ -4,6 +4,7 @@ Each takes a `Planned` and returns another. It adds stages to a fork of the prog
 given stays as it was; only the store of interned nodes, which never change, is shared.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -20,7 +21,7 @@ from simjac._engine.ir.program import Program, Term
 from simjac._engine.jaxpr import jaxprs
 from simjac._engine.passes.eliminate.eliminator import Eliminator, TooBroad
 from simjac._engine.passes.eliminate.labels import Algebra
-from simjac._engine.passes.join import assembly, symmetry
+from simjac._engine.passes.join import assembly, blame, symmetry
 from simjac._engine.passes.join.adjoint import Adjoints
 from simjac._engine.passes.join.coarse import CoarseGraph
 from simjac._engine.passes.join.storage import Storage
@@ -28,6 +29,7 @@ from simjac._engine.passes.join.tangent import Tangents
 from simjac._engine.passes.lanes import values
 from simjac._engine.passes.lanes.interpreter import VALUES_ONLY, Interpreter
 from simjac._engine.passes.lanes.scalariser import Scalariser
+from simjac._engine.passes.sweep.floor import Floor
 from simjac._engine.request import Ends, Kind, Pattern, Request, Result, constant_result, result
 from simjac._engine.tuning import Budget
 
@@ -43,6 +45,7 @@ class Planned:
         results: the passed values, then the derivative, leaf by leaf. A sparse derivative has its
             data for each argument, each followed by any traced indices.
         eliminator: the last that was used, with its record of graphs and orders.
+        storage: that of a matrix, which can say where it fills in.
     """
 
     function: jaxprs.Closed
@@ -56,6 +59,7 @@ class Planned:
     patterns: Sequence[Pattern] = ()
     nnz: int = 0
     eliminator: Eliminator | None = None
+    storage: Storage | None = None
 
     @property
     def ends(self) -> Ends:
@@ -175,8 +179,10 @@ def join(p: Planned) -> Planned:
     graph = CoarseGraph(storage, eliminator, arguments, p.sink, request.differentiations)
     # A call may hide a rule that is not the true derivative.
     is_symmetric = request.kind == "hessian" and program.exact and not graph.calls
-    p = replace(p, program=program, eliminator=eliminator)
-    for argument, matrix in zip(request.arguments, graph.jacobians(request.order)):
+    p = replace(p, program=program, eliminator=eliminator, storage=storage)
+    is_native = not p.budget.copies_functions and request.backend != "cuda"
+    storage.culprit = functools.partial(blame.culprit, graph)
+    for argument, matrix in zip(request.arguments, Floor(graph, request, is_native).jacobians()):
         if is_symmetric and len(arguments) == 1:
             matrix = symmetry.from_upper_triangle(storage.algebra, matrix)
         p = (_sparse if request.sparse else _dense)(p, storage, matrix, p.operands(argument))

@@ -23,6 +23,8 @@ class Plan:
         order: the vertices in the order in which they were eliminated.
         rules: the registered rules that were used.
         fallbacks: the primitives that were left to JAX's own derivative.
+        colours: the columns or rows that are swept where elimination would fill in, or 0.
+        fills_in: the operation and line that most fills the matrix in, if any does.
         graphs: each loop's graph before elimination, for drawing.
     """
 
@@ -34,6 +36,8 @@ class Plan:
     order: tuple[int, ...]
     rules: tuple[str, ...]
     fallbacks: tuple[str, ...]
+    colours: int
+    fills_in: str
     graphs: tuple[Graph, ...] = field(repr=False)
     _text: str = field(repr=False)
 
@@ -50,6 +54,8 @@ def describe(compiled: Compiled) -> Plan:
     shapes = ", ".join(f"{p.shape[0]:,} x {p.shape[1]:,}" for p in planned.patterns)
     title = "Gradient" if request.kind == "grad" else f"{request.kind.capitalize()}, {shapes}"
     order = request.order if isinstance(request.order, str) else "as given"
+    fills_in = planned.storage.culprit() if planned.storage else ""
+    sweeps = [f"{n:,} {'rows' if reverse else 'columns'}" for n, reverse in program.sweeps]
     lines = [
         f"{title}, with {planned.nnz:,} entries, on the {compiled.backend} back end",
         f"  operations     {compiled.summary.flops:,}",
@@ -61,6 +67,8 @@ def describe(compiled: Compiled) -> Plan:
             for loop in loops[:_MAX_LISTED]
         ),
         *([f"    and {len(loops) - _MAX_LISTED} more loops"] if len(loops) > _MAX_LISTED else []),
+        *([f"  swept          {' and '.join(sweeps)}"] if sweeps else []),
+        *([f"  fills in       at {fills_in}"] if fills_in else []),
         f"  rules          {', '.join(program.rules) or 'none'}",
         f"  fallbacks      {len(program.fallbacks) or 'none'}",
         *(f"    {name} at {line or 'an unknown line'}" for name, line in program.fallbacks),
@@ -74,6 +82,8 @@ def describe(compiled: Compiled) -> Plan:
         tuple(eliminator.order),
         tuple(program.rules),
         tuple(dict.fromkeys(name for name, _ in program.fallbacks)),
+        sum(colours for colours, _ in program.sweeps),
+        fills_in,
         tuple(eliminator.graphs),
         "\n".join(lines),
     )

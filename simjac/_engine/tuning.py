@@ -23,6 +23,7 @@ MAX_UNROLLED_TOTAL = 200  # nodes in a sum to a scalar, where a loop loses no fu
 WORTH_STORING = 10  # operations, below which recomputing beats a load
 MAX_WHOLE_POWER = 16
 MANY_ROWS = 256  # of a product, from which a long sum is worth the time to compile it
+WIDE_LAYER = 128  # weights
 MAX_WRITTEN_OUT_KERNEL = 1500  # nodes
 MAX_BATCH_GUESSES = 16
 MIN_BLOCKS, MAX_BLOCK_SIDE = 16, 32
@@ -45,12 +46,34 @@ MAX_UNROLLED_CORE = 32
 # Forming an operator's blocks leads to a sparse product, which costs more than a few applications.
 SPARE_APPLICATIONS = 4
 MIN_MIRRORED_ENTRIES = 20_000  # saved, to be worth a second loop
+FILL_RATIO = 4  # pairs joined for each entry, from which an operation is said to fill in
 MAX_REPEATS = 4  # traced entries for each place in the matrix, past which it is summed densely
 FEW_SHARED_BLOCKS = 1 / 8  # if no more are shared, the rest go straight to the result
 # Costs count additions of a short vector to memory.
 SHORT_VECTOR = 4
 BLOCK_COPY_COST = 1.5
 KERNEL_COST = 20_000
+
+# Sweeps of coloured columns, and when they replace elimination. Times are in nanoseconds.
+
+SWEEP_TIMES = {True: (0.07, 0.25), False: (2.0, 1.0)}  # of an entry and a row, if native or not
+TABLE_BYTE_TIME, DENSE_ENTRY_TIME, FLOP_TIME = 0.025, 1.0, 0.02
+TURNED_ENTRY_TIME = 1.5  # to take an entry of a sweep into JAX's layout, or out of it
+WHILE_STEPS = 50  # assumed of a loop whose length is not known
+WORK_PER_KEPT_ENTRY = 20
+SWEEP_MARGIN = 1.2
+# Elimination is not questioned below these. Its tables may be a few times those of the result.
+LEAST_ELIMINATION_NS, LEAST_TABLE_BYTES, TABLES_PER_ENTRY = 300_000, 2**28, 4
+SAMPLED_COLUMNS = 32
+CHUNK_BYTES, CHUNK_COLUMNS = 2**19, (32, 256)  # of one vertex; the fewest and most at a time
+MIN_SWEPT_BODY = 128  # entries in a scan's body, below which XLA's own loop is quicker
+MAX_SWEPT_LAYER = 64 * 64  # entries of a matrix, past which XLA's product is quicker
+THINNED_DENSITY = 0.6  # below which a sparse result lists only some entries of a dense block
+UNCOLOURED_DENSITY = 0.75  # from which colouring saves too little
+# Work on a pattern counts the entries read. It may take about as long as one uncoloured sweep.
+LEAST_PATTERN_WORK, PATTERN_WORK_PER_NS = 3e8, 0.2
+SELECTOR_WORK, UNION_WORK = 10, 100_000
+MAX_BLOCKED_STEP = 2000  # entries in the pattern of a step that is taken many at a time
 
 # Batches of a derivative
 
@@ -69,6 +92,8 @@ class Budget(NamedTuple):
     summed: int = 3000  # nodes in a sum that is written out
     product: int = 72  # entries in the smaller factor of a matrix product that is scalarised
     hidden: int = SHORT  # the widest layer that is written out between two narrow ones
+    weighted: int = 0  # entries in a moving matrix whose product with a vector is a sum of lanes
+    layers: bool = True  # whether a wide layer may be written out
     # Edge products in all graphs, past which they would compile for too long.
     breadth: float = 30_000
     batched_loops: bool = True  # whether a short scan is unrolled that is sparse without it
@@ -81,10 +106,13 @@ class Budget(NamedTuple):
 # It costs a matrix a sparse product.
 BUDGETS = {
     **dict.fromkeys(("value", "jvp", "grad"), Budget(inlined=12)),
-    "jacobian": Budget(inlined=1500, product=1536),
-    "hessian": Budget(inlined=500, product=1536),
+    "jacobian": Budget(inlined=1500, product=1536, weighted=2**23),
+    "hessian": Budget(inlined=500, product=1536, weighted=2**23),
 }
 MAX_HIDDEN = 64  # for a matrix on the native back end
 MAX_BREADTH_ON_XLA = 3_500  # since XLA copies an expression into each of its users
 # For a function that is too broad to fuse.
 FINE = Budget(40, positions=4, summed=100, product=1536, breadth=math.inf, batched_loops=False)
+FINE = FINE._replace(weighted=2**23, layers=False)
+# For the body of a loop, whose edges are swept.
+BODY = Budget(inlined=100, summed=100, breadth=math.inf, batched_loops=False)

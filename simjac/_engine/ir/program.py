@@ -60,6 +60,30 @@ class Layout(NamedTuple):
         return found
 
 
+class Equation(NamedTuple):
+    """What a call runs. Each operand is a constant or one input.
+
+    Attributes:
+        ends: for each input of the call, then each output, its number among the equation's
+            operands and results.
+        is_pulled: whether the call runs JAX's reverse mode of it instead: the pullback, or the
+            forward pass with each rule's own code.
+        has_masks: whether the cotangents of a pullback keep theirs.
+    """
+
+    eqn: Any
+    constants: list[Any]
+    moving: list[int]
+    ends: tuple[list[int], list[int]]
+    is_pulled: bool = False
+    has_masks: bool = False
+
+    @property
+    def is_layer(self) -> bool:
+        """Whether it is a product with a matrix that does not move."""
+        return self.eqn.primitive.name == "dot_general" and len(self.moving) == 1
+
+
 @dataclass(eq=False)
 class Call:
     """JAX code from flat arrays to flat arrays: what cannot be scalarised, or is best left whole.
@@ -74,6 +98,11 @@ class Call:
         factors: for a product of its two inputs, the layouts of each and of the output, along the
             axes that the two share.
         forward: set for the pullback of another call, whose residuals it can then reuse.
+        equation: set where a sweep can look inside it; see `sweep.reach`.
+        work: roughly the nanoseconds that one run takes, with all the steps of a loop.
+        native: the same as `fun`, with native kernels.
+        scratch: the bytes that it holds while it runs.
+        ignored: inputs whose values make no difference.
     """
 
     fun: Callable[..., Sequence[Any]]
@@ -89,12 +118,17 @@ class Call:
     decides: bool = False
     factors: Sequence[tuple[Layout, Layout]] = ()
     forward: "Linearisation | None" = None
+    equation: Equation | None = None
+    work: float = 0.0
+    native: Callable[..., Sequence[Any]] | None = None
+    scratch: int = 0
+    ignored: Sequence[int] = ()
 
     def differentiated_inputs(self) -> list[int]:
         """A call on differentials is linear in them, and its other inputs are coefficients."""
         linear = [i for i, buffer in enumerate(self.inputs) if buffer.linear]
         candidates = linear or range(len(self.inputs))
-        return [i for i in candidates if self.inputs[i].active]
+        return [i for i in candidates if self.inputs[i].active and i not in self.ignored]
 
 
 class Linearisation(NamedTuple):
@@ -124,6 +158,10 @@ class Program:
     # Insertion-ordered sets, for `explain`.
     rules: dict[str, None] = field(default_factory=dict)
     fallbacks: dict[tuple[str, str], None] = field(default_factory=dict)
+    sweeps: list[tuple[int, bool]] = field(default_factory=list)  # their colours, and if in reverse
+    # The equation that is being read, inside those that call it; and the one that made each buffer.
+    at: tuple[Any, ...] = ()
+    origins: dict[Buffer, tuple[Any, ...]] = field(default_factory=dict)
     _sums: dict[Any, Buffer] = field(default_factory=dict)
 
     def forked(self) -> "Program":
@@ -159,11 +197,13 @@ class Program:
         )
         stage = self.producer[output] = Sum(output, terms, fill, apart, base)
         self.stages.append(stage)
+        self.origins[output] = self.at
         return output
 
     def add_call(self, call: Call) -> list[Buffer]:
         self.stages.append(call)
         self.producer.update(dict.fromkeys(call.outputs, call))
+        self.origins.update(dict.fromkeys(call.outputs, self.at))
         return call.outputs
 
     def compute(

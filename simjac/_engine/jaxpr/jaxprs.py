@@ -153,5 +153,11 @@ def source_line(eqn: Any) -> str:
     )
 
 
+def is_the_users(eqn: Any) -> bool:
+    """Whether it comes from the function as written, and not from a rewrite or a rule."""
+    text = source_info_util.summarize(eqn.source_info, num_frames=12)
+    return bool(source_line(eqn)) and "/simjac/_engine/passes/" not in text
+
+
 def contains(jaxpr: Any, names: Collection[str]) -> bool:
     return any(eqn.primitive.name in names for eqn in all_equations(jaxpr))

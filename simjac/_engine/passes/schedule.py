@@ -127,3 +127,25 @@ def flops(step: Step) -> int:
         for node in loop.nodes
         if node.dtype.kind == "f" and node.op not in LEAVES and node.op != "convert"
     )
+
+
+def peak_bytes(steps: Sequence[Step], results: Sequence[Buffer]) -> int:
+    """The most that the steps hold at once, with their tables and without the operands."""
+    size = lambda buffer: buffer.size * buffer.dtype.itemsize
+    last = {buffer: step for step in steps for buffer in step.inputs}
+    for buffer in results:
+        last.pop(buffer, None)
+    alive: dict[Buffer, int] = {}
+    held = peak = 0
+    for step in steps:
+        freed = [alive.pop(b) for b in step.inputs if last.get(b) is step and b in alive]
+        alive.update((buffer, size(buffer)) for buffer in step.outputs)
+        made = sum(map(size, step.outputs))
+        # XLA can write a result over an operand of its size, and a kernel completes its bases.
+        is_call = isinstance(step, Call)
+        reused = made * (made in freed) if is_call else sum(map(size, step.bases))  # type: ignore[union-attr]
+        peak = max(peak, held + made - reused + getattr(step, "scratch", 0))
+        held += made - sum(freed)
+    loops = [loop for step in steps if isinstance(step, Kernel) for loop in step.loops]
+    tables = {node for loop in loops for node in loop.nodes if node.op == "table"}
+    return peak + 2 * sum(node.data.nbytes for node in tables)

@@ -363,6 +363,28 @@ class Function:
             self._enter(f"{label}.latch")
             self.lines.append(f"%{label}.next = add nsw {counter}, {step}")
 
+    def fold(
+        self, begin: Value, end: Value, first: Value, step: Callable[[Value, Value], Value]
+    ) -> Value:
+        """`first`, taken through `step(value, counter)` for each counter. It stays in registers."""
+        label, before = f"f{len(self.lines)}", self._block
+        counter = Value(self, f"%{label}.at", "i64", 0)
+        value = Value(self, f"%{label}.value", first.scalar, first.width)
+
+        def test() -> Value:
+            for own, start in ((counter, begin), (value, first)):
+                arms = f"[{start.name}, %{before}], [{own.name}.next, %{label}.latch]"
+                self.lines.append(f"{own.name} = phi {own.type} {arms}")
+            return counter < end
+
+        with self.repeat(test):
+            result = step(value, counter)
+            self.lines.append(f"br label %{label}.latch")
+            self._enter(f"{label}.latch")
+            self.lines.append(f"{value.name}.next = bitcast {result} to {result.type}")
+            self.lines.append(f"{counter.name}.next = add nsw {counter}, 1")
+        return value
+
 
 def transpose(vectors: Sequence[Value]) -> list[Value]:
     """Transposes each square block of n vectors, where n is a power of 2 that divides their width.

@@ -64,7 +64,7 @@ class Sweep:
 
     def _stored(self, buffer: Buffer) -> tuple[Buffer, bool]:
         """The vector, and whether it keeps masks. An entry that nothing reads is masked too."""
-        shares = self._shares[buffer]
+        shares, self._program.at = self._shares[buffer], self._program.origins.get(buffer, ())
         if not any(share.label.mask for share in shares) and _covers(shares, buffer.size):
             return self.buffer(buffer), False
         terms = [Term(i, o, self._algebra.encode(label), n, at) for i, o, label, n, at in shares]
@@ -75,12 +75,17 @@ class Sweep:
             share = Share(self._program.nodes.iota(buffer.size), 0, label, buffer.size)
             self._shares.setdefault(buffer, []).append(share)
 
+    def _may_be_masked(self, buffer: Buffer) -> bool:
+        """Whether some entry is read only under masks, or not at all."""
+        plain = [share for share in self._shares[buffer] if not share.label.mask]
+        return all(share.index.is_static for share in plain) and not _covers(plain, buffer.size)
+
     def _reached(
         self, sources: Sequence[Buffer], count: int, layouts: Callable[[], Sequence[list[Layout]]]
     ) -> list[Node | None]:
         """For each of `count` targets of a call, a mask of the batch elements whose sources were
         not all masked. `layouts` finds those of the sources, and of the targets."""
-        if not all(share.label.mask for buffer in sources for share in self._shares[buffer]):
+        if not all(map(self._may_be_masked, sources)):
             return [None] * count
         program, (given, wanted) = self._program, layouts()
         marks = [
@@ -102,6 +107,7 @@ class Adjoints(Sweep):
         for wave in waves(program, sink, 1):
             for stage in wave:
                 if isinstance(stage, Call):
+                    program.at = program.origins[stage.outputs[0]]
                     self._through_call(stage)
             stored: dict[Buffer, tuple[Buffer, bool]] = {}
             for loop in by_lanes(wave):
@@ -141,7 +147,7 @@ class Adjoints(Sweep):
             return
         program, outputs = self._program, [call.outputs[i] for i in kept]
         calls.restate(program, call, about)
-        if call.factors and all(share.label.mask for share in self._shares[outputs[0]]):
+        if call.factors and self._may_be_masked(outputs[0]):
             adjoint = self._stored(outputs[0])[0]
             pulled = program.add_call(factors.pullback(program, about, adjoint))
             ends = [([output], [own]) for own, output in (call.factors[i] for i in about.moving)]

@@ -52,6 +52,40 @@ def _by_rows(
     return terms
 
 
+def by_rows(storage: Storage, groups: Sequence[Group], columns: int) -> tuple[Buffer, np.ndarray]:
+    """The values of static entries, with their masks, and their indices, both sorted by row."""
+    storage.check(count(groups), 4)
+    pattern, placements = patterns.find(groups, columns)
+    storage.check(pattern.size)
+    terms = _by_rows(storage, pattern, placements, storage.algebra.encode)
+    values = storage.program.add_sum(pattern.size, storage.algebra.dtype, terms, -0.0)
+    return values, pattern.sorted_indices()
+
+
+def _one_block(storage: Storage, matrix: Matrix, dtype: np.dtype) -> Coordinates | None:
+    """A matrix that lies within one of its dense blocks needs no tables."""
+    if not (matrix.dense and matrix.is_static):
+        return None
+    rows, columns = (np.flatnonzero(own.row_counts) for own in (matrix, matrix.T))
+    if (size := len(rows) * len(columns)) > max(block.buffer.size for block in matrix.dense):
+        return None
+    storage.check(size, dtype.itemsize + 2 * INDEX.itemsize, "The result")
+    block = dense.total(storage, dense.merged(storage, matrix.dense), rows, columns)
+    inputs, places = [block.buffer], None
+    if stored := storage.static(Matrix(matrix.shape, matrix.groups)):
+        inputs.append(stored.buffer)
+        places = dense.places(stored, rows, columns).astype(INDEX)
+
+    def flat(whole: Any, *entries: Any) -> Any:
+        whole = block.view(whole).reshape(-1)
+        return whole.at[places].add(*entries, unique_indices=True) if entries else whole
+
+    indices = np.empty((len(rows), len(columns), 2), INDEX)
+    indices[..., 0], indices[..., 1] = rows[:, None], columns
+    data = storage.program.compute(flat, inputs, size, dtype)
+    return Coordinates(data, indices.reshape(-1, 2), None)
+
+
 def sparse(storage: Storage, matrix: Matrix, dtype: np.dtype) -> Coordinates:
     def value(label: Label) -> Node:
         return storage.nodes.convert(storage.algebra.value(label), dtype)
@@ -59,6 +93,8 @@ def sparse(storage: Storage, matrix: Matrix, dtype: np.dtype) -> Coordinates:
     listed = count([group for group in matrix.groups if not group.is_static])
     if listed > tuning.MAX_REPEATS * matrix.shape[0] * matrix.shape[1]:
         matrix = Matrix(matrix.shape, dense=matrix.dense + dense.of_groups(storage, matrix))
+    if (whole := _one_block(storage, matrix, dtype)) is not None:
+        return whole
     groups = matrix.groups + _as_groups(storage, matrix.shape, dense.merged(storage, matrix.dense))
     static = [group for group in groups if group.is_static]
     traced = [group for group in groups if not group.is_static]

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from simjac._engine import limits
+from simjac._engine import limits, tuning
 from simjac._engine.ir.nodes import Buffer
 from simjac._engine.ir.program import Call, Layout, Linearisation, Program, Term
 from simjac._engine.jaxpr import differentials
@@ -48,6 +48,41 @@ def directions(about: Linearisation) -> tuple[bool, bool]:
     return not complaints[0], not complaints[1]
 
 
+def on_columns(
+    about: Linearisation, known: Sequence[Any], reverse: bool
+) -> Callable[[Sequence[Any]], list[Any]]:
+    """The Jacobian or its transpose, on a stack of vectors, or None, for each source."""
+    fun, primals = at_point(about, known)
+    sources, pullback = jax.vjp(fun, *primals) if reverse else (primals, None)
+
+    def apply(stacks: Sequence[Any]) -> list[Any]:
+        moving = [i for i, stack in enumerate(stacks) if stack is not None]
+
+        def one(vectors: Sequence[Any]) -> Any:
+            if pullback is not None:
+                given = dict(zip(moving, vectors))
+                return pullback([given.get(i, jnp.zeros_like(y)) for i, y in enumerate(sources)])
+            part = differentials.restricted(fun, primals, moving)
+            return jax.jvp(part, [primals[i] for i in moving], list(vectors))[1]
+
+        typed = [stacks[i].astype(sources[i].dtype) for i in moving]
+        if len(typed[0]) == 1:
+            return [result[None] for result in one([stack[0] for stack in typed])]
+        try:
+            return list(jax.vmap(one)(typed))
+        except RuntimeError:  # a primitive or a callback with no batching rule
+            return list(jax.lax.map(one, typed))
+
+    return apply
+
+
+def kept_entries(call: Call) -> int:
+    """Roughly what one column of a derivative keeps, as a pullback does every step of a loop."""
+    equation = call.equation
+    is_pulled_loop = equation and equation.is_pulled and equation.eqn.primitive.name == "scan"
+    return int(call.work / tuning.WORK_PER_KEPT_ENTRY) if is_pulled_loop else 0
+
+
 def layouts(about: Linearisation) -> tuple[list[Layout], list[Layout]]:
     """Those of the moving inputs, and of the kept outputs, all with one batch shape."""
     assert about.call.layouts is not None
@@ -73,7 +108,8 @@ def restate(program: Program, stage: Call, about: Linearisation) -> None:
         moving = [args[i] for i in about.moving]
         return (jax.vjp(whole, *moving) if is_reversible() else jax.jvp(whole, moving, moving))[0]
 
-    program.restated[stage] = dataclasses.replace(call, fun=fun)
+    equation = call.equation and call.equation._replace(is_pulled=True)
+    program.restated[stage] = dataclasses.replace(call, fun=fun, equation=equation)
 
 
 def unmasked(program: Program, buffer: Buffer, owners: np.ndarray) -> Term:
@@ -112,6 +148,14 @@ def pullback(program: Program, about: Linearisation, adjoints: Sequence[Buffer])
     outputs = [
         Buffer(call.inputs[i].size, call.inputs[i].dtype, None, active) for i in about.moving
     ]
+    equation = call.equation if reversible else None
+    if equation:
+        ins, outs = equation.ends
+        given = [n for n, buffer in zip(ins, call.inputs) if not buffer.linear]
+        ends = given + [outs[i] for i in about.kept], [ins[i] for i in about.moving]
+        equation = equation._replace(ends=ends, is_pulled=True)
+    names = "dot_general", "conv_general_dilated"
+    is_linear = len(about.moving) == 1 and equation and equation.eqn.primitive.name in names
     shares = reversible and not call.fusable and len(known) == len(call.inputs)
     return Call(
         pull,
@@ -123,4 +167,7 @@ def pullback(program: Program, about: Linearisation, adjoints: Sequence[Buffer])
         call.needs_cotangents,
         call.fusable,
         forward=about if shares else None,
+        equation=equation,
+        ignored=about.moving if is_linear and len(known) == len(call.inputs) else (),
+        work=call.work * (3 if reversible else sum(buffer.size for buffer in outputs)),
     )

@@ -2,7 +2,9 @@
 
 import heapq
 import itertools
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
+
+import numpy as np
 
 from simjac._engine.ir.nodes import Buffer
 from simjac._engine.ir.program import Call, Linearisation, Stage, Sum
@@ -11,12 +13,17 @@ from simjac._engine.passes.join import calls
 from simjac._engine.passes.join.matrix import Entry, Matrix, add, collect, identity
 from simjac._engine.passes.join.operators import Operator
 from simjac._engine.passes.join.products import multiply
-from simjac._engine.passes.join.storage import Storage
+from simjac._engine.passes.join.storage import Storage, has_masks
 from simjac._engine.passes.join.waves import by_lanes, waves
 
 
 class CoarseGraph:
-    """`arguments` are lists of input buffers; each list, laid end to end, is one source."""
+    """`arguments` are lists of input buffers; each list, laid end to end, is one source.
+
+    Attributes:
+        edges: each vertex's matrix in each of its predecessors, before any is eliminated.
+        steps: the vertices and calls, each after all that it reads.
+    """
 
     def __init__(
         self,
@@ -27,11 +34,11 @@ class CoarseGraph:
         differentiation: int,
     ) -> None:
         self._restated = dict(storage.program.restated)
-        self._storage, self._algebra, self._sink = storage, storage.algebra, sink
-        self._sources = [Buffer(sum(b.size for b in own), self._algebra.dtype) for own in arguments]
+        self.storage, self._algebra, self.sink = storage, storage.algebra, sink
+        self.sources = [Buffer(sum(b.size for b in own), self._algebra.dtype) for own in arguments]
         self._within = {
             buffer: (source, start)
-            for source, own in zip(self._sources, arguments)
+            for source, own in zip(self.sources, arguments)
             for buffer, start in zip(own, itertools.accumulate([0, *(b.size for b in own)]))
         }
         # The edge from u to v is both _into[v][u] and, transposed, what _out_of[u] names.
@@ -48,6 +55,25 @@ class CoarseGraph:
                 self._connect(
                     source, buffer, identity(self._algebra, buffer.size, source.size, start)
                 )
+        self.edges = {target: dict(own) for target, own in self._into.items()}
+        matrices = [matrix for own in self.edges.values() for matrix in own.values()]
+        self.is_static = all(matrix.is_static for matrix in matrices)
+        storage.keeps_masks = any(has_masks(m.groups) for m in matrices) or self._has_idle_results()
+        self.steps: list[Buffer | Call] = [*self.sources, *self._within]
+        for stage in self._stages:
+            self.steps += [stage.output] if isinstance(stage, Sum) else [stage, *stage.outputs]
+        self._read = {call.inputs[i] for call in self.calls for i in call.differentiated_inputs()}
+        self._read.update(source for source, targets in self._out_of.items() if targets)
+
+    def _has_idle_results(self) -> bool:
+        """Whether nothing reads part of a call's result, as after a constant mask."""
+        inputs = {buffer for call in self.calls for buffer in call.inputs}
+        return any(
+            not np.all(sum(self._into[t][buffer].T.row_counts for t in self._out_of[buffer]))
+            for call in self.calls
+            for buffer in call.outputs
+            if self._out_of.get(buffer) and buffer not in inputs
+        )
 
     def _connect(self, source: Buffer, target: Buffer, matrix: Matrix) -> None:
         edges = self._into.setdefault(target, {})
@@ -85,7 +111,7 @@ class CoarseGraph:
         for target in self._out_of.pop(vertex, {}):
             outer = self._into[target].pop(vertex)
             for source, inner in sources.items():
-                if product := multiply(self._storage, outer, inner):
+                if product := multiply(self.storage, outer, inner):
                     self._connect(source, target, product)
 
     def _eliminate_cheapest_first(self, vertices: Sequence[Buffer]) -> None:
@@ -104,10 +130,26 @@ class CoarseGraph:
                         costs[other] = self._cost(other)
                         heapq.heappush(heap, (costs[other], rank[other]))
 
-    def _linearisation(self, call: Call) -> Linearisation:
-        used = {other.inputs[i] for other in self.calls for i in other.differentiated_inputs()}
-        kept = [i for i, b in enumerate(call.outputs) if self._out_of.get(b) or b in used]
+    def linearisation(self, call: Call) -> Linearisation:
+        kept = [i for i, buffer in enumerate(call.outputs) if buffer in self._read]
         return Linearisation(self._restated.get(call, call), call.differentiated_inputs(), kept)
+
+    def reached_part(
+        self, call: Call, reached: Container[Buffer], reverse: bool
+    ) -> Linearisation | None:
+        """Of a call, the part that a sweep passes through."""
+        about = self.linearisation(call)
+        if reverse:
+            about = about._replace(kept=[i for i in about.kept if call.outputs[i] in reached])
+        else:
+            about = about._replace(moving=[i for i in about.moving if call.inputs[i] in reached])
+        return about if about.moving and about.kept else None
+
+    def restate(self, call: Call) -> None:
+        program = self.storage.program
+        stage = program.producer[call.outputs[0]]
+        assert isinstance(stage, Call)
+        calls.restate(program, stage, self.linearisation(stage))
 
     def _sweep(self, start: Buffer, reverse: bool) -> dict[Buffer, Matrix]:
         """Each vertex's derivative in `start`; in reverse, that of `start` in it, transposed."""
@@ -131,26 +173,15 @@ class CoarseGraph:
             for other, edge in edges.items():
                 gain(
                     other,
-                    edge if vertex is start else multiply(self._storage, edge, reached[vertex]),
+                    edge if vertex is start else multiply(self.storage, edge, reached[vertex]),
                 )
 
-        steps: list[Buffer | Call] = [*self._sources, *self._within]
-        for stage in self._stages:
-            steps += [stage.output] if isinstance(stage, Sum) else [stage, *stage.outputs]
-        for step in steps[::-1] if reverse else steps:
+        for step in self.steps[:: -1 if reverse else 1]:
             if isinstance(step, Buffer):
                 spread(step)
-                continue
-            about = self._linearisation(step)
-            if reverse:
-                about = about._replace(kept=[i for i in about.kept if step.outputs[i] in reached])
-            else:
-                about = about._replace(
-                    moving=[i for i in about.moving if step.inputs[i] in reached]
-                )
-            if about.moving and about.kept:
-                calls.restate(self._storage.program, step, self._linearisation(step))
-                operator = Operator(self._storage, about, reverse)
+            elif about := self.reached_part(step, reached, reverse):
+                self.restate(step)
+                operator = Operator(self.storage, about, reverse)
                 results = operator.times([reached[buffer] for buffer in operator.sources])
                 for buffer, matrix in zip(operator.targets, results):
                     gain(buffer, matrix)
@@ -161,21 +192,21 @@ class CoarseGraph:
             return True
         if order in ("forward", "reverse"):
             return order == "reverse"
-        abouts = [about for about in map(self._linearisation, self.calls) if about.kept]
+        abouts = [about for about in map(self.linearisation, self.calls) if about.kept]
         forward, backward = map(all, zip((True, True), *map(calls.directions, abouts)))
         if forward != backward:
             return backward
-        return self._sink.size < sum(source.size for source in self._sources)
+        return self.sink.size < sum(source.size for source in self.sources)
 
     def jacobians(self, order: object) -> list[Matrix]:
-        zero = lambda source: Matrix((self._sink.size, source.size))
+        zero = lambda source: Matrix((self.sink.size, source.size))
         if not self.calls and order not in ("forward", "reverse"):
             inner = [
-                s.output for s in self._stages if isinstance(s, Sum) and s.output is not self._sink
+                s.output for s in self._stages if isinstance(s, Sum) and s.output is not self.sink
             ]
             self._eliminate_cheapest_first(inner)
-            return [self._into.get(self._sink, {}).get(s) or zero(s) for s in self._sources]
+            return [self._into.get(self.sink, {}).get(s) or zero(s) for s in self.sources]
         if self._prefers_reverse(order):
-            reached = self._sweep(self._sink, reverse=True)
-            return [reached[s].T if s in reached else zero(s) for s in self._sources]
-        return [self._sweep(s, reverse=False).get(self._sink) or zero(s) for s in self._sources]
+            reached = self._sweep(self.sink, reverse=True)
+            return [reached[s].T if s in reached else zero(s) for s in self.sources]
+        return [self._sweep(s, reverse=False).get(self.sink) or zero(s) for s in self.sources]

@@ -9,9 +9,9 @@ from jax import lax
 
 from simjac._engine import tuning
 from simjac._engine.ir.nodes import INDEX, Buffer
-from simjac._engine.passes.eliminate.labels import is_masked
+from simjac._engine.passes.join.masked import contracted, times, unsigned
 from simjac._engine.passes.join.matrix import Dense, Matrix
-from simjac._engine.passes.join.storage import Storage, count, has_masks
+from simjac._engine.passes.join.storage import Storage, Stored, count, has_masks
 
 
 def _is_range(at: np.ndarray) -> bool:
@@ -35,18 +35,6 @@ def spread(block: Any, at: np.ndarray, length: int, axis: int, fill: float = 0.0
     return lax.pad(block, jnp.asarray(fill, block.dtype), config)
 
 
-def _unsigned(x: Any) -> Any:
-    return x - jnp.where(is_masked(x), -0.0, 0.0).astype(x.dtype)
-
-
-def _times(a: Any, a_masked: bool, b: Any, b_masked: bool) -> Any:
-    """See `eliminate.labels` for how a value holds its mask."""
-    if not (a_masked or b_masked):
-        return a * b
-    hidden = (is_masked(a) & a_masked) | (is_masked(b) & b_masked)
-    return jnp.where(hidden, -0.0, _unsigned(jnp.where(hidden, 0, a) * jnp.where(hidden, 0, b)))
-
-
 def _block(
     storage: Storage,
     rows: np.ndarray,
@@ -58,6 +46,7 @@ def _block(
 ) -> Dense:
     size, dtype = len(rows) * len(columns), storage.algebra.dtype
     storage.check(size, dtype.itemsize)
+    storage.spend(2 * size * depth * tuning.FLOP_TIME)
     buffer = storage.program.compute(fun, inputs, size, dtype, int(2 * size * depth))
     return Dense(rows, columns, buffer, masked)
 
@@ -71,12 +60,12 @@ def total(
         len(columns),
     ):
         return blocks[0]
-    masked = any(block.masked for block in blocks)
+    masked = storage.keeps_masks or any(block.masked for block in blocks)
 
     def add(*flats: Any) -> Any:
         result = None
         for block, flat in zip(blocks, flats):
-            part = block.view(_unsigned(flat) if masked and not block.masked else flat)
+            part = block.view(unsigned(flat) if masked and not block.masked else flat)
             for axis, (own, every) in enumerate([(block.rows, rows), (block.columns, columns)]):
                 part = spread(
                     part, np.searchsorted(every, own), len(every), axis, -0.0 if masked else 0.0
@@ -96,6 +85,14 @@ def merged(storage: Storage, blocks: Sequence[Dense]) -> list[Dense]:
     return [total(storage, same, same[0].rows, same[0].columns) for same in places.values()]
 
 
+def places(stored: Stored, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """Where each stored entry lies in a block of these rows and columns."""
+    row, column, at = stored.tiles(1, 1)
+    found = np.empty(len(at), np.int64)
+    found[at] = np.searchsorted(rows, row) * len(columns) + np.searchsorted(columns, column)
+    return found
+
+
 def of_groups(storage: Storage, matrix: Matrix) -> list[Dense]:
     """The sparse entries of a matrix as a block, on the rows and columns that they can touch."""
     if not matrix.groups:
@@ -104,7 +101,7 @@ def of_groups(storage: Storage, matrix: Matrix) -> list[Dense]:
     rows, columns = (np.flatnonzero(m.row_counts) for m in (sparse, sparse.T))
     if not matrix.is_static:
         rows, columns = map(np.arange, matrix.shape)
-        masked, algebra = has_masks(matrix.groups), storage.algebra
+        masked, algebra = has_masks(matrix.groups) or storage.keeps_masks, storage.algebra
         storage.check(len(rows) * len(columns), algebra.dtype.itemsize)
         value = algebra.encode if masked else algebra.value
         terms = storage.row_major_terms(matrix.groups, len(columns), value)
@@ -113,31 +110,30 @@ def of_groups(storage: Storage, matrix: Matrix) -> list[Dense]:
         return [Dense(rows, columns, buffer, masked)]
     stored = storage.static(matrix)
     assert stored is not None
-    row, column, at = stored.tiles(1, 1)
-    places = np.empty(len(at), np.int64)
-    places[at] = np.searchsorted(rows, row) * len(columns) + np.searchsorted(columns, column)
-    size = len(rows) * len(columns)
+    at, size = places(stored, rows, columns), len(rows) * len(columns)
+    masked = stored.masked or (storage.keeps_masks and len(at) < size)
 
     def scatter(data: Any) -> Any:
-        if len(places) == size:
-            return take(data, np.argsort(places).astype(INDEX))
-        empty = jnp.full(size, -0.0 if stored.masked else 0.0, data.dtype)
-        return empty.at[places.astype(INDEX)].set(data, unique_indices=True)
+        data = data if masked == stored.masked else unsigned(data)
+        if len(at) == size:
+            return take(data, np.argsort(at).astype(INDEX))
+        empty = jnp.full(size, -0.0 if masked else 0.0, data.dtype)
+        return empty.at[at.astype(INDEX)].set(data, unique_indices=True)
 
-    return [_block(storage, rows, columns, scatter, [stored.buffer], stored.masked)]
+    return [_block(storage, rows, columns, scatter, [stored.buffer], masked)]
 
 
 def dense_times_dense(storage: Storage, a: Dense, b: Dense) -> list[Dense]:
     shared, in_a, in_b = np.intersect1d(a.columns, b.rows, True, return_indices=True)
     if not len(shared):
         return []
-    masked = (a.masked or b.masked) and len(shared) <= tuning.MAX_MASKED_DEPTH
+    masked = a.masked or b.masked
 
     def multiply(flat_a: Any, flat_b: Any) -> Any:
         left, right = take(a.view(flat_a), in_a, 1), take(b.view(flat_b), in_b)
-        if not masked:
-            return jnp.matmul(left, right, precision="highest")
-        terms = [_times(left[:, k, None], a.masked, right[k], b.masked) for k in range(len(shared))]
+        if not masked or len(shared) > tuning.MAX_MASKED_DEPTH:
+            return contracted(("ik", "kj", "ij"), left, a.masked, right, b.masked)
+        terms = [times(left[:, k, None], a.masked, right[k], b.masked) for k in range(len(shared))]
         return sum(terms[1:], terms[0])
 
     return [_block(storage, a.rows, b.columns, multiply, [a.buffer, b.buffer], masked, len(shared))]
@@ -174,7 +170,7 @@ def _static_times(storage: Storage, a: Matrix, b: Dense, source: np.ndarray) -> 
     def multiply(data: Any, flat: Any) -> Any:
         terms = take(b.view(flat), source[column[used]])
         if not copies or masked != b.masked:
-            terms = _times(take(data, at[used])[:, None], stored.masked, terms, b.masked)
+            terms = times(take(data, at[used])[:, None], stored.masked, terms, b.masked)
         if len(rows) == len(used):
             return terms
         empty = jnp.full((len(rows), len(b.columns)), -0.0 if masked else 0.0, terms.dtype)
@@ -193,7 +189,7 @@ def _traced_times(storage: Storage, a: Matrix, b: Dense, source: np.ndarray) -> 
     def multiply(data: Any, indices: Any, flat: Any) -> Any:
         row, column = indices.reshape(-1, 2).T
         at = jnp.asarray(source)[column]
-        terms = _times(data[:, None], True, b.view(flat)[at], b.masked)
+        terms = times(data[:, None], True, b.view(flat)[at], b.masked)
         empty = jnp.full((a.shape[0], len(b.columns)), -0.0, terms.dtype)
         return empty.at[jnp.where(at < 0, a.shape[0], row)].add(terms, mode="drop")
 

@@ -29,6 +29,7 @@ def _cleared(factor: Any, adjoint: Any, own: Layout, output: Layout) -> Any:
 def pullback(program: Program, about: Linearisation, adjoint: Buffer) -> Call:
     """As `calls.pullback`, for an adjoint that keeps its masks."""
     call, plain = about.call, calls.pullback(program, about, [adjoint])
+    plain.equation = plain.equation and plain.equation._replace(has_masks=True)
     known = [i for i, buffer in enumerate(call.inputs) if not buffer.linear]
     is_finite = lambda b: b.constant is not None and np.isfinite(b.constant).all()
     suspects = [i for i in known if 1 - i in about.moving and not is_finite(call.inputs[i])]

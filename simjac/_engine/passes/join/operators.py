@@ -5,7 +5,7 @@ Where a call acts on a batch, columns that touch different elements share one ap
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -15,8 +15,7 @@ import numpy as np
 from simjac._engine import tuning
 from simjac._engine.ir.nodes import INDEX, Buffer
 from simjac._engine.ir.program import Call, Linearisation
-from simjac._engine.jaxpr import differentials
-from simjac._engine.passes.join import calls, dense
+from simjac._engine.passes.join import calls, dense, masked
 from simjac._engine.passes.join.matrix import Dense, Entry, Matrix, add, collect, identity
 from simjac._engine.passes.join.products import multiply
 from simjac._engine.passes.join.storage import Storage
@@ -42,44 +41,38 @@ class Operator:
     def _apply(
         self, seeds: Sequence[Buffer | None], slots: int, views: Sequence[Any]
     ) -> list[Buffer]:
-        """`views` make (slots, size) arrays of the seeds; the results are like those, flat."""
+        """`views` make (slots, size) arrays of the seeds; the results are like those, flat.
+
+        Both keep masks if the storage does.
+        """
         about, dtype = self._about, self._storage.algebra.dtype
         known = calls.coefficients(about.call)
         for buffer in (*self.sources, *self.targets):
             self._storage.check(slots * buffer.size, dtype.itemsize)
+        scratch = slots * calls.kept_entries(about.call)
+        self._storage.check(scratch, dtype.itemsize)
+        self._storage.spend(slots * about.call.work)
 
         def applied(*args: Any) -> list[Any]:
-            fun, primals = calls.at_point(about, args[: len(known)])
             # XLA would apply the operator to constant seeds while it compiles, and slowly.
             given = iter(jax.lax.optimization_barrier(args[len(known) :]))
-            stacked = [
-                None if seed is None else view(next(given)).astype(source.dtype)
-                for seed, view, source in zip(seeds, views, self.sources)
+            stacks = [seed and view(next(given)) for seed, view in zip(seeds, views)]
+            results = on_columns(about, args[: len(known)], self._reverse)(stacks)
+            return [
+                jnp.full(out.size, -0.0, dtype) if result is None else result.astype(dtype).ravel()
+                for result, out in zip(results, outputs)
             ]
-            pullback = jax.vjp(fun, *primals)[1] if self._reverse else None
 
-            def one(vectors: Sequence[Any]) -> Any:
-                if pullback is not None:
-                    zeros = [jnp.zeros(source.size, source.dtype) for source in self.sources]
-                    return pullback([z if v is None else v for v, z in zip(vectors, zeros)])
-                moving = [i for i, vector in enumerate(vectors) if vector is not None]
-                part = differentials.restricted(fun, primals, moving)
-                return jax.jvp(part, [primals[i] for i in moving], [vectors[i] for i in moving])[1]
-
-            if slots == 1:
-                results = one(jax.tree.map(lambda stack: stack[0], stacked))
-            else:
-                try:
-                    results = jax.vmap(one)(stacked)
-                except RuntimeError:  # a primitive or a callback with no batching rule
-                    results = jax.lax.map(one, stacked)
-            return [result.astype(dtype).reshape(-1) for result in results]
-
+        on_columns = masked.of_call if self._storage.keeps_masks else calls.on_columns
         inputs = known + [seed for seed in seeds if seed is not None]
         outputs = [Buffer(slots * target.size, dtype) for target in self.targets]
-        return self._storage.program.add_call(
-            Call(applied, inputs, outputs, slots * about.call.flops)
-        )
+        call = Call(applied, inputs, outputs, slots * about.call.flops)
+        call.scratch = scratch * dtype.itemsize
+        return self._storage.program.add_call(call)
+
+    def _seed(self, is_masked: bool, view: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        is_plain = self._storage.keeps_masks and not is_masked
+        return (lambda flat: view(masked.unsigned(flat))) if is_plain else view
 
     def _on_whole_columns(self, matrices: Sequence[Matrix]) -> list[Matrix]:
         storage = self._storage
@@ -89,14 +82,12 @@ class Operator:
             dense.total(storage, own, np.arange(source.size), columns) if own else None
             for own, source in zip(blocks, self.sources)
         ]
-        views = [seed and seed.transposed().view for seed in seeds]
+        views = [seed and self._seed(seed.masked, seed.transposed().view) for seed in seeds]
         results = self._apply([seed and seed.buffer for seed in seeds], len(columns), views)
-        width = matrices[0].shape[1]
+        width, is_masked = matrices[0].shape[1], storage.keeps_masks
         return [
-            Matrix(
-                (t.size, width), dense=[Dense(np.arange(t.size), columns, result, by_columns=True)]
-            )
-            for t, result in zip(self.targets, results)
+            Matrix((t.size, width), dense=[Dense(np.arange(t.size), columns, own, is_masked, True)])
+            for t, own in zip(self.targets, results)
         ]
 
     def _touches(self, matrices: Sequence[Matrix]) -> tuple[np.ndarray, list[np.ndarray | None]]:
@@ -111,20 +102,6 @@ class Operator:
             row, column, _ = stored.tiles(1, 1)
             keys.append(element[row] * matrix.shape[1] + column)
         return np.unique(np.concatenate([own for own in keys if own is not None])), keys
-
-    def _unmasked_pairs(
-        self, matrices: Sequence[Matrix], pairs: np.ndarray, keys: Sequence[np.ndarray | None]
-    ) -> Buffer | None:
-        """Which pairs have an entry that is not masked; the call may give the others NaN."""
-        program, terms = self._storage.program, []
-        for matrix, own in zip(matrices, keys):
-            if (stored := self._storage.static(matrix)) is not None and own is not None:
-                if not stored.masked:
-                    return None
-                pair = np.empty(len(own), INDEX)
-                pair[stored.tiles(1, 1)[2]] = np.searchsorted(pairs, own)
-                terms.append(calls.unmasked(program, stored.buffer, pair))
-        return program.add_sum(len(pairs), bool, terms)
 
     def _on_shared_columns(self, matrices: Sequence[Matrix], most: float) -> list[Matrix] | None:
         """None if that takes more than `most` applications."""
@@ -147,8 +124,9 @@ class Operator:
             storage.check(slots * matrix.shape[0], 16)
             source = np.full((slots, matrix.shape[0]), len(at), INDEX)
             source[slot[np.searchsorted(pairs, own)], row] = at
-            views.append(functools.partial(jnp.take, indices=source, mode="fill", fill_value=0))
-        results, live = [], self._unmasked_pairs(matrices, pairs, keys)
+            view = functools.partial(jnp.take, indices=source, mode="fill", fill_value=-0.0)
+            views.append(self._seed(stored.masked, view))
+        results = []
         for target, layout, buffer in zip(
             self.targets, self._layouts[1], self._apply(seeds, slots, views)
         ):
@@ -162,9 +140,7 @@ class Operator:
                 own = rows[:, cut].reshape(len(pairs), -1)
                 load = nodes.load(buffer, *nodes.positions(own + slot[:, None] * target.size))
                 across = nodes.positions(np.broadcast_to(column[:, None], own.shape))
-                pair = np.broadcast_to(np.arange(len(pairs))[:, None], own.shape)
-                mask = nodes.load(live, *nodes.positions(pair)) if live else None
-                if label := storage.algebra.of(load, mask=mask):
+                if label := storage.algebra.decode(load, storage.keeps_masks):
                     entries.append(Entry(own.size, *nodes.positions(own), *across, label))
             results.append(collect(storage.algebra, (target.size, width), entries))
         return results

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from simjac._engine import limits
+from simjac._engine import limits, tuning
 from simjac._engine.ir.nodes import DROP, INDEX, LEAVES, Buffer, Node
 from simjac._engine.ir.program import Program, Term
 from simjac._engine.passes.eliminate.labels import Algebra, Label
@@ -14,10 +14,6 @@ from simjac._engine.passes.join import pattern as patterns
 from simjac._engine.passes.join.matrix import Group, Matrix
 from simjac._engine.passes.join.pattern import Pattern, Placement
 
-FILL_REMEDY = (
-    "The derivative fills in: look for a sum, mean or norm that couples every entry, and use "
-    "jax.jvp or jax.vjp for products with it"
-)
 SPARSE_BYTES = 40  # for each entry: its value, its indices, and the tables that place it
 
 
@@ -58,14 +54,44 @@ def has_masks(groups: Sequence[Group]) -> bool:
 
 
 class Storage:
+    """It keeps count of what has been planned, and calls `watch` before anything large is.
+
+    Attributes:
+        keeps_masks: whether the gaps in a dense block are masked, as they must be if any edge is.
+        time: roughly the nanoseconds that the planned products take to run.
+        table_bytes: of their index tables, which stay in memory for as long as the plan does.
+        culprit: finds the operation that fills the matrix in, if there is one.
+    """
+
     def __init__(self, program: Program, algebra: Algebra) -> None:
         self.program, self.algebra, self.nodes = program, algebra, program.nodes
         self._stored: dict[Matrix, Stored | None] = {}
         self._traced: dict[Matrix, list[Group]] = {}
+        self.keeps_masks, self.time, self.table_bytes = False, 0.0, 0
+        self.watch: Callable[[], None] | None = None
+        self.culprit: Callable[[], str] = str
 
-    def check(self, entries: int, bytes_each: int = SPARSE_BYTES) -> None:
-        what = "A matrix in the sparse derivative"
-        limits.check(what, entries, bytes_each, self.program.memory_limit, FILL_REMEDY)
+    def remedy(self) -> str:
+        advice = "use jax.jvp or jax.vjp for products with it"
+        if not (culprit := self.culprit()):
+            return f"Differentiate the function in pieces, {advice}"
+        return f"The derivative fills in at {culprit}. Keep that out of the function, {advice}"
+
+    def check(
+        self, entries: int, bytes_each: int = SPARSE_BYTES, what: str = "A matrix in the derivative"
+    ) -> None:
+        """An entry of more bytes than a float has tables."""
+        limits.check(what, entries, bytes_each, self.program.memory_limit, self.remedy)
+        if bytes_each > 8:
+            self.table_bytes += entries * bytes_each
+            self.spend(entries * bytes_each * tuning.TABLE_BYTE_TIME)
+        else:
+            self.spend(entries * tuning.DENSE_ENTRY_TIME)
+
+    def spend(self, time: float) -> None:
+        self.time += time
+        if self.watch is not None:
+            self.watch()
 
     def placed(
         self,

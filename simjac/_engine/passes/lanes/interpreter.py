@@ -69,8 +69,12 @@ class Interpreter:
         if any(isinstance(var.aval, AbstractRef) for var in (*jaxpr.constvars, *made)):
             raise jaxprs.Unplannable("No plan goes through a Ref. Use x.at[i].set(y) instead.")
 
+        outer = self.program.at
+
         def equation(eqn: Any, operands: list[Value]) -> list[Value]:
+            self.program.at = (*outer, eqn)
             results = self._equation(eqn, operands, level)
+            self.program.at = outer
             self._booleans.follow(eqn, operands, results)
             avals = (var.aval for var in eqn.outvars)
             return [y if a.size else np.zeros(a.shape, a.dtype) for a, y in zip(avals, results)]

@@ -4,13 +4,23 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
-from simjac._engine.ir.program import Call, Layout
-from simjac._engine.jaxpr import batch_axes, jaxprs
+import numpy as np
+from jax.extend.core import jaxprs_in_params
+
+from simjac._engine import tuning
+from simjac._engine.ir.program import Call, Equation, Layout
+from simjac._engine.jaxpr import batch_axes, jaxprs, parameters, shards
 from simjac._engine.passes.lanes import values
 from simjac._engine.passes.lanes.scalariser import Scalariser
 from simjac._engine.passes.lanes.values import Value
+
+# Those whose pattern `sweep.reach` can find.
+_STRUCTURED = frozenset(
+    "cond conv_general_dilated dot_general reduce_window_sum scan select_and_gather_add "
+    "select_and_scatter_add".split()
+)
 
 
 def describe(eqn: Any) -> str:
@@ -25,6 +35,37 @@ def _flops(eqn: Any) -> int:
         return size
     (contracted, _), _ = eqn.params["dimension_numbers"]
     return 2 * size * math.prod(eqn.invars[0].aval.shape[axis] for axis in contracted)
+
+
+def _work(eqn: Any) -> float:
+    """Roughly the nanoseconds that XLA takes."""
+    name, size = eqn.primitive.name, sum(getattr(var.aval, "size", 0) for var in eqn.outvars)
+    if inner := list(jaxprs_in_params(eqn.params)):
+        steps = tuning.WHILE_STEPS if name == "while" else eqn.params.get("length", 1)
+        return size + steps * sum(_work(own) for jaxpr in inner for own in jaxpr.eqns)
+    flops = _flops(eqn) if name == "dot_general" else 0
+    if name == "conv_general_dilated":
+        weights, (features, *_) = eqn.invars[1].aval, eqn.params["dimension_numbers"][1]
+        flops = 2 * size * weights.size // max(weights.shape[features], 1)
+    elif name in batch_axes.MATRIX:
+        flops = 4 * size * eqn.invars[0].aval.shape[-1]
+    return tuning.DENSE_ENTRY_TIME * size + tuning.FLOP_TIME * flops
+
+
+def _is_structured(eqn: Any, moving: Sequence[int]) -> bool:
+    if eqn.primitive.name not in _STRUCTURED or not moving:
+        return False
+    if eqn.effects or shards.types_of(eqn) or parameters.has_new_names(eqn):
+        return False
+    bodies = jaxprs_in_params(eqn.params)
+    avals = [var.aval for own in (eqn, *bodies) for var in (*own.invars, *own.outvars)]
+    is_one_buffer = lambda a: a.size and (values.lane_dtype(a.dtype) or a.dtype) == a.dtype
+    return all(map(is_one_buffer, avals))
+
+
+def _has_nan(value: Any) -> TypeGuard[np.ndarray]:
+    is_lane_float = isinstance(value, np.ndarray) and value.dtype in (np.float32, np.float64)
+    return is_lane_float and not np.isfinite(value).all()
 
 
 def _has_rules(eqn: Any) -> bool:
@@ -47,7 +88,7 @@ def _layouts(eqn: Any, moving: Sequence[int], counts: Sequence[int]) -> list[Lay
     return layouts
 
 
-def _factors(eqn: Any) -> list[tuple[Layout, Layout]]:
+def factors(eqn: Any) -> list[tuple[Layout, Layout]]:
     contracted, batch = eqn.params["dimension_numbers"]
     shared, start, found = range(len(batch[0])), len(batch[0]), []
     for var, summed, paired in zip(eqn.invars, contracted, batch):
@@ -73,6 +114,9 @@ def call(
 
     A spare call runs only under an outer transformation, so its operands need not be strict.
     """
+    if eqn.primitive.name == "dot_general":
+        # As a buffer, a constant's NaN can be cleared where it is masked.
+        args = [s.of_constant(arg) if _has_nan(arg) else arg for arg in args]
     operands = [values.to_buffers(s, arg) for arg in args]
     inputs = list(itertools.chain(*operands))
     linear = any(buffer.linear for buffer in inputs)
@@ -92,6 +136,8 @@ def call(
         ]
         return [piece for result in bound(*arrays) for piece in values.flatten(result)]
 
+    is_plain = results is None and not needs_cotangents and _is_structured(eqn, moving)
+    ends = [i for i, own in enumerate(operands) if own], [len(args) + i for i in range(len(avals))]
     counts = [len(own) for own in operands + outputs]
     s.program.add_call(
         Call(
@@ -106,7 +152,9 @@ def call(
             bool(eqn.effects),
             _has_rules(eqn),
             not is_spare and _decides(eqn),
-            _factors(eqn) if eqn.primitive.name == "dot_general" and counts == [1, 1, 1] else (),
+            factors(eqn) if eqn.primitive.name == "dot_general" and counts == [1, 1, 1] else (),
+            equation=Equation(eqn, constants, moving, ends) if is_plain else None,
+            work=_work(eqn),
         )
     )
     return [values.of_buffers(s, own, aval) for own, aval in zip(outputs, avals)]

@@ -13,7 +13,7 @@ from simjac._engine import tuning
 from simjac._engine.ir import nodes
 from simjac._engine.ir.nodes import INDEX, Buffer, Node
 from simjac._engine.jaxpr import jaxprs
-from simjac._engine.passes.lanes import indexing, movement, opaque, values
+from simjac._engine.passes.lanes import indexing, layers, movement, opaque, values
 from simjac._engine.passes.lanes.grid import Grid, move, rearranged
 from simjac._engine.passes.lanes.scalariser import Scalariser
 
@@ -115,6 +115,8 @@ def _short_reduction(op: str) -> Handler:
 
 
 def _dot_general(s: Scalariser, eqn: Any, args: Sequence[Any]) -> Results:
+    if layers.is_best_whole(s, eqn, args):
+        return None
     contracted, batch = eqn.params["dimension_numbers"]
     shapes, out = [var.aval.shape for var in eqn.invars], eqn.outvars[0].aval
     free = [
@@ -126,7 +128,7 @@ def _dot_general(s: Scalariser, eqn: Any, args: Sequence[Any]) -> Results:
     length, narrowest = math.prod(depth), min(rows, columns)
     small = rows * columns * length <= tuning.SHORT**3 and narrowest == 1
     short = length <= 4 or (length <= tuning.SHORT and length * narrowest <= s.budget.product)
-    plain = rows * columns == 1 or small or short
+    plain = rows * columns == 1 or small or short or layers.is_weighted_sum(s, eqn, args)
     tall = (
         narrowest <= tuning.SHORT < length <= s.budget.hidden
         and out.size >= tuning.MANY_ROWS * narrowest

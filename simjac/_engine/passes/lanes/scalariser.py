@@ -59,6 +59,7 @@ class Scalariser:
         self.budget = budget
         self._by_serial: dict[int, Node] = {}
         self._stored: dict[tuple[Node, ...], Node] = {}
+        self._loads: dict[Node, Node] = {}  # of nodes that were too heavy to inline
         self._lanes_read: dict[Node, int] = {}
 
     def node(self, serial: Any) -> Node:
@@ -143,8 +144,25 @@ class Scalariser:
                     else 0
                 )
             if budget and self.weight([node], budget) > budget:
-                node = self._store((node,))
+                short = self._shortened(node)
+                if short is node or self.weight([short], budget) > budget:
+                    short = self._loads[node] = self._store((short,))
+                node = short
         return self.nodes.remap(node, lane)
+
+    def _shortened(self, root: Node) -> Node:
+        """The same value, from the loads of what has been stored since it was made.
+
+        Otherwise each step of u + f(u) would hold all the steps before it.
+        """
+        if not self._loads:
+            return root
+        new, loads = dict[Node, Node](), self._loads
+        for node in reachable([root], lambda n: () if n in loads or not n.lanes else n.args):
+            args = tuple(new.get(arg, arg) for arg in node.args)
+            if node in loads or args != node.args:
+                new[node] = loads.get(node) or self.nodes.rebuild(node, args)
+        return new.get(root, root)
 
     def _remap_static(self, node: Node, lanes: np.ndarray, along: Sequence[int]) -> Node:
         if not node.lanes:
@@ -361,7 +379,7 @@ class Scalariser:
             positions, lanes = positions.reshape(-1), lanes.reshape(-1)
         for node, cut in cuts:
             for mine, places in _without_repeats(lanes[cut], positions[cut], node.lanes):
-                value = self._remap_static(node, mine, mine.shape)
+                value = self._shortened(self._remap_static(node, mine, mine.shape))
                 yield Term(*self.nodes.positions(places), value, mine.size)
 
     def traced_terms(self, grid: Grid, base: Grid, offsets: np.ndarray) -> Iterator[Term]:

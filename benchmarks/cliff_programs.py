@@ -1,0 +1,249 @@
+"""Ordinary programs that lie one step aside from elements and sums. Plain JAX; run in float64."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse
+from jax import lax
+from jax.experimental import sparse
+
+from benchmarks.workloads import Workload, near_pairs
+
+normal = lambda *shape: np.random.default_rng(shape).normal(size=shape)
+
+
+def sparse_product(n: int = 50_000) -> Workload:
+    """3n - 2 entries."""
+    a = sparse.BCOO.from_scipy_sparse(
+        scipy.sparse.diags_array([1.0, -2, 1], offsets=[-1, 0, 1], shape=(n, n))
+    )
+    return Workload(lambda u: a @ u + u**3, jnp.asarray(normal(n)), 1)
+
+
+def orthogonality(n: int = 50) -> Workload:
+    """At most 2n entries in a row."""
+    return Workload(lambda q: (q.T @ q)[np.triu_indices(n)], jnp.asarray(normal(n, n)), 1)
+
+
+def diagonal_product(n: int = 300) -> Workload:
+    """3n - 2 entries."""
+    b = np.eye(n) - np.eye(n, k=-1)
+    return Workload(lambda u: b.T @ jnp.diag(1 + (b @ u) ** 2) @ b @ u, jnp.asarray(normal(n)), 1)
+
+
+def stepper(n: int = 2000, steps: int = 50, scan: bool = True) -> Workload:
+    """Burgers' equation: a band of 2 steps + 1."""
+
+    def step(u):
+        left, right = jnp.roll(u, 1), jnp.roll(u, -1)
+        return u + 0.2 * (left - 2 * u + right) - 0.05 * u * (right - left)
+
+    def f(u):
+        if scan:
+            return lax.scan(lambda u, _: (step(u), None), u, length=steps)[0]
+        for _ in range(steps):
+            u = step(u)
+        return u
+
+    return Workload(f, jnp.sin(0.05 * jnp.arange(n)), 1)
+
+
+def unrolled_stepper(n: int = 2000) -> Workload:
+    return stepper(n, scan=False)
+
+
+def arm(knots: int = 50, links: int = 7) -> Workload:
+    """The Lagrangian of a collocation problem: Newton-Euler by scan, then a Cholesky solve."""
+    turns, z = np.linalg.qr(normal(links, 3, 3))[0], np.array([0.0, 0, 1])
+    turns *= np.linalg.det(turns)[:, None, None]
+    joints, centres = 0.2 * normal(2, links, 3)
+    masses, inertias = np.linspace(3, 1, links), 0.05 + 0.02 * normal(links, 3) ** 2
+
+    def outward(carry, link):
+        (w, dw, a), (q, v, dv, turn, p, c, m, inertia) = carry, link
+        r = turn @ jnp.array([[jnp.cos(q), -jnp.sin(q), 0], [jnp.sin(q), jnp.cos(q), 0], [0, 0, 1]])
+        a = r.T @ (a + jnp.cross(dw, p) + jnp.cross(w, jnp.cross(w, p)))
+        w, dw = r.T @ w + z * v, r.T @ dw + jnp.cross(r.T @ w, z * v) + z * dv
+        force = m * (a + jnp.cross(dw, c) + jnp.cross(w, jnp.cross(w, c)))
+        return (w, dw, a), (
+            r,
+            force,
+            inertia * dw + jnp.cross(w, inertia * w) + jnp.cross(c, force),
+        )
+
+    def inward(carry, link):
+        r, force, torque, p = link
+        force, torque = force + carry[0], torque + carry[1]
+        return (r @ force, r @ torque + jnp.cross(p, r @ force)), torque[2]
+
+    def torques(q, v, dv, gravity):
+        zero = jnp.zeros(3)
+        loads = lax.scan(
+            outward,
+            (zero, zero, gravity * jnp.asarray(z)),
+            (q, v, dv, turns, joints, centres, masses, inertias),
+        )[1]
+        return lax.scan(inward, (zero, zero), (*loads, joints), reverse=True)[1]
+
+    def rates(knot):
+        (q, v, u), still = jnp.split(knot, 3), jnp.zeros(links)
+        factor = jax.scipy.linalg.cho_factor(
+            jax.vmap(lambda e: torques(q, still, e, 0.0))(jnp.eye(links)), lower=True
+        )
+        return jnp.concatenate(
+            [v, jax.scipy.linalg.cho_solve(factor, u - torques(q, v, still, 9.81))]
+        )
+
+    def f(x):
+        rate = jax.vmap(rates)(x)
+        defects = jnp.diff(x[:, : 2 * links], axis=0) - 0.01 * (rate[1:] + rate[:-1])
+        return 0.01 * jnp.sum(x[:, 2 * links :] ** 2) + jnp.vdot(
+            normal(knots - 1, 2 * links), defects
+        )
+
+    return Workload(f, jnp.asarray(normal(knots, 3 * links)), 2)
+
+
+def cholesky_batch(n: int = 2000) -> Workload:
+    f = lambda a: jnp.sum(jnp.sin(jnp.linalg.cholesky(a @ a.mT + jnp.eye(6))))
+    return Workload(f, jnp.asarray(normal(n, 6, 6)), 2)
+
+
+def ewald(n: int = 648) -> Workload:
+    """The reciprocal sum: a dense Hessian, best formed by two matrix products."""
+    k = np.indices((13, 13, 13)).reshape(3, -1).T[13**3 // 2 + 1 :] - 6
+    k = 2 * np.pi / 18.6 * k[np.sum(k * k, 1) <= 36]
+    weight, q = (
+        np.exp(-np.sum(k * k, 1) / 0.36) / np.sum(k * k, 1),
+        np.resize([0.52, 0.52, -1.04], n),
+    )
+    f = lambda x: weight @ ((q @ jnp.cos(x @ k.T)) ** 2 + (q @ jnp.sin(x @ k.T)) ** 2)
+    return Workload(f, jnp.asarray(np.random.default_rng(0).uniform(0, 18.6, (n, 3))), 2)
+
+
+def weights(*sizes: int) -> list[np.ndarray]:
+    return [normal(a, b) / a**0.5 for a, b in itertools.pairwise(sizes)]
+
+
+def network(layers: list[Any], h: jax.Array) -> jax.Array:
+    for w in layers[:-1]:
+        h = jax.nn.silu(h @ w + 0.1)
+    return h @ layers[-1]
+
+
+def _atoms(side: int) -> tuple[jax.Array, np.ndarray, np.ndarray]:
+    """A shaken cubic lattice, and both ends of each directed pair: up to 18 for each atom."""
+    x = np.indices((side,) * 3).reshape(3, -1).T + 0.02 * normal(side**3, 3)
+    pairs = near_pairs(x, 1.58)
+    return jnp.asarray(x), *np.r_[pairs, pairs[:, ::-1]].T
+
+
+def _radial(d: jax.Array, count: int) -> jax.Array:
+    r = jnp.linalg.norm(d, axis=1, keepdims=True)
+    return jnp.exp(-8 * (r - np.linspace(0.8, 1.6, count)) ** 2) * (1 + jnp.cos(np.pi * r / 1.6))
+
+
+def message_training(side: int) -> tuple[Callable, Any, jax.Array]:
+    """The energy of weights and positions, then some of each."""
+    x, i, j = _atoms(side)
+    layers = [(weights(8, w, 16), weights(16, w, 16)) for w in (16, 17)]
+
+    def energy(params, x):
+        basis, h = _radial(x[j] - x[i], 8), jnp.ones((len(x), 16))
+        for edge, update in params[0]:
+            h = h + network(update, jax.ops.segment_sum(h[j] * network(edge, basis), i, len(x)) / 4)
+        return network(params[1], h).sum()
+
+    return energy, (layers, weights(16, 16, 1)), x
+
+
+def descriptor_training(side: int) -> tuple[Callable, Any, jax.Array]:
+    x, i, j = _atoms(side)
+
+    def energy(params, x):
+        return network(params, jax.ops.segment_sum(_radial(x[j] - x[i], 16), i, len(x)) / 4).sum()
+
+    return energy, weights(16, 32, 32, 1), x
+
+
+def message_passing(side: int = 6) -> Workload:
+    """Two layers of a learned potential on side**3 atoms."""
+    energy, params, x = message_training(side)
+    return Workload(lambda x: energy(params, x), x, 2)
+
+
+def descriptors(side: int = 8) -> Workload:
+    """A network on each atom's sums of radial functions."""
+    energy, params, x = descriptor_training(side)
+    return Workload(lambda x: energy(params, x), x, 2)
+
+
+def seismic(n: int = 48, steps: int = 120) -> Workload:
+    """Geophysics: the traces at eight receivers, by the wave speed in each cell."""
+    pulse = np.exp(-0.02 * (np.arange(steps) - 20.0) ** 2)
+
+    def f(speed):
+        def step(fields, kick):
+            before, u = fields
+            curvature = sum(jnp.roll(u, s, axis) for s in (1, -1) for axis in (0, 1)) - 4 * u
+            after = (2 * u - before + speed**2 * curvature).at[n // 2, n // 2].add(kick)
+            return (u, after), after[2, :: n // 8]
+
+        return lax.scan(step, (jnp.zeros((n, n)),) * 2, pulse)[1][::10]
+
+    return Workload(f, jnp.asarray(0.5 + 0.02 * normal(n, n)), 1)
+
+
+def kalman(steps: int = 500) -> Workload:
+    """Econometrics: a state-space model's likelihood, by its transition matrix."""
+    seen, readings = normal(2, 4), normal(steps, 2)
+
+    def f(a):
+        def step(belief, y):
+            mean, spread = a @ belief[0], a @ belief[1] @ a.T + 0.1 * jnp.eye(4)
+            error, s = y - seen @ mean, seen @ spread @ seen.T + jnp.eye(2)
+            det = s[0, 0] * s[1, 1] - s[0, 1] * s[1, 0]
+            inverse = (jnp.trace(s) * jnp.eye(2) - s) / det
+            gain = spread @ seen.T @ inverse
+            after = mean + gain @ error, spread - gain @ seen @ spread
+            return after, error @ inverse @ error + jnp.log(det)
+
+        return lax.scan(step, (jnp.zeros(4), jnp.eye(4)), readings)[1].sum()
+
+    return Workload(f, jnp.asarray(0.3 * normal(4, 4)), 2)
+
+
+def softmax_regression(n: int = 2000) -> Workload:
+    """Statistics: the likelihood of n samples with 40 features and 10 classes, by the weights."""
+    features, labels = normal(n, 40), np.arange(n) % 10
+    f = lambda w: -jax.nn.log_softmax(features @ w)[np.arange(n), labels].sum()
+    return Workload(f, jnp.asarray(0.1 * normal(40, 10)), 2)
+
+
+def denoiser(n: int = 32) -> Workload:
+    """Imaging: three convolutions of 24 channels. A pixel reads the 7 x 7 around it."""
+    filters = [0.1 * normal(b, a, 3, 3) for a, b in itertools.pairwise((1, 24, 24, 1))]
+
+    def f(image):
+        h = image[None, None]
+        for own in filters:
+            h = jnp.tanh(lax.conv(h, own, (1, 1), "SAME"))
+        return image - h[0, 0]
+
+    return Workload(f, jnp.asarray(normal(n, n)), 1)
+
+
+def sinkhorn(n: int = 150) -> Workload:
+    """Optimal transport: where 30 scalings send each of n points, by their positions."""
+    targets = 0.3 * normal(n + 1, 2)[1:]
+
+    def f(x):
+        kernel = jnp.exp(-jnp.sum((x[:, None] - targets) ** 2, -1))
+        v = lax.fori_loop(0, 30, lambda _, v: 1 / (1 / (kernel @ v) @ kernel), jnp.ones(n))
+        return (kernel * v) @ targets / (kernel @ v)[:, None]
+
+    return Workload(f, jnp.asarray(0.3 * normal(n, 2)), 1)

@@ -1,0 +1,47 @@
+"""Two kinds of matrix product for which the size alone does not say whether to write them out."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from simjac._engine import tuning
+from simjac._engine.ir.nodes import Node, reachable
+from simjac._engine.ir.program import Call
+from simjac._engine.passes.lanes import values
+from simjac._engine.passes.lanes.scalariser import Scalariser
+
+
+def _moving(s: Scalariser, arg: Any) -> list[Node]:
+    return [node for node in values.nodes_of(s, arg) if node.active]
+
+
+def is_weighted_sum(s: Scalariser, eqn: Any, args: Sequence[Any]) -> bool:
+    """A vector times a matrix that moves, whose derivative has no more entries than that matrix."""
+    (summed, _), _ = eqn.params["dimension_numbers"]
+    terms = eqn.outvars[0].aval.size * math.prod(eqn.invars[0].aval.shape[a] for a in summed)
+    matrices = [arg for arg, var in zip(args, eqn.invars) if var.aval.size == terms]
+    return terms <= s.budget.weighted and any(_moving(s, matrix) for matrix in matrices)
+
+
+def _is_pooled(s: Scalariser, load: Node) -> bool:
+    stage = s.program.producer.get(load.data[0])
+    if stage is None or isinstance(stage, Call):
+        return stage is not None
+    return sum(term.lanes for term in stage.terms) > tuning.FILL_RATIO * stage.output.size
+
+
+def is_best_whole(s: Scalariser, eqn: Any, args: Sequence[Any]) -> bool:
+    """A wide layer on the results of sums or calls, as on an atom's descriptors.
+
+    Its lanes would have as many inputs as it has, so they would save no work, and compile slowly.
+    """
+    (summed, batch), moving = eqn.params["dimension_numbers"], [_moving(s, arg) for arg in args]
+    if batch[0] or all(moving) or not any(moving):
+        return False
+    side = bool(moving[0])
+    weights = eqn.invars[side].aval
+    depth = math.prod(weights.shape[axis] for axis in summed[side])
+    if not (4 < depth < weights.size and tuning.WIDE_LAYER <= weights.size <= tuning.MAX_HIDDEN**2):
+        return False
+    loads = (node for node in reachable(moving[not side]) if node.op == "load" and node.active)
+    return not s.budget.layers or any(_is_pooled(s, load) for load in loads)

@@ -1,0 +1,1 @@
+"""Where elimination would fill in, sweeps coloured columns through the coarse graph instead."""

@@ -1,0 +1,281 @@
+"""Chooses between eliminating a coarse graph and sweeping coloured columns through it.
+
+Elimination is tried first, and counts its costs as it plans. A sweep is priced only once those are
+large, first from a sample of its pattern and then from the whole.
+"""
+
+import functools
+import itertools
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from simjac._engine import limits, tuning
+from simjac._engine.backends.cpu import sparse_rows
+from simjac._engine.ir.nodes import INDEX, Buffer
+from simjac._engine.ir.program import Call
+from simjac._engine.passes.join import dense
+from simjac._engine.passes.join.coarse import CoarseGraph
+from simjac._engine.passes.join.matrix import Dense, Entry, Matrix, collect
+from simjac._engine.passes.join.storage import SPARSE_BYTES, count
+from simjac._engine.passes.sweep import colouring, run, sets
+from simjac._engine.passes.sweep.reach import Insides, Reach
+from simjac._engine.passes.sweep.route import Route
+from simjac._engine.passes.sweep.sets import Exhausted, Sets, Unions
+from simjac._engine.request import Request
+
+
+class _Dearer(Exception):
+    """Elimination has come to cost more than a sweep."""
+
+
+class _Pass(NamedTuple):
+    """A sweep for some rows. It colours the columns, or in reverse those rows."""
+
+    route: Route
+    rows: np.ndarray
+    colours: np.ndarray
+
+    @property
+    def total(self) -> int:
+        return int(self.colours.max(initial=-1)) + 1
+
+
+class Floor:
+    def __init__(self, graph: CoarseGraph, request: Request, is_native: bool) -> None:
+        self._graph, self._request, self._is_native = graph, request, is_native
+        self._storage, self._insides = graph.storage, Insides(graph)
+        self._starts = [0, *itertools.accumulate(source.size for source in graph.sources)]
+        self._height, self._width = graph.sink.size, self._starts[-1]
+
+    def jacobians(self) -> list[Matrix]:
+        """One for each source."""
+        if self._is_sparser_inside_calls():
+            return self._swept()
+        self._storage.watch = self._compare
+        try:
+            found = self._graph.jacobians(self._request.order)
+        except (_Dearer, limits.TooLargeError):
+            if not self._routes:
+                raise
+            found = None
+        finally:
+            self._storage.watch = None
+        return self._swept() if found is None else self._thinned(found)
+
+    def _thinned(self, found: list[Matrix]) -> list[Matrix]:
+        """A matrix product may have filled a block in which most entries are always zero."""
+        storage = self._storage
+        blocks = [dense.merged(storage, matrix.dense) for matrix in found]
+        size = max((block.buffer.size for own in blocks for block in own), default=0)
+        if not (size and self._request.sparse and self._graph.is_static and self._routes):
+            return found
+        if self._sampled[0] > tuning.THINNED_DENSITY * size or not self._true_pattern:
+            return found
+        for matrix, own, start in zip(found, blocks, self._starts):
+            matrix.dense = []
+            for block in own:
+                ids, table = self._pattern.rows(block.rows).compact()
+                down, across = table[:, start + block.columns][ids].tocoo().coords
+                at = across * len(block.rows) + down
+                at = at if block.by_columns else down * len(block.columns) + across
+                self._list(matrix, block.rows[down], block.columns[across], block.buffer, at)
+        return found
+
+    @functools.cached_property
+    def _routes(self) -> dict[bool, Route]:
+        """Those that are possible, by whether they run in reverse."""
+        graph = self._graph
+        both = [Route(graph, graph.sources, False, self._insides)]
+        both.append(Route(graph, [graph.sink], True, self._insides))
+        return {route.reverse: route for route in both if route.is_possible}
+
+    @functools.cached_property
+    def _times(self) -> list[float]:
+        """For each column forwards, and for each row in reverse."""
+        routes = map(self._routes.get, (False, True))
+        return [route.time(self._is_native) if route else math.inf for route in routes]
+
+    def _reach(self, columns: np.ndarray, looks_inside: bool = True) -> Sets:
+        """The pattern, where each entry of the sources stands for one of `columns`, or none."""
+        graph, width = self._graph, int(columns.max()) + 1
+        uncoloured = min(self._times[0] * self._width, self._times[1] * self._height)
+        work = tuning.LEAST_PATTERN_WORK + tuning.PATTERN_WORK_PER_NS * uncoloured
+        unions = Unions(work, 2 * self._request.memory_limit / SPARSE_BYTES)
+        whole, cuts = sets.singletons(columns, width), itertools.pairwise(self._starts)
+        seeds = {source: whole.rows(slice(*cut)) for source, cut in zip(graph.sources, cuts)}
+        reach = Reach(self._insides, unions, looks_inside)
+        return reach.of_graph(graph, seeds, [graph.sink], width)[0].compact()
+
+    def _whole(self, looks_inside: bool) -> Sets | None:
+        try:
+            return self._reach(np.arange(self._width), looks_inside)
+        except Exhausted:
+            return None
+
+    @functools.cached_property
+    def _true_pattern(self) -> Sets | None:
+        return self._whole(looks_inside=True)
+
+    @functools.cached_property
+    def _coarse_pattern(self) -> Sets:
+        full = sets.of_rows([0, self._width], np.arange(self._width), self._width)
+        return self._whole(looks_inside=False) or Sets(np.zeros(self._height, np.intp), full)
+
+    @property
+    def _pattern(self) -> Sets:
+        return self._true_pattern or self._coarse_pattern
+
+    def _is_sparser_inside_calls(self) -> bool:
+        """Elimination takes a call to be dense within each element of its batch."""
+        graph = self._graph
+        hidden = [call for call in graph.calls if call.equation and not call.equation.is_layer]
+        if not (self._request.sparse and hidden):
+            return False
+        if not (graph.is_static and self._width and self._routes):
+            return False
+        return self._pattern.size < self._coarse_pattern.size
+
+    @functools.cached_property
+    def _sampled(self) -> tuple[float, float]:
+        """Low estimates of the entries, and of the time that a sweep takes."""
+        size = min(tuning.SAMPLED_COLUMNS, self._width)
+        columns = np.full(self._width, -1)
+        columns[np.random.default_rng(0).choice(self._width, size, replace=False)] = range(size)
+        try:
+            entries = self._reach(columns).size * self._width / size
+        except Exhausted:
+            entries = self._height * self._width
+        colours = max(entries / self._height, 1), max(entries / self._width, 1)
+        return entries, min(time * own for time, own in zip(self._times, colours))
+
+    def _compare(self) -> None:
+        storage, limit = self._storage, self._request.memory_limit
+        is_large = storage.table_bytes > min(tuning.LEAST_TABLE_BYTES, limit / 2)
+        if not (is_large or storage.time > tuning.LEAST_ELIMINATION_NS) or not self._routes:
+            return
+        if is_large:
+            own = sum(count(m.groups) for into in self._graph.edges.values() for m in into.values())
+            room = SPARSE_BYTES * (tuning.TABLES_PER_ENTRY * self._sampled[0] + own)
+            if storage.table_bytes > min(room, limit / 2) and self._sampled[0] * 16 < limit:
+                raise _Dearer
+        spent = storage.time / tuning.SWEEP_MARGIN
+        if spent > min(self._times) and spent > self._sampled[1] and spent > self._least_time:
+            if spent > sum(own.total * self._times[own.route.reverse] for own in self._passes):
+                raise _Dearer
+
+    @functools.cached_property
+    def _choices(self) -> tuple[np.ndarray, np.ndarray]:
+        """The rows, longest first; and the least time if the first k of them go in reverse."""
+        (ids, table), counts = self._pattern, self._pattern.counts
+        order = np.argsort(-counts, kind="stable")
+        repeats = np.bincount(ids, minlength=table.shape[0]).repeat(np.diff(table.indptr))
+        tallest = np.bincount(table.indices, repeats).max(initial=0)
+        columns, rows = np.append(counts[order], 0), np.arange(len(order) + 1.0)
+        rows[-1] = tallest
+        times = np.add(*(np.where(n > 0, t, 0) * n for t, n in zip(self._times, (columns, rows))))
+        times[1:-1] *= 2  # two sweeps take twice the code, so must gain much
+        return order, times
+
+    @property
+    def _least_time(self) -> float:
+        return float(self._choices[1].min())
+
+    @functools.cached_property
+    def _passes(self) -> list[_Pass]:
+        order, times = self._choices
+        backward, forward = map(np.sort, np.split(order, [times.argmin()]))
+        passes = []
+        if (part := self._pattern.rows(forward)).size:
+            colours = colouring.colours(part.compact().table)
+            passes.append(_Pass(self._routes[False], forward, colours))
+        if (part := self._pattern.rows(backward)).size:
+            colours, used = np.full(self._height, -1, INDEX), np.flatnonzero(part.counts)
+            is_guarded = any(call.needs_cotangents for call in self._graph.calls)
+            colours[backward[used]] = np.arange(len(used))
+            if not is_guarded and part.size < tuning.UNCOLOURED_DENSITY * len(used) * self._width:
+                self._storage.check(part.size)
+                colours[backward] = colouring.colours(part.table[part.ids].T.tocsr())
+            passes.append(_Pass(self._routes[True], backward, colours))
+        return passes
+
+    def _swept(self) -> list[Matrix]:
+        if self._request.sparse:
+            self._storage.check(self._pattern.size, 2 * INDEX.itemsize + 8, what="The result")
+        found = [Matrix((self._height, source.size)) for source in self._graph.sources]
+        for own in self._passes:
+            buffer = self._add_sweep(own)
+            for matrix, start in zip(found, self._starts):
+                self._read(own, buffer, matrix, start)
+        return found
+
+    def _chunk(self, route: Route, total: int) -> int:
+        """The columns of one sweep should stay in cache, and must fit in memory."""
+        size = self._storage.algebra.dtype.itemsize
+        least, most = tuning.CHUNK_COLUMNS
+        wanted = min(max(tuning.CHUNK_BYTES // (size * route.widest), least), most)
+        room = max(int(self._request.memory_limit / 8 / (size * route.held)), 1)
+        chunk = math.ceil(total / math.ceil(total / min(wanted, room)))
+        return sparse_rows.padded(chunk) if self._is_native else chunk
+
+    def _add_sweep(self, own: _Pass) -> Buffer:
+        graph, route, dtype = self._graph, own.route, self._storage.algebra.dtype
+        starts, ends = (graph.sources, [graph.sink])[:: -1 if route.reverse else 1]
+        size, chunk = sum(end.size for end in ends) * own.total, self._chunk(route, own.total)
+        self._storage.check(size, dtype.itemsize)
+        sweep = functools.partial(run.in_chunks, route, starts, ends, own.colours, chunk)
+        call = Call(
+            functools.partial(sweep, False),
+            route.needs,
+            [Buffer(size, dtype)],
+            2 * own.total * route.products,
+            native=functools.partial(sweep, True),
+            scratch=chunk * route.held * dtype.itemsize,
+        )
+        self._storage.program.sweeps.append((own.total, route.reverse))
+        return self._storage.program.add_call(call)[0]
+
+    def _read(self, own: _Pass, buffer: Buffer, matrix: Matrix, start: int) -> None:
+        """Adds to `matrix`, whose columns begin at `start`, the entries that a sweep found."""
+        storage, end = self._storage, start + matrix.shape[1]
+        ids, table = self._pattern.rows(own.rows).compact()
+        part = Sets(ids, table[:, start:end] if matrix.shape[1] < self._width else table)
+        if not part.size:
+            return
+        rows = own.rows[part.counts > 0]
+        columns = np.flatnonzero(np.bincount(part.table.indices))
+        used = own.colours[rows if own.route.reverse else start + columns]
+        is_full = part.size == len(rows) * len(columns) or not self._request.sparse
+        if is_full and len(used) == np.count_nonzero(own.colours >= 0) == own.total:
+            ends = start + columns if own.route.reverse else rows
+            block = Dense(rows, columns, self._cut(buffer, own.total, ends, used))
+            matrix.dense.append(block._replace(by_columns=own.route.reverse))
+            return
+        storage.check(part.size)
+        entries = part.table.sorted_indices()[part.ids]
+        rows, columns = own.rows.astype(INDEX).repeat(part.counts), entries.indices
+        if own.route.reverse:
+            at = (start + columns) * own.total + own.colours[rows]
+        else:
+            at = rows * own.total + own.colours[start + columns]
+        self._list(matrix, rows, columns, buffer, at)
+
+    def _list(
+        self, matrix: Matrix, rows: np.ndarray, columns: np.ndarray, buffer: Buffer, at: np.ndarray
+    ) -> None:
+        """Adds entries, which lie at these places in `buffer`."""
+        storage, nodes = self._storage, self._storage.nodes
+        if not (
+            len(at) and (label := storage.algebra.of(nodes.load(buffer, *nodes.positions(at))))
+        ):
+            return
+        entry = Entry(len(at), *nodes.positions(rows), *nodes.positions(columns), label)
+        matrix.groups += collect(storage.algebra, matrix.shape, [entry]).groups
+
+    def _cut(self, buffer: Buffer, width: int, rows: np.ndarray, columns: np.ndarray) -> Buffer:
+        size = len(rows) * len(columns)
+        if size == buffer.size and (np.diff(columns) == 1).all():
+            return buffer
+        cut = lambda flat: dense.take(dense.take(flat.reshape(-1, width), rows), columns, 1)
+        return self._storage.program.compute(cut, [buffer], size, buffer.dtype)

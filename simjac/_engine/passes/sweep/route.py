@@ -1,0 +1,213 @@
+"""The steps that take columns through a coarse graph, and what they cost."""
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from simjac._engine import tuning
+from simjac._engine.ir.nodes import Buffer
+from simjac._engine.ir.program import Call, Linearisation
+from simjac._engine.passes.eliminate.labels import ONE
+from simjac._engine.passes.join import assembly, calls, masked
+from simjac._engine.passes.join.coarse import CoarseGraph
+from simjac._engine.passes.join.matrix import Matrix
+from simjac._engine.passes.join.storage import Storage, count
+from simjac._engine.passes.sweep.bodies import Body
+from simjac._engine.passes.sweep.reach import Insides
+
+
+class Factor(NamedTuple):
+    """A matrix that takes `source`. Its indices are a buffer, or constant and sorted by row."""
+
+    source: Buffer
+    values: Buffer
+    indices: np.ndarray | Buffer
+
+
+class Product(NamedTuple):
+    """Adds to `target` the products with some factors, and the buffers `copied` as they are."""
+
+    target: Buffer
+    factors: list[Factor]
+    copied: list[Buffer]
+
+
+class Application(NamedTuple):
+    """A call's Jacobian, or its transpose. `inside` is its body, if native code sweeps that."""
+
+    about: Linearisation
+    sources: list[Buffer]
+    targets: list[Buffer]
+    inside: "tuple[Body, Route] | None"
+    layer: "Layer | None"
+
+
+class Layer(NamedTuple):
+    """A product with a small matrix, which takes (blocks, depth, after) to (blocks, height, after).
+
+    `side` is the matrix's operand, and `is_flipped` whether its first axis is the depth.
+    """
+
+    blocks: int
+    depth: int
+    height: int
+    after: int
+    side: int
+    is_flipped: bool
+
+
+def _layer(call: Call, reverse: bool) -> Layer | None:
+    if not (call.equation and call.equation.is_layer):
+        return None
+    eqn, (moving,), is_pulled = call.equation.eqn, call.equation.moving, call.equation.is_pulled
+    (summed, batch), side = eqn.params["dimension_numbers"], 1 - moving
+    matrix, shape = (eqn.invars[i].aval.shape for i in (side, moving))
+    if batch[0] or len(summed[0]) != 1 or len(matrix) > 2:
+        return None
+    (axis,), (inner,) = summed[moving], summed[side]
+    blocks, depth, after = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
+    height, is_flipped = math.prod(matrix) // depth, inner == 0
+    is_in_place = height == 1 or (after if side else blocks) == 1
+    if not is_in_place or depth * height > tuning.MAX_SWEPT_LAYER:
+        return None
+    if is_pulled != reverse:
+        depth, height, is_flipped = height, depth, not is_flipped
+    return Layer(blocks, depth, height, after, side, is_flipped)
+
+
+class _Edges(NamedTuple):
+    target: Buffer
+    matrices: dict[Buffer, Matrix]
+
+
+def _is_identity(storage: Storage, matrix: Matrix) -> bool:
+    (size, width), (first, *others) = matrix.shape, matrix.groups
+    is_diagonal = size == width == first.lanes and first.rows is first.columns
+    is_ones = not others and first.cells == {(0, 0): ONE}
+    return is_diagonal and is_ones and first.rows is storage.nodes.iota(size)
+
+
+class Route:
+    """From the vertices `starts` forwards, or with `reverse` backwards."""
+
+    def __init__(
+        self, graph: CoarseGraph, starts: Sequence[Buffer], reverse: bool, insides: Insides
+    ) -> None:
+        self.graph, self.reverse, self._insides = graph, reverse, insides
+        self._path = list(self._walked(set(starts)))
+
+    def _walked(self, reached: set[Buffer]) -> Iterator[_Edges | Application]:
+        edges = self.graph.edges
+        if self.reverse:
+            edges = {}
+            for target, own in self.graph.edges.items():
+                for source, matrix in own.items():
+                    edges.setdefault(source, {})[target] = matrix.T
+        for step in self.graph.steps[:: -1 if self.reverse else 1]:
+            if isinstance(step, Buffer):
+                if own := {b: matrix for b, matrix in edges.get(step, {}).items() if b in reached}:
+                    reached.add(step)
+                    yield _Edges(step, own)
+            elif about := self.graph.reached_part(step, reached, self.reverse):
+                ends = [step.inputs[i] for i in about.moving], [step.outputs[i] for i in about.kept]
+                sources, targets = ends[::-1] if self.reverse else ends
+                reached.update(targets)
+                inside, layer = self._inside(about.call), _layer(step, self.reverse)
+                yield Application(about, sources, targets, inside, layer)
+
+    def _inside(self, call: Call) -> "tuple[Body, Route] | None":
+        """A large scan with no other calls in it, or the pullback of one."""
+        is_scan = call.equation and call.equation.eqn.primitive.name == "scan"
+        if self.reverse or not is_scan or not (found := self._insides.bodies(call)):
+            return None
+        route = Route(found[0].graph, list(found[0].sources.values()), False, self._insides)
+        is_open = all(step.inside or masked.is_product(step.about) for step in route.applications)
+        is_large = route.widest >= tuning.MIN_SWEPT_BODY
+        return (found[0], route) if is_open and is_large and route.graph.is_static else None
+
+    @property
+    def applications(self) -> list[Application]:
+        return [step for step in self._path if isinstance(step, Application)]
+
+    @property
+    def is_possible(self) -> bool:
+        """A guard that needs the cotangents must see the true ones."""
+        abouts = [step.about for step in self.applications]
+        is_guarded = not self.reverse and any(about.call.needs_cotangents for about in abouts)
+        return not is_guarded and all(calls.directions(own)[self.reverse] for own in abouts)
+
+    @functools.cached_property
+    def widest(self) -> int:
+        """The most rows that one step gives, a loop counting as its body."""
+        sizes = [step.target.size for step in self._path if isinstance(step, _Edges)]
+        for step in self.applications:
+            sizes += [step.inside[1].widest] if step.inside else [b.size for b in step.targets]
+        return max(sizes, default=1)
+
+    @property
+    def held(self) -> int:
+        """At most the rows that are alive at once."""
+        steps = [step.about.call for step in self.applications]
+        inside = (calls.kept_entries(own) + 3 * sum(b.size for b in own.outputs) for own in steps)
+        return 8 * self.widest + max(inside, default=0)
+
+    @property
+    def products(self) -> int:
+        """For each column, counted as `Call.flops` are."""
+        edges = (step.matrices.values() for step in self._path if isinstance(step, _Edges))
+        entries = sum(count(matrix.groups) for own in edges for matrix in own)
+        return entries + sum(step.about.call.flops for step in self.applications) // 2
+
+    def time(self, is_native: bool) -> float:
+        """Roughly the nanoseconds for each column."""
+        total, (entry, row) = 0.0, tuning.SWEEP_TIMES[is_native]
+        for step in self._path:
+            if isinstance(step, _Edges):
+                entries = sum(count(matrix.groups) for matrix in step.matrices.values())
+                total += entry * entries + row * step.target.size
+            elif step.layer and is_native:
+                total += (entry * step.layer.depth / 2 + row) * step.targets[0].size
+            elif step.inside and is_native:
+                assert (equation := step.about.call.equation)
+                length = 1 if equation.is_pulled else equation.eqn.params["length"]
+                total += length * step.inside[1].time(True)
+            else:
+                turned = 0 if masked.is_product(step.about) else sum(b.size for b in step.targets)
+                total += step.about.call.work + 2 * tuning.TURNED_ENTRY_TIME * turned
+        return total
+
+    @functools.cached_property
+    def steps(self) -> list[Product | Application]:
+        """The first use adds the stages that compute the entries of the edges."""
+        for step in self.applications:
+            self.graph.restate(step.about.call)
+        return [self._product(*s) if isinstance(s, _Edges) else s for s in self._path]
+
+    def _product(self, target: Buffer, matrices: dict[Buffer, Matrix]) -> Product:
+        storage, product = self.graph.storage, Product(target, [], [])
+        for source, matrix in matrices.items():
+            if _is_identity(storage, matrix):
+                product.copied.append(source)
+                continue
+            if static := [group for group in matrix.groups if group.is_static]:
+                product.factors.append(
+                    Factor(source, *assembly.by_rows(storage, static, source.size))
+                )
+            if traced := [group for group in matrix.groups if not group.is_static]:
+                indices = storage.listed_indices(traced, matrix.shape)
+                product.factors.append(Factor(source, storage.listed(traced, True), indices))
+        return product
+
+    @functools.cached_property
+    def needs(self) -> list[Buffer]:
+        """What it reads of the program."""
+        found: list[object] = []
+        for step in self.steps:
+            if isinstance(step, Product):
+                found += [part for factor in step.factors for part in factor[1:]]
+            else:
+                found += calls.coefficients(step.about.call)
+        return list(dict.fromkeys(part for part in found if isinstance(part, Buffer)))
