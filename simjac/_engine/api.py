@@ -42,6 +42,7 @@ def jacobian(
     *,
     has_aux: bool = False,
     sparse: bool = False,
+    max_degree: int | None = None,
     order: Order = "auto",
     backend: str = "auto",
     memory_limit: float | None = None,
@@ -55,6 +56,10 @@ def jacobian(
         sparse: give one 2-D BCOO for each of `argnums`, with inputs and outputs flattened as by
             `ravel_pytree`. With constant indexing its entries are sorted and unique. With traced
             indices they may repeat, and padding is out of range in both coordinates.
+        max_degree: the most times that one value occurs in a traced index array, such as an
+            atom's neighbours. It keeps the derivative of a many-body energy linear in size. A
+            sparse derivative reads it from indices that are concrete. Exceeding it is a
+            ValueError, or under `jit` makes every entry NaN.
         order: "auto", "forward", "reverse", "markowitz", "least_fill", "search", or a permutation
             of `explain(...).vertices`. It changes the cost, never the answer.
         backend: "native", "xla", or "auto" for native on a CPU where that pays. "cuda" gives
@@ -67,7 +72,7 @@ def jacobian(
         shapes. A dense result has the structure, shapes and types of `jax.jacrev`'s.
     """
     options = dict(has_aux=has_aux, order=order, backend=backend, memory_limit=memory_limit)
-    return _Differentiated(f, "jacobian", argnums, sparse=sparse, **options)
+    return _Differentiated(f, "jacobian", argnums, sparse=sparse, max_degree=max_degree, **options)
 
 
 def value_and_jacobian(
@@ -76,13 +81,15 @@ def value_and_jacobian(
     *,
     has_aux: bool = False,
     sparse: bool = False,
+    max_degree: int | None = None,
     order: Order = "auto",
     backend: str = "auto",
     memory_limit: float | None = None,
 ) -> Function:
     """As `jacobian`, but the result is (what `f` returns, Jacobian)."""
     options = dict(has_aux=has_aux, order=order, backend=backend, memory_limit=memory_limit)
-    return _Differentiated(f, "jacobian", argnums, with_value=True, sparse=sparse, **options)
+    options |= dict(sparse=sparse, max_degree=max_degree)
+    return _Differentiated(f, "jacobian", argnums, with_value=True, **options)
 
 
 def hessian(
@@ -91,6 +98,7 @@ def hessian(
     *,
     has_aux: bool = False,
     sparse: bool = False,
+    max_degree: int | None = None,
     order: Order = "auto",
     backend: str = "auto",
     memory_limit: float | None = None,
@@ -101,7 +109,7 @@ def hessian(
     the second elimination.
     """
     options = dict(has_aux=has_aux, order=order, backend=backend, memory_limit=memory_limit)
-    return _Differentiated(f, "hessian", argnums, sparse=sparse, **options)
+    return _Differentiated(f, "hessian", argnums, sparse=sparse, max_degree=max_degree, **options)
 
 
 def grad(
@@ -143,6 +151,7 @@ def explain(
     order: Order = "auto",
     backend: str = "auto",
     has_aux: bool = False,
+    max_degree: int | None = None,
     memory_limit: float | None = None,
 ) -> Plan:
     """Plans the sparse "jacobian" or "hessian", or the "grad", of `f` at `args`; runs nothing."""
@@ -155,6 +164,7 @@ def explain(
         argnums,
         has_aux=has_aux,
         sparse=derivative != "grad",
+        max_degree=max_degree,
         order=order,
         backend=backend,
         memory_limit=memory_limit,

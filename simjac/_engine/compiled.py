@@ -13,6 +13,7 @@ import jax
 from simjac._engine import disk, limits
 from simjac._engine.backends import cpu, cuda, lapack, runtime, xla
 from simjac._engine.ir.kernel import Kernel
+from simjac._engine.ir.nodes import Buffer
 from simjac._engine.ir.program import Call
 from simjac._engine.jaxpr import jaxprs
 from simjac._engine.passes import schedule
@@ -48,6 +49,7 @@ class Summary(NamedTuple):
     mostly_calls: bool
     has_effects: bool
     is_collective: bool
+    has_degree: bool  # whether the plan holds only within its `max_degree`
     bytes: int  # roughly what the plan holds
 
 
@@ -96,6 +98,10 @@ class Compiled:
         with self._lock:
             return self._scheduled[1]
 
+    def steps_for(self, buffers: Sequence[Buffer]) -> list[schedule.Step]:
+        with self._lock:
+            return schedule.schedule(self.planned.program, buffers, keep_rules=False)
+
     def _summarised(self) -> Summary:
         planned, nodes = self.planned, self.planned.program.nodes
         flops = sum(map(schedule.flops, self.steps))
@@ -111,6 +117,7 @@ class Compiled:
             2 * sum(call.flops for call in calls) > flops,
             any(call.has_effects for call in calls),
             bool(planned.program.collective),
+            bool(planned.program.degrees),
             2 * tables + _NODE_BYTES * len(nodes) + constants,
         )
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from simjac._engine import cache, limits, operands
+from simjac._engine import cache, degree, limits, operands
 from simjac._engine.compiled import Compiled
 from simjac._engine.entry import Entry
 from simjac._engine.jaxpr import arguments, constants, jaxprs
@@ -79,6 +79,7 @@ class Derivative:
         with_value: bool = False,
         has_aux: bool = False,
         sparse: bool = False,
+        max_degree: int | None = None,
         order: Any = "auto",
         backend: str = "auto",
         memory_limit: float | None = None,
@@ -97,7 +98,10 @@ class Derivative:
             ) from None
         self._f, self._with_value, self._has_aux = f, with_value, has_aux
         limit = limits.resolve(memory_limit)
-        self._request = Request(kind, (), 0, (), sparse, _checked_order(order), backend, limit)
+        self._max_degree = degree.checked(max_degree)
+        # The plan for a degree of 1 is cheap, and tells whether the degree matters.
+        options = _checked_order(order), backend, limit, self._max_degree or int(sparse)
+        self._request = Request(kind, (), 0, (), sparse, *options)
         self._forget()
 
     def _forget(self) -> None:
@@ -214,8 +218,12 @@ class Derivative:
         return found
 
     def compiled(self, *args: Any) -> Compiled:
-        entry = self._planned(args, *jax.tree.flatten((args, {})), runs=False).entry
-        return self._twice.compiled(*args) if entry is None else entry.compiled
+        leaves, tree = jax.tree.flatten((args, {}))
+        traced, values, entry = self._planned(args, leaves, tree, runs=False)
+        if entry is None:
+            return self._twice.compiled(*args)
+        given = [*values, *[leaves[i] for i in traced.traced]]
+        return degree.fitted(entry, given, self._max_degree).compiled
 
     def __call__(self, *args: Any, **kwargs: Any) -> tuple[Any, Any, Any]:
         leaves, tree = jax.tree.flatten((args, kwargs))
@@ -232,7 +240,8 @@ class Derivative:
             return self._by_jax(args, kwargs, f"{error} It was left to JAX's own derivative.")
         if entry is None:
             return self._twice(*args, **kwargs)
-        results = iter(entry(*values, *[leaves[i] for i in traced.traced]))
+        given = [*values, *[leaves[i] for i in traced.traced]]
+        results = iter(degree.fitted(entry, given, self._max_degree)(*given))
         value = _unflatten(traced.output_tree, results) if self._with_value else None
         extras = traced.aux_constants
         aux = traced.aux_tree.unflatten(
@@ -272,7 +281,7 @@ class Derivative:
         first = Derivative(self._f, "jacobian", argnums, has_aux=self._has_aux, **options)
         inner = lambda *args, **kwargs: first(*args, **kwargs)[:0:-1]
         options |= dict(has_aux=True, sparse=request.sparse, order=request.order)
-        return Derivative(inner, "jacobian", argnums, **options)
+        return Derivative(inner, "jacobian", argnums, max_degree=self._max_degree, **options)
 
     def _by_jax(
         self, args: Sequence[Any], kwargs: dict[str, Any], reason: str

@@ -21,7 +21,7 @@ from simjac._engine.ir.program import Program, Term
 from simjac._engine.jaxpr import jaxprs
 from simjac._engine.passes.eliminate.eliminator import Eliminator, TooBroad
 from simjac._engine.passes.eliminate.labels import Algebra
-from simjac._engine.passes.join import assembly, blame, symmetry
+from simjac._engine.passes.join import assembly, blame, buckets, symmetry
 from simjac._engine.passes.join.adjoint import Adjoints
 from simjac._engine.passes.join.coarse import CoarseGraph
 from simjac._engine.passes.join.storage import Storage
@@ -173,7 +173,7 @@ def join(p: Planned) -> Planned:
     """The Jacobian of the sink by each argument, assembled."""
     request, program = p.request, p.program.forked()
     storage = Storage(program, p.eliminator.algebra if p.eliminator else _algebra(program))
-    eliminator = Eliminator(storage.algebra, request.order, p.budget.breadth)
+    eliminator = Eliminator(storage.algebra, request.order, p.budget.breadth, p.budget.swept)
     eliminator.edge_products = p.eliminator.edge_products if p.eliminator else 0
     arguments = list(map(p.buffers, request.arguments))
     graph = CoarseGraph(storage, eliminator, arguments, p.sink, request.differentiations)
@@ -186,7 +186,9 @@ def join(p: Planned) -> Planned:
         if is_symmetric and len(arguments) == 1:
             matrix = symmetry.from_upper_triangle(storage.algebra, matrix)
         p = (_sparse if request.sparse else _dense)(p, storage, matrix, p.operands(argument))
-    return p
+    passed = len(request.passed)
+    guarded = [buckets.nan_on_overflow(program, own) for own in p.results[passed:]]
+    return replace(p, results=[*p.results[:passed], *guarded])
 
 
 def _sparse(p: Planned, storage: Storage, matrix: assembly.Matrix, leaves: list[Any]) -> Planned:
@@ -229,7 +231,7 @@ PASSES: dict[Kind, Sequence[Callable[[Planned], Planned]]] = {
 
 
 def _through_passes(function: jaxprs.Closed, request: Request, budget: Budget) -> Planned:
-    planned = Planned(function, request, budget, Program(request.memory_limit))
+    planned = Planned(function, request, budget, Program(request.memory_limit, request.max_degree))
     for step in PASSES[request.kind]:
         planned = step(planned)
         verify.after(step.__name__, planned.program.stages)
@@ -239,9 +241,11 @@ def _through_passes(function: jaxprs.Closed, request: Request, budget: Budget) -
 def plan(function: jaxprs.Closed, request: Request, is_native: bool) -> Planned:
     """A permutation may come from a fused plan or a fine one, and goes with the one it fits."""
     named = isinstance(request.order, str)
-    budget = tuning.BUDGETS[request.kind]._replace(solves=is_native, copies_functions=not is_native)
+    budget = tuning.BUDGETS[request.kind]._replace(copies_functions=not is_native)
+    if is_native:
+        budget = budget._replace(solved_batch=tuning.MIN_SOLVED_BATCH[request.is_matrix])
     if is_native and request.is_matrix:
-        budget = budget._replace(hidden=tuning.MAX_HIDDEN)
+        budget = budget._replace(hidden=tuning.MAX_HIDDEN, swept=tuning.MAX_SWEPT)
     if named and not is_native:
         budget = budget._replace(breadth=tuning.MAX_BREADTH_ON_XLA)
     small = tuning.FINE._replace(copies_functions=not is_native)

@@ -22,6 +22,7 @@ class Request(NamedTuple):
 
     The first `outputs` results of the function are differentiated, and those in `passed` returned.
     For a "jvp" the last operands are the tangents of those in `arguments`.
+    A `max_degree` of 0 bounds nothing; see `passes.join.buckets`.
     """
 
     kind: Kind
@@ -32,6 +33,7 @@ class Request(NamedTuple):
     order: Order
     backend: str
     memory_limit: float
+    max_degree: int = 0
 
     @property
     def leaves(self) -> list[int]:

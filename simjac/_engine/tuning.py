@@ -4,17 +4,24 @@ They were set on `benchmarks/`. Those that describe a processor lie with its bac
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 # Which operations are written out in lanes
 
 MAX_UNROLLED_STEPS = 16  # of an unrolled scan or cumulative operation
 MAX_UNROLLED_EQUATIONS = 2000
+MAX_EQUATIONS_IN_A_LANE, MAX_LANE_SIDE = 8000, 512  # of a batch of scans, and the operands of one
 MAX_MAPPED_SIZE = 2**24  # elements of one array
 MAX_STENCIL = 128  # products that one entry of a convolution may sum
 MAX_DENSITY = 0.2  # of a constant matrix that is treated as sparse
-# Past these, the time to compile is not won back.
-MAX_UNKNOWNS, MIN_SOLVED_BATCH = 3, 64
+MAX_SPREAD_PRODUCT = 2**24  # multiplications in a matrix product that has a lane for each
+MAX_FAN_IN = 0.25  # the share of all inputs that one entry of such a product may read
+MAX_UNKNOWNS = 12  # of a system that is solved in a lane
+MAX_NARROW_UNKNOWNS = 3  # of one that needs no wider budget than other code
+MAX_PIVOTED_UNKNOWNS = 32  # of a determinant whose derivatives are kept finite
+# Below these many systems the time to compile is not won back: for a matrix, and for a vector.
+MIN_SOLVED_BATCH = {True: 16, False: 64}
+MAX_WIDE_NODES = 40_000  # in a function whose small matrices are written out
 SHORT = 16  # the longest axis that is unrolled by choice
 MAX_POSITIONS = 100  # nodes that one operation may make
 TINY_ARRAY, TINY_ARRAY_POSITIONS = 8, 16  # so small an array gains little from unrolling
@@ -32,6 +39,7 @@ MIN_BLOCKS, MAX_BLOCK_SIDE = 16, 32
 
 # A loop this short never repays the compilation of a broad graph.
 FEW_LANES, FEW_LANES_WEIGHT = 32, 6
+MAX_SWEPT_TABLES = 2**27  # entries in the constants of a loop with a lane for each direction
 MAX_AFFINE_TERMS = 16
 SEARCH_WORK = 5_000_000  # edge products tried in one search; a count, so that searches repeat
 SEARCH_STEPS_PER_VERTEX = 60
@@ -97,7 +105,10 @@ class Budget(NamedTuple):
     # Edge products in all graphs, past which they would compile for too long.
     breadth: float = 30_000
     batched_loops: bool = True  # whether a short scan is unrolled that is sparse without it
-    solves: bool = False  # whether batches of small linear systems are written out
+    solved_batch: float = math.inf  # the fewest small linear systems that are written out
+    shared: int = 4  # the longest axis that is always unrolled where its elements share a producer
+    spreads: bool = False  # whether a product of two matrices may have a lane for each term
+    swept: int = 0  # edges in all the graphs that are swept, being too broad to eliminate
     # XLA rounds an elementary function by the length of its loop, so a strict one must be stored.
     copies_functions: bool = False
 
@@ -106,10 +117,12 @@ class Budget(NamedTuple):
 # It costs a matrix a sparse product.
 BUDGETS = {
     **dict.fromkeys(("value", "jvp", "grad"), Budget(inlined=12)),
-    "jacobian": Budget(inlined=1500, product=1536, weighted=2**23),
-    "hessian": Budget(inlined=500, product=1536, weighted=2**23),
+    "jacobian": Budget(inlined=1500, product=1536, weighted=2**23, spreads=True),
+    "hessian": Budget(inlined=500, product=1536, weighted=2**23, spreads=True),
 }
-MAX_HIDDEN = 64  # for a matrix on the native back end
+MAX_HIDDEN, MAX_SWEPT = 64, 60_000  # for a matrix on the native back end
+# What changes once a small matrix has been written out entry by entry, so that it stays so.
+WIDE: dict[str, Any] = dict(positions=4 * MAX_UNKNOWNS**2, product=1536, shared=MAX_UNKNOWNS)
 MAX_BREADTH_ON_XLA = 3_500  # since XLA copies an expression into each of its users
 # For a function that is too broad to fuse.
 FINE = Budget(40, positions=4, summed=100, product=1536, breadth=math.inf, batched_loops=False)

@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from engine.checks import assert_close
+from engine.checks import assert_close, check_hessian, summed
 from jax import lax
+from jax.scipy.linalg import cho_factor, cho_solve, expm, lu_factor, lu_solve
 
 import simjac as sj
 
@@ -52,6 +53,11 @@ def triangular_solves(a):
         (lambda a: jnp.linalg.cholesky(positive(a)), 3),
         (lambda a: lax.linalg.cholesky(a + 3 * jnp.eye(3), symmetrize_input=False), 3),
         (triangular_solves, 3),
+        (lambda a: jnp.linalg.solve(a, a[..., :2] ** 2), 6),
+        (lambda a: cho_solve(cho_factor(positive(a) + jnp.tril(a) / 99, True), a[..., :1]), 4),
+        (lambda a: lu_solve(lu_factor(a), a[..., :1] ** 2), 4),
+        (lambda a: jnp.linalg.slogdet(a)[1] + jax.vmap(jnp.linalg.det, 1)(a.swapaxes(0, 1)), 6),
+        (jax.grad(lambda a: jnp.sum(jnp.linalg.det(a) ** 2)), 3),
     ],
 )
 def test_values_and_jacobians_agree_with_jax_and_need_no_fallback(f, n):
@@ -79,6 +85,50 @@ def test_hessians_of_many_matrices_make_no_lapack_call(density):
     found = sj.sparse.to_scipy(hessian(a)).tocsr()
     assert found.nnz == 81 * len(a)
     assert_close(found[:27, :27].toarray(), jax.jit(jax.hessian(f))(a[:3]).reshape(27, 27))
+
+
+def second_derivative_of_det(a):
+    """The determinant is linear in each row, so a mixed derivative is another determinant."""
+    n, eye = len(a), np.eye(len(a))
+    expected = np.zeros((n,) * 4)
+    for i, j, k, m in np.ndindex(*expected.shape):
+        changed = np.array(a)
+        changed[i], changed[k] = eye[j], eye[m]
+        expected[i, j, k, m] = np.linalg.det(changed) * (i != k)
+    return expected
+
+
+@pytest.mark.parametrize("n, copies", [(2, 1), (4, 1), (6, 1), (5, 4)])
+def test_the_hessian_of_det_is_right_at_every_rank(n, copies):
+    whole = lambda *shape: RNG.integers(-3, 4, shape).astype(float)
+    a = np.array([whole(n, rank) @ whole(rank, n) for rank in range(n + 1)] * copies)
+    a[-1, :, 0] = 0
+    found = summed(sj.hessian(lambda a: jnp.linalg.det(a).sum(), sparse=True)(a))
+    blocks = np.einsum("iaib->iab", found.reshape(len(a), n * n, len(a), n * n))
+    assert_close(blocks, np.reshape(list(map(second_derivative_of_det, a)), blocks.shape))
+
+
+@pytest.mark.parametrize("dtype, scale", [(np.float64, 1e250), (np.float32, 1e30)])
+def test_hessians_hold_at_any_scale(dtype, scale):
+    """Each term is homogeneous of degree 1, so the Hessian is inversely proportional to scale."""
+
+    def f(a):
+        factor = jnp.linalg.cholesky(a)
+        return jnp.triu(lax.linalg.lu(a)[0]).sum() + jnp.sum(factor * factor[..., :1])
+
+    a = positive(needing_pivots(3, 16)).astype(dtype)
+    expected = jax.jit(jax.hessian(f))(a[0])
+    hessian = sj.hessian(f)
+    for size in (scale, 1 / scale):
+        found = hessian(a * dtype(size))[0, :, :, 0]
+        assert_close(np.float64(found) * size, expected, 100 * np.finfo(dtype).eps)
+
+
+def test_a_batch_of_exponentials_is_one_kernel():
+    a = needing_pivots(2, 32) * np.geomspace(1e-3, 30, 32)[:, None, None]
+    f = lambda a: jnp.sum(jnp.sin(expm(a - a.mT) * a))
+    check_hessian(f, a)
+    assert not sj.explain(f, a, derivative="hessian").fallbacks
 
 
 def test_an_outer_derivative_sees_the_matrix():

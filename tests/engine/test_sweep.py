@@ -12,8 +12,8 @@ from engine import swept
 from jax import lax
 
 import simjac as sj
-from simjac._engine.jaxpr import jaxprs, parameters, rewrites, small_solves
-from simjac._engine.passes.lanes import primitives
+from simjac._engine.jaxpr import jaxprs, parameters, rewrites
+from simjac._engine.passes.lanes import primitives, small_algebra
 
 GROUPS = {"one": (1, swept.ONE), "two": (2, swept.TWO), "three": (3, swept.THREE)}
 GROUPS["solves"] = (2, swept.SOLVES)
@@ -121,7 +121,7 @@ def test_rules(group, dtype, backend):
 
 def test_every_rule_is_swept():
     tables = [primitives.HANDLERS, rewrites.REWRITES, rewrites.COMPLEX_REWRITES]
-    tables += [small_solves.REWRITES]
+    tables += [small_algebra.HANDLERS]
     reached = set()
     for group, (_, rules) in GROUPS.items():
         for fun, *_ in rules.values():

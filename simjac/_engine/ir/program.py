@@ -147,6 +147,7 @@ class Program:
     """Each pass adds stages to a fork of it; only what the results need is ever run."""
 
     memory_limit: float
+    max_degree: int = 0
     nodes: Builder = field(default_factory=Builder)
     stages: list[Stage] = field(default_factory=list)
     producer: dict[Buffer, Stage] = field(default_factory=dict)
@@ -155,6 +156,9 @@ class Program:
     collective: str = ""  # where differentiated values cross an outer mapped axis, if they do
     # What a further differentiation sees of a call with rules; see `join.calls.restate`.
     restated: dict[Call, Call] = field(default_factory=dict)
+    # See `join.buckets`: for each buffer of keys its degree, and for each of partners its capacity.
+    degrees: dict[Buffer, Buffer] = field(default_factory=dict)
+    capacities: dict[Buffer, int] = field(default_factory=dict)
     # Insertion-ordered sets, for `explain`.
     rules: dict[str, None] = field(default_factory=dict)
     fallbacks: dict[tuple[str, str], None] = field(default_factory=dict)

@@ -245,9 +245,9 @@ def independent_axes(eqn: Any, moving: Sequence[int], has_rules: bool) -> list[t
     return found
 
 
-def has_small_blocks(eqn: Any, moving: Sequence[int]) -> bool:
+def has_small_blocks(eqn: Any, moving: Sequence[int], most: int = tuning.MAX_BLOCK_SIDE) -> bool:
     """Whether the equation's Jacobian is sparse even if it is left whole."""
     shape = eqn.invars[moving[0]].aval.shape
     blocks = math.prod(shape[own[moving[0]]] for own, _ in independent_axes(eqn, moving, False))
     side = sum(eqn.invars[i].aval.size for i in moving) / blocks
-    return blocks >= tuning.MIN_BLOCKS and side <= tuning.MAX_BLOCK_SIDE
+    return blocks >= tuning.MIN_BLOCKS and side <= most

@@ -6,12 +6,11 @@ Each rewrite takes an equation, and returns a function of its operands, or None 
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from simjac._engine import tuning
@@ -65,6 +64,13 @@ def _scan(eqn: Any) -> Rewrite:
         return _mapped(eqn, body, consts)
     if length > tuning.MAX_UNROLLED_STEPS or length * size > tuning.MAX_UNROLLED_EQUATIONS:
         return None
+    return unrolled_scan(eqn)
+
+
+def unrolled_scan(eqn: Any) -> Callable[..., list[Any]]:
+    # As a call, the body is traced only once.
+    body, length = jax.jit(jaxprs.closed(eqn.params["jaxpr"]).__call__), eqn.params["length"]
+    consts, carried = jaxprs.scan_groups(eqn)
 
     def unrolled(*args: Any) -> list[Any]:
         carry, steps = list(args[consts : consts + carried]), {}
@@ -175,42 +181,6 @@ def _select_n(eqn: Any) -> Rewrite:
     return None if eqn.invars[0].aval.dtype == bool and len(eqn.invars) == 3 else chain
 
 
-def sparse_product(eqn: Any, constants: Sequence[np.ndarray | None]) -> Rewrite:
-    """A product with a constant matrix that is mostly zeros, as a gather and a scatter."""
-    contracted, batch = eqn.params["dimension_numbers"]
-    side = int(constants[0] is None)
-    matrix, out = constants[side], eqn.outvars[0].aval
-    if matrix is None or matrix.ndim != 2 or batch[0] or len(contracted[0]) != 1:
-        return None
-    inner = contracted[side][0]
-    if (
-        matrix.shape[inner] <= tuning.MAX_UNROLLED_STEPS
-        or np.count_nonzero(matrix) > tuning.MAX_DENSITY * matrix.size
-    ):
-        return None
-    matrix = matrix if inner == 1 else matrix.T
-    rows, columns = (index.astype(np.int32) for index in np.nonzero(matrix))
-
-    def product(*operands: jax.Array) -> jax.Array:
-        x = jnp.moveaxis(operands[1 - side], contracted[1 - side][0], 0).astype(out.dtype)
-        weights = matrix[rows, columns].astype(out.dtype).reshape(-1, *[1] * (x.ndim - 1))
-        total = jnp.zeros((len(matrix), *x.shape[1:]), out.dtype).at[rows].add(weights * x[columns])
-        return jnp.moveaxis(total, 0, -1) if side else total
-
-    return product
-
-
-def implementation(eqn: Any) -> Rewrite:
-    """The primitives of `jax.experimental.sparse` are mostly implemented by plain indexing."""
-    plain = functools.partial(eqn.primitive.impl, **eqn.params)
-    try:
-        jaxpr = differentials.attempt(plain, [var.aval for var in eqn.invars]).jaxpr
-    except differentials.NoRule:
-        return None
-    nested = (inner for outer in jaxpr.eqns for inner in jaxprs.nested_equations(outer))
-    return None if any(inner.primitive is eqn.primitive for inner in nested) else plain
-
-
 REWRITES: dict[str, Callable[[Any], Rewrite]] = {
     "cond": _cond,
     "scan": _scan,
@@ -224,9 +194,8 @@ REWRITES: dict[str, Callable[[Any], Rewrite]] = {
     "square": lambda eqn: lambda x: lax.integer_pow(x, 2),
     "one_minus_square": lambda eqn: lambda x: (1 + x) * (1 - x),
 }
-# These take their derivative from JAX. Its versions differ in which triangle of a tangent Cholesky
-# reads, and the product rule on (1 + x)(1 - x) loses a small x.
-FOR_VALUES_ONLY = frozenset({"cholesky", "one_minus_square"})
+# These take their derivative from JAX: the product rule on (1 + x)(1 - x) loses a small x.
+FOR_VALUES_ONLY = frozenset({"one_minus_square"})
 
 
 def _product(a: jax.Array, b: jax.Array) -> jax.Array:

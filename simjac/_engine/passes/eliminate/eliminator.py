@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from simjac._engine import tuning
-from simjac._engine.ir.nodes import Node
+from simjac._engine.ir.nodes import Buffer, Node
 from simjac._engine.ir.program import Term
 from simjac._engine.passes.eliminate import orders
+from simjac._engine.passes.eliminate.directions import Row, Sweep
 from simjac._engine.passes.eliminate.labels import ONE, Algebra, Label
 from simjac._engine.passes.eliminate.linearised import LinearisedGraph, linearise
 
@@ -32,8 +33,10 @@ class TooBroad(Exception):
 class Eliminator:
     """Numbers the vertices of successive graphs consecutively, from 0."""
 
-    def __init__(self, algebra: Algebra, order: Order, breadth: float = math.inf) -> None:
-        self._breadth_left = breadth
+    def __init__(
+        self, algebra: Algebra, order: Order, breadth: float = math.inf, swept: int = 0
+    ) -> None:
+        self._breadth_left, self._swept_left = breadth, swept
         self.algebra = algebra
         self._order = order
         self._ranks = {} if isinstance(order, str) else {v: i for i, v in enumerate(order)}
@@ -60,9 +63,7 @@ class Eliminator:
     def _eliminate(
         self, graph: LinearisedGraph, lanes: int, wanted: orders.Wanted
     ) -> list[dict[int, Label]]:
-        self._breadth_left -= graph.breadth() * (
-            tuning.FEW_LANES_WEIGHT if lanes < tuning.FEW_LANES else 1
-        )
+        self._breadth_left -= graph.breadth() * _weight(lanes)
         if self._breadth_left < 0:
             raise TooBroad
         shift = len(self.order) - graph.inputs
@@ -81,9 +82,25 @@ class Eliminator:
         (edges,) = self._eliminate(graph, lanes, lambda rows: list(rows[0].values()))
         return {graph.nodes[source]: label for source, label in sorted(edges.items())}
 
-    def jacobian(self, terms: Sequence[Term], differentiation: int) -> list[dict[Node, Label]]:
-        """The derivative of each term in each load. The terms have the same lanes."""
+    def _sweep(self, graph: LinearisedGraph, loop: Sequence[tuple[Buffer, Term]]) -> Sweep | None:
+        """One in place of elimination, if only that is short enough to compile."""
+        lanes, breadth = loop[0][1].lanes, graph.breadth()
+        edges = sum(map(len, graph.into))
+        if breadth * _weight(lanes) <= self._breadth_left or edges > min(breadth, self._swept_left):
+            return None
+        sweep = Sweep(self.algebra, graph, loop)
+        if edges * _weight(sweep.lanes) > self._swept_left or not sweep.has_small_tables:
+            return None
+        self._swept_left -= edges * _weight(sweep.lanes)
+        self.edge_products += edges * sweep.lanes
+        return sweep
+
+    def jacobian(self, loop: Sequence[tuple[Buffer, Term]], differentiation: int) -> list[Row]:
+        """The derivative of each term of a buffer in each load. The terms have the same lanes."""
+        terms = [term for _, term in loop]
         graph = linearise(self.algebra, [[(term.value, ONE)] for term in terms], differentiation)
+        if sweep := self._sweep(graph, loop):
+            return list(sweep.rows())
         mirrors = _mirrors(graph, terms)
 
         def one_triangle(rows: Sequence[dict[int, Label]]) -> list[dict[int, Label]]:
@@ -97,7 +114,14 @@ class Eliminator:
 
         wanted = lambda rows: [label for row in one_triangle(rows) for label in row.values()]
         rows = one_triangle(self._eliminate(graph, terms[0].lanes, wanted))
-        return [{graph.nodes[s]: label for s, label in sorted(row.items())} for row in rows]
+        return [
+            (buffer, term, {graph.nodes[s]: label for s, label in sorted(row.items())})
+            for (buffer, term), row in zip(loop, rows)
+        ]
+
+
+def _weight(lanes: int) -> int:
+    return tuning.FEW_LANES_WEIGHT if lanes < tuning.FEW_LANES else 1
 
 
 def _mirrors(

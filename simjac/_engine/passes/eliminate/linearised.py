@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from simjac._engine import tuning
 from simjac._engine.ir.nodes import Node, unpaired
@@ -30,8 +31,9 @@ class LinearisedGraph:
     def outputs(self) -> range:
         return range(len(self.nodes), len(self.into))
 
-    def breadth(self) -> int:
-        """About the products that a good order takes, found without eliminating anything."""
+    @cached_property
+    def reach(self) -> tuple[list[int], list[int]]:
+        """As bits: the inputs below each vertex, and the outputs above it."""
         below = [1 << v if v < self.inputs else 0 for v in range(len(self.into))]
         above = [0] * len(self.nodes) + [1 << i for i in range(len(self.outputs))]
         for vertex, sources in enumerate(self.into):
@@ -40,6 +42,11 @@ class LinearisedGraph:
         for vertex in reversed(range(len(self.into))):
             for source in self.into[vertex]:
                 above[source] |= above[vertex]
+        return below, above
+
+    def breadth(self) -> int:
+        """About the products that a good order takes, found without eliminating anything."""
+        below, above = self.reach
         through = sum(min(below[v].bit_count(), above[v].bit_count()) for v in self.vertices)
         return through + sum(below[output].bit_count() for output in self.outputs)
 

@@ -85,8 +85,7 @@ class CoarseGraph:
     ) -> None:
         entries: dict[tuple[Buffer, Buffer], list[Entry]] = {}
         for loop in by_lanes(wave):
-            rows = eliminator.jacobian([term for _, term in loop], differentiation)
-            for (target, term), row in zip(loop, rows):
+            for target, term, row in eliminator.jacobian(loop, differentiation):
                 for load, label in row.items():
                     buffer, offset = load.data
                     source, start = self._within.get(buffer, (buffer, 0))

@@ -4,6 +4,7 @@ Sparse entries multiply by joining lanes, so a product is again a loop for the k
 with one entry for each inner index only relabels the other, which is then inlined, never stored.
 """
 
+import itertools
 import math
 from collections.abc import Iterator
 
@@ -13,6 +14,7 @@ from simjac._engine import tuning
 from simjac._engine.ir.nodes import DROP, INDEX, Node
 from simjac._engine.passes.eliminate.labels import Label
 from simjac._engine.passes.join import dense
+from simjac._engine.passes.join.buckets import Buckets, summed_by_index
 from simjac._engine.passes.join.matrix import Entry, Group, Matrix, collect
 from simjac._engine.passes.join.storage import Storage, Stored, count
 
@@ -100,6 +102,26 @@ def _look_up_join(storage: Storage, a: Group, b: Group, inner: int) -> Iterator[
         )
 
 
+def _has_traced_columns(matrix: Matrix) -> bool:
+    return any(not group.columns.is_static for group in matrix.groups)
+
+
+def _traced_pairs(storage: Storage, a: Matrix, b: Matrix) -> Iterator[tuple[int, int, Buckets]]:
+    """The groups whose inner indices are both traced, numbered as in `Storage.traced`."""
+    lefts, rights = ([group for group in m.groups if not group.is_static] for m in (a, b))
+    for (i, left), (j, right) in itertools.product(enumerate(lefts), enumerate(rights)):
+        if not (left.columns.is_static or right.rows.is_static):
+            yield i, j, Buckets(storage, left, right, a.shape[1])
+
+
+def _bucket_join(storage: Storage, a: Matrix, b: Matrix) -> Iterator[Entry]:
+    for i, j, buckets in _traced_pairs(storage, a, b):
+        storage.check(buckets.lanes, _JOIN_BYTES)
+        left, right = storage.traced(a)[i], storage.traced(b)[j]
+        for lanes, a_lane, b_lane, shift, valid in buckets.meetings():
+            yield from _products(storage, lanes, left, a_lane, right, b_lane, shift, valid)
+
+
 def _largest_divisor(size: int, most: int) -> int:
     return max(d for d in range(1, min(size, max(most, 1)) + 1) if size % d == 0)
 
@@ -160,6 +182,7 @@ def _sparse_entries(storage: Storage, a: Matrix, b: Matrix) -> Iterator[Entry]:
     stored_b = storage.static(b)
     if stored_a and stored_b:
         yield from _static_join(storage, stored_a, stored_b, inner)
+    yield from _bucket_join(storage, a, b)
     # Every other pair has constant inner indices on at least one side, which is the one looked up.
     for right in storage.traced(b):
         for left in _columns(storage, a, stored_a):
@@ -179,11 +202,11 @@ def _fills_in(storage: Storage, a: Matrix, b: Matrix) -> bool:
     """Whether the product is as good as full, or has no bound short of that."""
     if _relabels(a) or _relabels(b.T):
         return False
-    traced = lambda m: any(not group.columns.is_static for group in m.groups)
-    if traced(a) and traced(b.T):
+    if _has_traced_columns(a) and _has_traced_columns(b.T) and not storage.program.max_degree:
         return True
     if not (a.is_static and b.is_static):
-        listed = _padded_size(a, b) + _padded_size(b.T, a.T)
+        met = sum(buckets.size for *_, buckets in _traced_pairs(storage, a, b))
+        listed = max(met, _padded_size(a, b) + _padded_size(b.T, a.T))
         return listed > a.shape[0] * b.shape[1] + a.shape[1] * (a.shape[0] + b.shape[1])
     left, right = storage.static(a), storage.static(b)
     assert left and right
@@ -200,7 +223,11 @@ def multiply(storage: Storage, a: Matrix, b: Matrix) -> Matrix:
     a.dense, b.dense = dense.merged(storage, a.dense), dense.merged(storage, b.dense)
     sparse_a, sparse_b = (Matrix(m.shape, m.groups) if m.dense else m for m in (a, b))
     result = Matrix(shape)
-    if a.groups and b.groups:
+    if storage.program.max_degree and _has_traced_columns(a) and _has_traced_columns(b.T):
+        sparse_a, sparse_b = (summed_by_index(storage, m) for m in (sparse_a, sparse_b))
+        for *_, buckets in _traced_pairs(storage, sparse_a, sparse_b):
+            buckets.record_degree()
+    if sparse_a.groups and sparse_b.groups:
         if _fills_in(storage, sparse_a, sparse_b):
             (left,), (right,) = (dense.of_groups(storage, m) for m in (sparse_a, sparse_b))
             result.dense += dense.dense_times_dense(storage, left, right)

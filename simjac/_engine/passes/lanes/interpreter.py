@@ -13,20 +13,29 @@ import jax.numpy as jnp
 import numpy as np
 from jax.ref import AbstractRef
 
-from simjac._engine import limits, registry
+from simjac._engine import limits, registry, tuning
 from simjac._engine.ir.nodes import Node
 from simjac._engine.jaxpr import (
     batch_axes,
     differentials,
     jaxprs,
     parameters,
+    products,
     rewrites,
     sealed,
     shards,
-    small_solves,
     walk,
 )
-from simjac._engine.passes.lanes import folding, kernels, opaque, primitives, values
+from simjac._engine.passes.eliminate.eliminator import TooBroad
+from simjac._engine.passes.lanes import (
+    folding,
+    kernels,
+    opaque,
+    primitives,
+    small_algebra,
+    structure,
+    values,
+)
 from simjac._engine.passes.lanes.booleans import Booleans
 from simjac._engine.passes.lanes.grid import Grid
 from simjac._engine.passes.lanes.scalariser import Scalariser
@@ -46,7 +55,7 @@ def _has_own_derivative(eqn: Any, rule: registry.Rule | None) -> bool:
     """Whether it may be written out as code that has its value, but another derivative."""
     name = eqn.primitive.name
     is_replaced = rule is not None and rule.differential is not None
-    is_own = name in ("reduce_max", "reduce_min") or name in rewrites.FOR_VALUES_ONLY
+    is_own = name in ("reduce_max", "reduce_min", "cholesky") or name in rewrites.FOR_VALUES_ONLY
     return (is_replaced or is_own) and jaxprs.is_inexact(eqn.outvars[0].aval)
 
 
@@ -95,6 +104,8 @@ class Interpreter:
             remedy = "Use a neighbour list, or differentiate the function in pieces"
             what = f"The result of {opaque.describe(eqn)}"
             limits.check(what, size, _PLANNING_BYTES, self.program.memory_limit, remedy)
+        if self.s.is_wide and len(self.s.nodes) > tuning.MAX_WIDE_NODES:
+            raise TooBroad
         if (body := jaxprs.call_body(eqn)) is not None:
             return self.run(body, args, level)
         if name in shards.CASTS:
@@ -116,6 +127,8 @@ class Interpreter:
         wanted = bool(moving) and not linear and level <= self.order
         if not (wanted or linear or level == VALUES_ONLY) and _has_own_derivative(eqn, rule):
             return self._with_spare(eqn, args, self._equation(eqn, args, VALUES_ONLY))
+        if name == "custom_jvp_call" and (results := small_algebra.determinant(self.s, eqn, args)):
+            return results
         if rule is not None or name in jaxprs.CUSTOM_CALLS:
             results = self._ruled(eqn, args, level, rule, moving if wanted else [], linear)
             if results is not None:
@@ -125,6 +138,13 @@ class Interpreter:
                 linearized = differentials.linearized(eqn, moving, None)
                 return self._carried(linearized, eqn, args, moving, level)
             return self._inline(rewritten, eqn, args, level)
+        if understood and name in small_algebra.HANDLERS:
+            inline = lambda fun: self._inline(fun, eqn, args, level)
+            if results := small_algebra.HANDLERS[name](self.s, eqn, args, inline):
+                if not (wanted and small_algebra.has_own_derivative(self.s, eqn, args)):
+                    return results
+                linearized = differentials.linearized(eqn, moving, None)
+                return self._carried(linearized, eqn, args, moving, level)
         # Ties share the derivative equally, which no chain of binary operations does.
         if wanted and understood and name in ("reduce_max", "reduce_min"):
             linearized = differentials.linearized(eqn, moving, None)
@@ -234,16 +254,14 @@ class Interpreter:
     ) -> rewrites.Rewrite:
         name = eqn.primitive.name
         if name.startswith(("bcoo_", "bcsr_")):
-            return rewrites.implementation(eqn)
+            return products.of_sparse_arrays(eqn)
         if not understood:
             return None
         if eqn.outvars and values.is_complex(eqn.outvars[0].aval):
             if name in rewrites.COMPLEX_REWRITES:
                 return rewrites.COMPLEX_REWRITES[name]
-        if name == "dot_general":
-            return rewrites.sparse_product(
-                eqn, [a if isinstance(a, np.ndarray) else None for a in args]
-            )
+        if name == "dot_general" and products.sizes(eqn)[2] > tuning.SHORT:
+            return products.without_zeros(eqn, [structure.support(self.s, arg) for arg in args])
         if name == "cond" and isinstance(args[0], np.ndarray):
             branches = eqn.params["branches"]
             branch = jaxprs.closed(branches[int(np.clip(args[0], 0, len(branches) - 1))])
@@ -251,9 +269,21 @@ class Interpreter:
         if name == "scan" and moving and not self.s.budget.batched_loops:
             if batch_axes.has_small_blocks(eqn, moving):
                 return None
-        if name in small_solves.REWRITES and self.s.budget.solves:
-            return small_solves.REWRITES[name](eqn)
-        return rewrites.REWRITES[name](eqn) if name in rewrites.REWRITES else None
+        rewritten = rewrites.REWRITES[name](eqn) if name in rewrites.REWRITES else None
+        if rewritten is None and name == "scan" and moving and self._fits_in_a_lane(eqn, moving):
+            self.s.widen()
+            return rewrites.unrolled_scan(eqn)
+        return rewritten
+
+    def _fits_in_a_lane(self, eqn: Any, moving: Sequence[int]) -> bool:
+        """Whether a scan is a batch of small loops, which can be swept if they are too broad."""
+        size = eqn.params["length"] * sum(1 for _ in jaxprs.nested_equations(eqn))
+        is_short = self.s.budget.swept and 0 < size <= tuning.MAX_EQUATIONS_IN_A_LANE
+        return bool(
+            is_short
+            and not eqn.effects
+            and batch_axes.has_small_blocks(eqn, moving, tuning.MAX_LANE_SIDE)
+        )
 
     def _scalarised(self, eqn: Any, args: Sequence[Value]) -> Sequence[Value] | None:
         name = eqn.primitive.name

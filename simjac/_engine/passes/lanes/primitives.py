@@ -13,7 +13,7 @@ from simjac._engine import tuning
 from simjac._engine.ir import nodes
 from simjac._engine.ir.nodes import INDEX, Buffer, Node
 from simjac._engine.jaxpr import jaxprs
-from simjac._engine.passes.lanes import indexing, layers, movement, opaque, values
+from simjac._engine.passes.lanes import indexing, layers, movement, opaque, structure, values
 from simjac._engine.passes.lanes.grid import Grid, move, rearranged
 from simjac._engine.passes.lanes.scalariser import Scalariser
 
@@ -114,6 +114,15 @@ def _short_reduction(op: str) -> Handler:
     return handler
 
 
+def _has_sparse_derivative(s: Scalariser, args: Sequence[Any], terms: int, length: int) -> bool:
+    """Of a product of two arrays that both move, which as a call would count as dense."""
+    moves = all(any(node.active for node in values.nodes_of(s, arg)) for arg in args)
+    if not (s.budget.spreads and moves and terms <= tuning.MAX_SPREAD_PRODUCT):
+        return False
+    read, inputs = structure.fan_in(s, _grids(s, args))
+    return length * read <= tuning.MAX_FAN_IN * inputs
+
+
 def _dot_general(s: Scalariser, eqn: Any, args: Sequence[Any]) -> Results:
     if layers.is_best_whole(s, eqn, args):
         return None
@@ -133,7 +142,8 @@ def _dot_general(s: Scalariser, eqn: Any, args: Sequence[Any]) -> Results:
         narrowest <= tuning.SHORT < length <= s.budget.hidden
         and out.size >= tuning.MANY_ROWS * narrowest
     )
-    if out.dtype == bool or not (plain or tall and len(depth) == 1):
+    is_spread = not plain and _has_sparse_derivative(s, args, out.size * length, length)
+    if out.dtype == bool or not (plain or is_spread or tall and len(depth) == 1):
         return None
     full, summed = (*out.shape, *depth), list(range(out.ndim, out.ndim + len(depth)))
     grids, start = [], len(batch[0])
@@ -144,10 +154,14 @@ def _dot_general(s: Scalariser, eqn: Any, args: Sequence[Any]) -> Results:
         dims = [place[axis] for axis in range(len(shapes[i]))]
         spread = lambda a, dims=dims: movement.broadcast_in_dim(a, full, dims)
         grids.append(rearranged(s.convert(grid, _out_dtype(eqn)), spread))
-    if s.can_unroll(grids, summed, tuning.SHORT if plain else length):
-        if plain or not any(s.reads_along(grid, summed[0]) for grid in grids):
-            return [s.reduce("add", lambda a, b: s.nodes.apply("mul", a, b), grids, summed)]
-    return [_sum(s, s.apply("mul", *grids), summed)] if plain else None
+    if s.can_unroll(grids, summed, length if tall and not plain else tuning.SHORT):
+        if (
+            plain
+            or length <= tuning.SHORT
+            or not any(s.reads_along(grid, summed[0]) for grid in grids)
+        ):
+            return [s.reduce("add", s.times, grids, summed)]
+    return [_sum(s, s.apply("mul", *grids), summed)] if plain or is_spread else None
 
 
 def _indices(s: Scalariser, value: Any, aval: Any) -> indexing.Indices:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from simjac._engine import tuning
+from simjac._engine.ir.builder import equals
 from simjac._engine.ir.nodes import (
     ELEMENTARY,
     INDEX,
@@ -62,13 +63,23 @@ class Scalariser:
         self._loads: dict[Node, Node] = {}  # of nodes that were too heavy to inline
         self._lanes_read: dict[Node, int] = {}
 
+    @property
+    def is_wide(self) -> bool:
+        return self.budget.shared == tuning.WIDE["shared"]
+
+    def widen(self) -> None:
+        """From here on, keeps each entry of a small matrix in a node of its own."""
+        # A wide plan may prove too broad, and the plan of last resort must not.
+        if self.budget.breadth < math.inf:
+            self.budget = self.budget._replace(**tuning.WIDE)
+
     def node(self, serial: Any) -> Node:
         return self._by_serial[int(serial)]
 
     def distinct(self, grid: Grid) -> list[Node]:
         return [self.node(serial) for serial in np.unique(grid.serials)]
 
-    def _grid(
+    def grid(
         self,
         shape: Sequence[int],
         extent: Sequence[int],
@@ -87,16 +98,16 @@ class Scalariser:
         return Grid(tuple(shape), nodes[0].dtype, compress(serials), lanes)
 
     def of_buffer(self, buffer: Buffer, shape: Sequence[int]) -> Grid:
-        return self._grid(shape, shape, (), [self.program.whole(buffer)])
+        return self.grid(shape, shape, (), [self.program.whole(buffer)])
 
     def of_columns(self, columns: list[Node], rows: int) -> Grid:
-        return self._grid([rows, len(columns)], [rows, len(columns)], [1], columns)
+        return self.grid([rows, len(columns)], [rows, len(columns)], [1], columns)
 
     def of_constant(self, array: np.ndarray) -> Grid:
         if not array.size:
             return Grid(array.shape, array.dtype, *[np.zeros(array.shape, INDEX)] * 2)
         values = compress(array)
-        return self._grid(array.shape, values.shape, (), [self.nodes.table(values)])
+        return self.grid(array.shape, values.shape, (), [self.nodes.table(values)])
 
     def weight(self, nodes: Iterable[Node], cap: int) -> int:
         """How many operations a copy of `nodes` on other lanes has; counting stops past `cap`."""
@@ -272,7 +283,7 @@ class Scalariser:
                 pays = length <= 4 or 2 * pieces > length or (length <= tuning.SHORT and left >= 64)
             else:
                 roomy = length <= tuning.SHORT and left >= 64
-                pays = length <= 4 or (
+                pays = length <= self.budget.shared or (
                     roomy and not self._widens(grids, shared[axis], axis, length)
                 )
             room = min(most, tuning.TINY_ARRAY_POSITIONS) if left < tuning.TINY_ARRAY else most
@@ -294,7 +305,7 @@ class Scalariser:
         extent = self._extent(grids)
         unrolled = self._choose_axes(grids, extent, forced)
         operands = [self.align(grid, extent, unrolled) for grid in grids]
-        return self._grid(shape, extent, unrolled, [fun(*args) for args in zip(*operands)])
+        return self.grid(shape, extent, unrolled, [fun(*args) for args in zip(*operands)])
 
     def apply(self, op: str, *operands: Grid | int) -> Grid:
         like = next(grid for grid in reversed(operands) if isinstance(grid, Grid))
@@ -302,6 +313,10 @@ class Scalariser:
             g if isinstance(g, Grid) else self.of_constant(np.array(g, like.dtype))
             for g in operands
         ]
+        if self.is_wide and op in ("add", "mul"):
+            return self.elementwise(self.times if op == "mul" else self._plus, grids)
+        if self.is_wide and op == "sub":
+            return self.elementwise(self._minus, grids)
         return self.elementwise(lambda *args: self.with_copy(self.nodes.apply(op, *args)), grids)
 
     def convert(self, grid: Grid, dtype: np.dtype) -> Grid:
@@ -315,7 +330,7 @@ class Scalariser:
         unrolled = [a for a in others if grid.shape[a] <= 4 or a in grid.unrolled_axes]
         while math.prod(grid.shape[axis] for axis in unrolled) > tuning.MAX_POSITIONS:
             unrolled.remove(max(unrolled, key=lambda axis: grid.shape[axis]))
-        return self._grid(grid.shape, grid.shape, unrolled, self.align(grid, grid.shape, unrolled))
+        return self.grid(grid.shape, grid.shape, unrolled, self.align(grid, grid.shape, unrolled))
 
     def can_unroll(
         self, grids: Sequence[Grid], axes: Sequence[int], most: int = tuning.SHORT
@@ -326,12 +341,22 @@ class Scalariser:
         count = math.prod(shape[axis] for axis in axes)
         copies = math.prod(shape[axis] for axis in axes if axis not in differing)
         nodes = [node for grid in grids for node in self.distinct(grid)]
-        if count > max(most, min(len(nodes), tuning.MAX_POSITIONS)):
+        if count > max(most, min(len(nodes), max(tuning.MAX_POSITIONS, self.budget.positions))):
             return False
         budget = self.budget.summed
         budget = min(budget, tuning.MAX_UNROLLED_TOTAL) if count == math.prod(shape) else budget
         copies = max(copies, count // len(nodes))
         return copies == 1 or copies * self.weight(nodes, budget // copies) <= budget
+
+    def _plus(self, a: Node, b: Node) -> Node:
+        return b if equals(a, 0) else a if equals(b, 0) else self.nodes.apply("add", a, b)
+
+    def _minus(self, a: Node, b: Node) -> Node:
+        return self._plus(a, self.nodes.apply("neg", b))
+
+    def times(self, a: Node, b: Node) -> Node:
+        """A term of a matrix product, in which a constant zero is no entry."""
+        return a if equals(a, 0) else b if equals(b, 0) else self.nodes.apply("mul", a, b)
 
     def reduce(
         self, op: str, fun: Callable[..., Node], grids: Sequence[Grid], axes: Sequence[int]
@@ -345,11 +370,11 @@ class Scalariser:
         terms = np.array([fun(*args) for args in zip(*operands)], object)
         terms = terms.reshape([extent[axis] for axis in unrolled])
         terms = np.moveaxis(terms, [unrolled.index(axis) for axis in axes], range(-len(axes), 0))
-        combine = functools.partial(self.nodes.apply, op)
+        combine = self._plus if op == "add" else functools.partial(self.nodes.apply, op)
         count = math.prod(shape[axis] for axis in axes)
         nodes = [functools.reduce(combine, row) for row in terms.reshape(-1, count)]
         kept = [axis for axis in range(len(shape)) if axis not in axes]
-        return self._grid(
+        return self.grid(
             [shape[axis] for axis in kept],
             [extent[axis] for axis in kept],
             [i for i, axis in enumerate(kept) if axis in unrolled],
