@@ -24,8 +24,8 @@ _MOST_TERMS = 200_000_000  # charges times wave vectors
 
 
 @jax.jit
-def _simjac_ewald_sum(total: jax.Array, dipole: jax.Array) -> jax.Array:
-    """Shows `phonons` the sum, with its dipole over the root of the volume."""
+def _simjac_ewald_sum(total: jax.Array, moments: jax.Array) -> jax.Array:
+    """Shows `phonons` the sum, its dipole over the root of the volume, and a mix of its charges."""
     return total * 1
 
 
@@ -132,8 +132,11 @@ def _sum(plan: _Plan, x: Any, cell: Any, charges: Any, pairs: Any, waves: Any) -
         r = jnp.sqrt(jnp.where(square > 0, square, 1))
         close = at_zero * (1 - alpha * alpha * square / 3)
         own += jnp.sum(q[:, a] * q[:, b] * jnp.where(square > 0, erf(alpha * r) / r, close))
+    # This is zero, but without it second derivatives by the charges would depend on alpha.
+    own += np.pi / 2 * jnp.sum(charges) ** 2 / (size * alpha * alpha)
     dipole = jnp.sum(charges[:, None] * x, axis=0) / jnp.sqrt(size)
-    return _simjac_ewald_sum(near + far - own, dipole)
+    mix = jnp.sum(charges * np.random.default_rng(0).uniform(-1, 1, len(x)).astype(x.dtype))
+    return _simjac_ewald_sum(near + far - own, jnp.append(dipole, mix))
 
 
 def ewald_sum(

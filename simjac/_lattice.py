@@ -101,18 +101,31 @@ def search(
     return i.astype(np.int32), owners[ghost].astype(np.int32), shift, distance
 
 
+def require_apart(x: np.ndarray, cell: np.ndarray, cutoff: float = np.inf) -> None:
+    """Refuses particles that coincide. This search is quick, however many pairs they would make."""
+    cell = checked_cell(cell)
+    near = _OVERLAP_BELOW * min(cutoff, spacing(cell, len(x)))
+    if (side := np.linalg.norm(reduction(cell) @ cell, axis=1).min()) < near:
+        raise ValueError(
+            f"The cell is nearly flat: each particle overlaps its own image, {side:.3g} away. "
+            "Check that its rows are three independent lattice vectors."
+        )
+    i, j, shift, distance = search(x, cell, near)
+    if len(i):
+        raise ValueError(
+            f"Particle {i[0]} overlaps the image {shift[0].tolist()} of particle {j[0]}: they "
+            f"are {distance[0]:.3g} apart. Remove the duplicate; an atom on a face of the cell "
+            "is listed once."
+        )
+
+
 def distinct_pairs(
     x: np.ndarray, cell: np.ndarray, cutoff: float, most: float = MOST_PAIRS
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """As `search`, but it refuses particles that coincide."""
     i, j, shift, distance = search(x, cell, cutoff, most)
-    least = _OVERLAP_BELOW * min(cutoff, spacing(np.asarray(cell, float), len(x)))
-    for k in np.flatnonzero(distance < least)[:1]:
-        raise ValueError(
-            f"Particle {i[k]} overlaps the image {shift[k].tolist()} of particle {j[k]}: they are "
-            f"{distance[k]:.3g} apart. Remove the duplicate; an atom on a face of the cell is "
-            "listed once."
-        )
+    if len(i) and distance.min() < _OVERLAP_BELOW * cutoff:
+        require_apart(x, cell, cutoff)
     return i, j, shift
 
 

@@ -3,9 +3,10 @@
 import math
 import warnings
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +20,18 @@ from simjac.rigid._body import is_body
 OnFailure = Literal["raise", "warn", "ignore"]
 _ROOM = 1.25  # a list that must last has room for the pairs within this many cutoffs
 _BLIND_CAPACITY = 256  # where not even the density is known
+_MOST_FORESEEN = 2**14  # neighbours; more would mean that the energy has a unit of its own
+
+
+class Traced(NamedTuple):
+    """The crystal on which an energy is being traced, for any list that the energy makes itself."""
+
+    size: int
+    cell: Any
+    known: list[np.ndarray]  # the positions and the cell, of which a supercell holds copies
+
+
+being_traced: ContextVar[Traced | None] = ContextVar("being_traced", default=None)
 
 
 class Constant:
@@ -157,7 +170,8 @@ def _rows(x: np.ndarray, cell: np.ndarray, cutoff: Any, capacity: int | None) ->
     elif counts.max() > capacity:
         raise ValueError(
             f"A particle has {counts.max()} neighbours, but jit or vmap had to fix the room for "
-            f"them early, at {capacity}. Pass a capacity= of at least that number."
+            f"them early, at {capacity}. Pass a capacity= of at least that number. For a ready "
+            "energy, pass it to sj.crystal.neighbors, and that list as neighbor=."
         )
     sides = np.linalg.norm(cell.astype(float), axis=1)
     far = np.zeros((n, capacity, 3), np.int32)
@@ -202,6 +216,22 @@ def lasting_capacity(x: Any, cell: Any, cutoff: Any) -> int | None:
     return rounded_up(min(max(mean + 16, min(len(x), 96)), _lattice.MOST_PAIRS))
 
 
+def _capacity_for(x: Any, cell: Any, cutoff: Any) -> int:
+    """For a list that was given no capacity."""
+    if capacity := lasting_capacity(x, cell, cutoff):
+        return capacity
+    traced, reach = being_traced.get(), concrete(cutoff)
+    if traced is None or reach is None:
+        return _BLIND_CAPACITY
+    (centers, first), sites = traced.known, math.ceil(len(x) / traced.size)
+    is_same = cell is traced.cell and len(x) == traced.size
+    mean = 4 * (_ROOM * float(reach) / _lattice.spacing(first.astype(float), len(centers))) ** 3
+    if not is_same and mean * sites > _MOST_FORESEEN:
+        return _BLIND_CAPACITY
+    capacity = lasting_capacity(centers, first, reach) or 0
+    return capacity if is_same else max(capacity * sites, _BLIND_CAPACITY)
+
+
 def check_sizes(cutoff: Any, capacity: Any) -> None:
     value = concrete(cutoff)
     if np.ndim(cutoff) or (value is not None and not 0 < value < np.inf):
@@ -235,7 +265,7 @@ def neighbors(x: Any, cell: Any, cutoff: Any, *, capacity: int | None = None) ->
     if values is not None and capacity is None:
         i, j, shift = _lattice.distinct_pairs(values[0], values[1], float(values[2]))
         return Neighbors(Constant(i), j, shift, float(values[2]), origin)
-    capacity = capacity or lasting_capacity(x, cell, cutoff) or _BLIND_CAPACITY
+    capacity = capacity or _capacity_for(x, cell, cutoff)
     return replace(listed(x, cell, cutoff, capacity, "raise")[0], _origin=origin)
 
 
@@ -266,8 +296,7 @@ def current(pairs: Neighbors | None, x: jax.Array, cell: jax.Array, reach: Any) 
     if (values := all_known(x, cell, reach)) is not None:
         return *_lattice.distinct_pairs(values[0], values[1], float(values[2])), np.False_
     if pairs is None:
-        capacity = lasting_capacity(x, cell, reach) or _BLIND_CAPACITY
-        fresh, failed = listed(x, cell, reach, capacity)
+        fresh, failed = listed(x, cell, reach, _capacity_for(x, cell, reach))
         return fresh.i, fresh.j, fresh.shift, failed
 
     # The given pairs, in rows with room to spare, so that a fresh list can take their place.

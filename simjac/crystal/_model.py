@@ -14,7 +14,7 @@ from jax.extend.core import jaxprs_in_params
 from simjac import _lattice, _periodic
 from simjac._common.operands import known, replaced
 from simjac._common.refusal import Fault, enforce
-from simjac._common.units import cast, exponent, magnitude, scaled
+from simjac._common.units import cast, concrete, exponent, magnitude, scaled
 from simjac._engine.extend import fingerprint
 from simjac._periodic import Neighbors, all_known, volume
 from simjac.rigid._body import is_body
@@ -137,13 +137,24 @@ class Problem:
             self.cutoff = (
                 None if cutoff is None else jax.lax.stop_gradient(cast(cutoff, centers.dtype))
             )
-        if cutoff is None and (values := all_known(centers, self.crystal.cell)) is not None:
-            near = 0.01 * _lattice.spacing(values[1].astype(float), len(centers))
-            _lattice.distinct_pairs(values[0], values[1], near)
+        self.known = all_known(centers, self.crystal.cell)
+        if self.known is not None:
+            reach = None if cutoff is None else concrete(cutoff)
+            _lattice.require_apart(self.known[0], self.known[1], float(reach or np.inf))
 
     def _call(self, crystal: Crystal, params: Any, pairs: Neighbors | None) -> jax.Array:
         keywords = {} if pairs is None else {"neighbor": pairs}
-        value = self.energy(self.restore(crystal.x), crystal.cell, *params, **keywords)
+        size = len(positions(crystal.x))
+        traced = None if self.known is None else _periodic.Traced(size, crystal.cell, self.known)
+        token = _periodic.being_traced.set(traced)
+        try:
+            value = self.energy(self.restore(crystal.x), crystal.cell, *params, **keywords)
+        except TypeError as error:
+            if "'neighbor'" in str(error):
+                error.add_note(f"{self.caller} passes neighbor= if, and only if, it gets cutoff=.")
+            raise
+        finally:
+            _periodic.being_traced.reset(token)
         is_number = _is_float(value) or isinstance(value, int)
         if not is_number or jnp.shape(value) != () or jnp.iscomplexobj(value):
             found = jax.typeof(value).str_short() if hasattr(value, "dtype") else repr(type(value))

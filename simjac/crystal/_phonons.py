@@ -46,6 +46,34 @@ def _count_massless(particles: System) -> int:
     return int(np.sum(moments <= least))
 
 
+def _waves(supercell: Supercell) -> np.ndarray:
+    """`(copies, 1 or 2)`, orthonormal: the cosine and any sine of a wave that moves every copy."""
+    angles = 2 * np.pi * supercell.translations @ supercell.wave_vectors[-1]
+    waves = np.column_stack([np.cos(angles + 0.3), np.sin(angles + 0.3)])
+    waves = waves[:, :1] if np.abs(np.sin(angles)).max() < 1e-9 else waves
+    return waves / np.linalg.norm(waves, axis=0)
+
+
+def _repeat_faults(waves: np.ndarray, response: Any, stiffness: Any, model: Model) -> list[Fault]:
+    """A periodic energy answers a wave with the same wave."""
+    response = response.reshape(len(waves), -1)
+    stray = magnitude(response - waves @ (waves.T @ response)) * len(waves) ** 0.5
+    advice = (
+        "It is called on the supercell, so pass cutoff= for a list that covers it, and repeat any "
+        "parameter of each particle with jnp.resize(values, len(x))."
+    )
+    return [
+        Fault(
+            stray > jnp.finfo(response.dtype).eps ** (1 / 3) * stiffness,
+            f"the energy does not treat the copies of the cell alike. {advice}",
+        ),
+        Fault(
+            (stiffness == 0) & (len(waves) > 1 and not (model.pairs or model.program.is_frozen)),
+            f"every force constant is zero, so the energy joins no two particles. {advice}",
+        ),
+    ]
+
+
 @partial(jax.jit, static_argnums=(0, 1, 2))
 def _dynamics(
     supercell: Supercell,
@@ -61,7 +89,10 @@ def _dynamics(
     length, length_unit = crystal.length, crystal.length_exponent
     energy = lambda step: model(large.moved(step.reshape(-1, width), length))
     zero = jnp.zeros(supercell.count * n * width, dtype)
-    gradient, rows = gradient_and_rows(energy, zero, n * width, has_charges(model))
+    waves = _waves(supercell).astype(dtype)
+    pattern = np.random.default_rng(0).uniform(-1, 1, n * width).astype(dtype)
+    probe = jnp.outer(waves[:, 0], pattern).ravel()
+    gradient, rows = gradient_and_rows(energy, zero, n * width, has_charges(model), probe)
 
     # From here on, lengths, masses and stiffnesses are near one.
     energy_unit = exponent(magnitude(rows), dtype)
@@ -69,11 +100,11 @@ def _dynamics(
     gradient, rows = scaled(gradient, -energy_unit), scaled(rows, -energy_unit)
     shape = jax.tree.map(lambda a: a / length, (particles.points, particles.radius))
     weights = weighting(System(particles.x, scaled(particles.masses, -mass_unit), *shape))
-    rows = rows.reshape(n, width, supercell.count, n, width)
-    dipoles = None
+    rows, response = rows[:-1].reshape(n, width, supercell.count, n, width), rows[-1]
+    dipoles, polar_faults = None, []
     if polar and has_charges(model):
-        strengths, charges = find_dipoles(model, large, length, n)
-        dipoles = Dipoles(scaled(strengths, -energy_unit), charges)
+        (strengths, charges), fault = find_dipoles(model, large, length, n)
+        dipoles, polar_faults = Dipoles(scaled(strengths, -energy_unit), charges), [fault]
 
     fixed = jax.lax.stop_gradient(rows)
     own = fixed[np.arange(n), :, 0, np.arange(n)]
@@ -87,6 +118,8 @@ def _dynamics(
     found = jnp.round(jnp.trace(massless, axis1=1, axis2=2).sum()).astype(int)
     faults = [
         mass_fault(particles),
+        *_repeat_faults(waves, jax.lax.stop_gradient(response), magnitude(fixed), model),
+        *polar_faults,
         Fault(moving.found, moving.message, (worst % n, scaled(force, energy_unit))),
         massless_fault(
             magnitude(massless @ weighted @ massless, (1, 2)) > 1e-3 * magnitude(weighted, (1, 2))
@@ -110,6 +143,14 @@ def _dynamics(
         length_unit,
     )
     return dynamics, all_finite((gradient, rows)), jax.lax.stop_gradient(faults)
+
+
+def _require_room(pairs: float) -> None:
+    if pairs > _lattice.MOST_PAIRS:
+        raise ValueError(
+            f"phonons found about {pairs:.3g} pairs in the supercell, past the memory limit of "
+            f"{_lattice.MOST_PAIRS:.3g}. Lower the cutoff or the supercell."
+        )
 
 
 @in_full_precision
@@ -159,13 +200,15 @@ def phonons(
         raise ValueError("phonons found a batch of masses or points. For a batch, use jax.vmap.")
 
     large = jax.eval_shape(copies.of, crystal)
+    if (
+        problem.known is not None
+        and (reach := concrete(0 if cutoff is None else cutoff)) is not None
+    ):
+        reach = reach / _lattice.spacing(problem.known[1].astype(float), n)
+        _require_room(copies.count * n * 4 * float(reach) ** 3)
     pairs, failed = problem.pairs(large)
     if pairs is not None:
-        if copies.count * len(pairs.i) > _lattice.MOST_PAIRS:
-            raise ValueError(
-                f"phonons found {copies.count * len(pairs.i):.3g} pairs in the supercell, past the "
-                f"memory limit of {_lattice.MOST_PAIRS:.3g}. Lower the cutoff or the supercell."
-            )
+        _require_room(copies.count * len(pairs.i))
         pairs = copies.pairs(pairs, n)
     n_massless = _count_massless(particles)
     dynamics, is_finite, faults = _dynamics(

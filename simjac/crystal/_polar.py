@@ -14,6 +14,7 @@ import numpy as np
 from jax.extend.core import Literal, jaxprs_in_params
 
 from simjac import _lattice
+from simjac._common.refusal import Fault
 from simjac._ewald import MARK, window
 from simjac._periodic import lattice_vectors, reciprocal, volume
 from simjac.crystal._model import Crystal, Model
@@ -38,7 +39,7 @@ def _replay(jaxpr: Any, consts: Any, inputs: Any, probes: jax.Array, dipoles: li
     read = lambda v: v.val if isinstance(v, Literal) else values[v]
     for eqn in jaxpr.eqns:
         operands, inner = list(map(read, eqn.invars)), eqn.params.get("jaxpr")
-        if eqn.params.get("name") == MARK and jnp.shape(operands[1]) == (3,):
+        if eqn.params.get("name") == MARK and jnp.shape(operands[1]) == (4,):
             results = [operands[0] + probes[len(dipoles)].astype(operands[0].dtype)]
             dipoles.append(operands[1])
         elif eqn.primitive.name in ("jit", "remat2") and _marks(getattr(inner, "jaxpr", inner)):
@@ -58,7 +59,9 @@ class Dipoles(NamedTuple):
     charges: jax.Array  # (sums, n, width, 3): the dipole of each step of each particle
 
 
-def find_dipoles(model: Model, crystal: Crystal, length: jax.Array, n: int) -> Dipoles:
+def find_dipoles(
+    model: Model, crystal: Crystal, length: jax.Array, n: int
+) -> tuple[Dipoles, Fault]:
     """Of the first n particles, from the Ewald sums that the energy calls."""
     program, count = model.program, _marks(model.program.jaxpr)
 
@@ -76,7 +79,12 @@ def find_dipoles(model: Model, crystal: Crystal, length: jax.Array, n: int) -> D
     step, probes = zero_step(crystal.x), jnp.zeros(count, length.dtype)
     strengths = jax.jacfwd(lambda probes: run(step, probes)[0])(probes)
     charges = jax.jacrev(lambda step: run(step, probes)[1])(step)
-    return Dipoles(strengths, jnp.moveaxis(charges[:, :, :n], 1, -1))
+    message = (
+        "the charges of an Ewald sum depend on the positions, so a mode's dipole is not known. "
+        "Pass polar=False to leave out the splitting of longitudinal and transverse modes."
+    )
+    is_flowing = jnp.any(jnp.abs(charges[:, 3]) > jnp.finfo(length.dtype).eps ** 0.5)
+    return Dipoles(strengths, jnp.moveaxis(charges[:, :3, :n], 1, -1)), Fault(is_flowing, message)
 
 
 def lattice_size(copies: int) -> int:

@@ -66,6 +66,17 @@ def test_traced_geometry_is_right_or_nan():
     assert np.isnan(crowded).all()
 
 
+def test_an_energy_that_makes_its_own_list_gets_room_for_it():
+    cell = 0.44 * FCC  # with over 256 neighbours, which is the room where nothing is known
+    own = lambda x, cell: argon(x, cell, neighbor=None)
+    assert_allclose(stress(own, ONE, cell), stress(argon, ONE, cell, cutoff=REACH), atol=1e-4)
+
+
+def test_a_nearly_flat_cell_is_refused():
+    with pytest.raises(ValueError, match="flat"):
+        stress(argon, ONE, np.array([[1, 0, 0], [1, 1e-7, 0], [0, 0, 1]]), cutoff=REACH)
+
+
 def test_a_list_shorter_than_the_energy_is_refused():
     with pytest.raises(ValueError, match="does not reach"):
         stress(argon, ONE, TRICLINIC, cutoff=0.98 * REACH)

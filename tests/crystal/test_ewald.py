@@ -45,6 +45,20 @@ def test_the_stress_has_the_trace_of_an_inverse_distance():
         sj.crystal.stress(ewald, IONS, FCC, CHARGES + 0.1)
 
 
+def test_the_curvature_by_one_charge_is_that_of_wigners_lattice():
+    energy = lambda q: ewald(IONS, 2 * np.eye(3), jnp.array([q, -1]))
+    assert_allclose(jax.jit(jax.jacfwd(jax.jacfwd(energy)))(1.0), -2.837297479 / 2, rtol=1e-7)
+
+
+def test_charges_that_follow_the_positions_are_refused_in_phonons():
+    def flowing(x, cell):
+        stretch = jnp.sum((x[1] - x[0]) ** 2) - 1
+        return ewald(x, cell, CHARGES * (1 + stretch), tol=1e-3)
+
+    with pytest.raises(ValueError, match="charges of an Ewald sum depend"):
+        sj.crystal.phonons(flowing, IONS, FCC, masses=1.0, supercell=1)
+
+
 def test_periodic_water_leaves_out_each_molecules_own_charges():
     cell = 4 * np.eye(3) + RNG.normal(0, 0.3, (3, 3))
     body = sj.rigid.RigidBody(

@@ -98,6 +98,18 @@ def test_a_large_cell_folds_the_bands_of_a_small_one():
         phonons(argon, x, cell, supercell=(2, 2, 3), **options)
 
 
+@pytest.mark.parametrize(
+    "energy, message",
+    [
+        (lambda x, cell: jnp.sum(x[0] ** 2), "does not treat the copies"),
+        (lambda x, cell: jnp.linalg.det(cell), "joins no two particles"),
+    ],
+)
+def test_an_energy_that_misses_the_supercell_is_refused(energy, message):
+    with pytest.raises(ValueError, match=message):
+        phonons(energy, ONE, FCC, masses=1.0, supercell=2)
+
+
 def test_phonopy_reads_the_force_constants(tmp_path):
     from phonopy import Phonopy
     from phonopy.file_IO import parse_FORCE_CONSTANTS
@@ -137,3 +149,8 @@ def test_plots(tmp_path):
 def test_bad_supercells(supercell, message):
     with pytest.raises(ValueError, match=message):
         phonons(argon, ONE, FCC, masses=1.0, supercell=supercell, cutoff=REACH)
+
+
+def test_too_many_pairs_in_the_supercell_are_refused():
+    with pytest.raises(ValueError, match="pairs in the supercell"):
+        phonons(argon, ONE, FCC, masses=1.0, supercell=20, cutoff=20.0)
