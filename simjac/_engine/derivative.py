@@ -1,5 +1,6 @@
 """The function that `jacobian`, `hessian` and `grad` return: from a call to a plan, and back."""
 
+import copy
 import functools
 import operator
 import threading
@@ -10,9 +11,9 @@ from typing import Any, NamedTuple
 
 import jax
 
-from simjac._engine import cache, degree, limits, operands
+from simjac._engine import cache, degree, direct, limits, operands, registry
 from simjac._engine.compiled import Compiled
-from simjac._engine.entry import Entry
+from simjac._engine.entry import MAX_COPIED_BYTES, Entry
 from simjac._engine.jaxpr import arguments, constants, jaxprs
 from simjac._engine.jaxpr.arguments import Arguments, Traced
 from simjac._engine.passes.eliminate import orders
@@ -108,9 +109,15 @@ class Derivative:
         self._latest: OrderedDict[Hashable, tuple[Entry | None, _Planned | None]] = OrderedDict()
         self._given: dict[Hashable, set[constants.Path]] = {}
         self._lock = threading.RLock()
+        # The function for direct calls, under the revision of the rules that it follows.
+        self._direct: dict[int, Callable[..., Any]] | None = {} if self._is_jitted else None
+
+    @property
+    def _is_jitted(self) -> bool:
+        return isinstance(self._f, _Jitted)
 
     def __getstate__(self) -> dict[str, Any]:
-        unsaved = "_latest", "_given", "_lock", "_twice"
+        unsaved = "_latest", "_given", "_lock", "_direct", "_twice"
         return {name: value for name, value in vars(self).items() if name not in unsaved}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -201,7 +208,7 @@ class Derivative:
         return constants.not_among(*(constants.found_in(own.function) for own in (traced, other)))
 
     def _planned(self, args: Sequence[Any], leaves: list[Any], tree: Any, runs: bool) -> _Planned:
-        if isinstance(self._f, _Jitted):
+        if self._is_jitted:
             return self._of_jitted(args, leaves, tree)
         call = Arguments(args, leaves, tree, self._argnums)
         traced = arguments.trace(self._f, call, call.as_in_grad(), self._has_aux)
@@ -226,9 +233,14 @@ class Derivative:
         return degree.fitted(entry, given, self._max_degree).compiled
 
     def __call__(self, *args: Any, **kwargs: Any) -> tuple[Any, Any, Any]:
+        if (known := self._direct) is not None:
+            try:
+                return (known.get(registry.revision()) or self._made_direct())(*args, **kwargs)
+            except direct.REFUSALS:
+                self._direct = None
         leaves, tree = jax.tree.flatten((args, kwargs))
         try:
-            traced, values, entry = self._planned(args, leaves, tree, runs=True)
+            planned = self._planned(args, leaves, tree, runs=True)
         except arguments.NEEDS_VALUES as error:
             if self._request.sparse:
                 error.add_note("sparse=True needs a function that jax.jit can trace.")
@@ -238,8 +250,31 @@ class Derivative:
             if self._request.sparse:
                 raise
             return self._by_jax(args, kwargs, f"{error} It was left to JAX's own derivative.")
-        if entry is None:
-            return self._twice(*args, **kwargs)
+        return self._twice(*args, **kwargs) if planned.entry is None else self._run(planned, leaves)
+
+    def _made_direct(self) -> Callable[..., Any]:
+        revision, options = registry.revision(), (self._with_value, self._has_aux, self._several)
+        key = "direct", self._f, self._request, self._argnums, options, revision
+        # A copy, so that dropping the jitted function frees its plans.
+        found = direct.jitted(key, copy.copy(self)._traced_whole)
+        self._direct = {revision: found}
+        return found
+
+    def _traced_whole(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, Compiled]:
+        """Refuses a result that `jax.jit` would change, or whose large indices it would copy."""
+        leaves, tree = jax.tree.flatten((args, kwargs))
+        traced, values, entry = planned = self._of_jitted(args, leaves, tree)
+        if entry is None or values or traced.aux_constants:
+            raise direct.Unsuitable
+        summary = entry.compiled.summary
+        is_large = any(own.constant.nbytes > MAX_COPIED_BYTES for own in summary.patterns)
+        if summary.has_effects or summary.has_degree or is_large:
+            raise direct.Unsuitable
+        return self._run(planned, leaves), entry.compiled
+
+    def _run(self, planned: _Planned, leaves: Sequence[Any]) -> tuple[Any, Any, Any]:
+        traced, values, entry = planned
+        assert entry is not None
         given = [*values, *[leaves[i] for i in traced.traced]]
         results = iter(degree.fitted(entry, given, self._max_degree)(*given))
         value = _unflatten(traced.output_tree, results) if self._with_value else None

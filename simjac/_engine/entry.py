@@ -16,7 +16,7 @@ from simjac._engine.jaxpr import jaxprs, shards, walk
 from simjac._engine.jaxpr.fingerprint import Key, fingerprint
 from simjac._engine.request import Pattern, Request
 
-_MAX_COPIED_BYTES = 2**18  # of constant indices, from which a new view of them is quicker
+MAX_COPIED_BYTES = 2**18  # of constant indices, from which a new view of them is quicker
 _ALIGNMENT = 64  # with which XLA uses a NumPy array's memory as it is
 
 
@@ -209,7 +209,7 @@ def _tree_of(pattern: Pattern) -> Any:
 def _shareable(pattern: Pattern) -> np.ndarray | None:
     """Large indices, in memory that XLA can borrow. Donating what it borrows makes a copy."""
     indices = pattern.constant
-    if pattern.is_traced or indices.nbytes <= _MAX_COPIED_BYTES or jax.default_backend() != "cpu":
+    if pattern.is_traced or indices.nbytes <= MAX_COPIED_BYTES or jax.default_backend() != "cpu":
         return None
     room = np.empty(indices.nbytes + _ALIGNMENT, np.uint8)
     start = -room.ctypes.data % _ALIGNMENT
