@@ -67,7 +67,10 @@ def by_hand(x: np.ndarray) -> dict[str, tuple[Callable[[], Any], np.ndarray]]:
     lists = lambda a: (a.indptr.astype(np.int32), np.pad(a.indices, (0, 3)).astype(np.int32))
     matrix, vector, scratch = aligned(9 * full.nnz), aligned(3 * n), aligned(4 * n * (1 + threads))
     return {
-        "hessian": (bound(library.hessian, n, x, *lists(full), own, matrix, scratch, threads), matrix),
+        "hessian": (
+            bound(library.hessian, n, x, *lists(full), own, matrix, scratch, threads),
+            matrix,
+        ),
         "gradient": (bound(library.gradient, n, x, *lists(half), vector, scratch, threads), vector),
     }
 

@@ -1,6 +1,7 @@
 """A call means what it does under `jax.grad`, compiles seldom, and leaves nothing behind."""
 
 import gc
+import math
 import pickle
 import weakref
 
@@ -160,3 +161,13 @@ def test_the_back_end_follows_the_platform_that_is_lowered_for(monkeypatch):
         text(cubes, "cuda", backend="native")
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     assert "custom_call @simjac" in text(lambda x: jnp.sum(x**7), "cpu")
+
+
+def test_direct_calls_of_a_jitted_function_follow_shapes_and_static_arguments():
+    x = jnp.linspace(0.3, 1.4, 7)
+    cubes = sj.grad(jax.jit(lambda x: jnp.sum(x**3)))
+    for size in [*range(1, 8), 2]:  # more shapes than JAX's dispatch is given
+        np.testing.assert_allclose(cubes(x[:size]), 3 * x[:size] ** 2)
+    powers = sj.grad(jax.jit(lambda x, n: jnp.sum(math.prod([x] * n)), static_argnums=1))
+    for n in (2, 3):
+        np.testing.assert_allclose(powers(x, n), n * x ** (n - 1))

@@ -306,3 +306,10 @@ def test_a_function_with_a_ref_is_left_to_jax():
         assert_close(sj.jacobian(f)(X[0]), np.diag([3 * X[0, 0] ** 2, 0, 0]))
     with pytest.raises(TypeError, match="through a Ref"):
         sj.jacobian(f, sparse=True)(X[0])
+
+
+def test_a_direct_call_sees_a_rule_that_came_after_it():
+    slopes = sj.grad(jax.jit(lambda x: jnp.sum(jax.lax.cbrt(x))))
+    np.testing.assert_allclose(slopes(jnp.ones(2)), 1 / 3)
+    sj.defelemental(jax.lax.cbrt_p, lambda x: (7 * x,))
+    np.testing.assert_allclose(slopes(jnp.ones(2)), 7)

@@ -9,7 +9,7 @@ from simjac._engine.ir.nodes import BOOL, DROP, FLOAT_FUNCTIONS, INDEX, Buffer
 # On small whole numbers these are exact, so that every order of summation gives the same bits.
 _OPS = {
     "add": np.add, "sub": np.subtract, "mul": np.multiply, "max": np.maximum, "min": np.minimum,
-    "lt": np.less, "select": np.where, "neg": np.negative,
+    "lt": np.less, "select": np.where, "neg": np.negative, "div": np.divide,
 }  # fmt: skip
 _BINARY = {"pow", "atan2", "div", "rem", "max", "min"}
 
@@ -41,6 +41,7 @@ class _Maker:
         self.lanes, self.functions = lanes, functions
         # Static indices that rise with the lane let threads take slabs of the outputs.
         self.is_local = self.rng.random() < 0.4
+        self.is_static = self.is_local or self.rng.random() < 0.3
         self.dtype = np.dtype(self.pick(np.float32, np.float64, np.float64))
 
     def pick(self, *choices):
@@ -61,7 +62,7 @@ class _Maker:
         """An index node for rows of `width` in a buffer of `size`."""
         rng, lane, rows = self.rng, np.arange(lanes), max(size // width, 1)
         kind = self.pick(
-            "affine", "rolled", "permuted", "banded", "random", "wild", "level", "fixed"
+            "affine", "rolled", "permuted", "banded", "random", "wild", "level", "sorted", "fixed"
         )
         if self.is_local:
             kind = self.pick("rolled", "banded", "banded", "level")
@@ -79,6 +80,9 @@ class _Maker:
             table = rng.integers(rows, size=lanes) * width
         elif kind == "level":
             table = lane // self.pick(16, 70) * width - self.pick(0, 0, 1)
+        elif kind == "sorted":
+            places = min(lanes // self.pick(6, 25) + 1, rows + 1)
+            table = np.sort(rng.integers(-self.pick(0, 0, 1), places, size=lanes)) * width
         elif kind == "wild":
             table = rng.integers(-width - 1, size + 2, lanes)
             # The XLA back end adds offsets in int32, which the engine leaves room for.
@@ -86,7 +90,7 @@ class _Maker:
         else:
             table = np.full(lanes, rng.integers(-1, size + 1))
         table = table.astype(INDEX)
-        if self.is_local or rng.random() < 0.75:
+        if self.is_static or rng.random() < 0.65:
             return self.build.table(table)
         where = self.pick(lane, lane, lane, lane * 0).astype(INDEX)
         return self.build.load(self.input(table), self.build.table(where))
@@ -110,7 +114,14 @@ class _Maker:
             values.append(
                 self.pick(value, build.apply("select", build.apply("lt", a, c), value, c))
             )
-        if self.functions:
+        if rng.random() < 0.5:
+            # A division has a loop cut into stages, and these divisors keep it exact.
+            a, b, c = (self.pick(*values) for _ in range(3))
+            powers = build.const(0.5, self.dtype), build.const(-0.25, self.dtype)
+            divisor = build.apply("select", build.apply("lt", a, b), *powers)
+            quotient = build.apply("div", a, divisor)
+            values += [build.apply("sub", quotient, c), quotient] * 6
+        if self.functions and rng.random() < 0.75:
             values += [self.function(self.pick(*values), self.pick(*leaves)) for _ in range(12)]
         return values
 

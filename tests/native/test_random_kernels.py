@@ -1,4 +1,4 @@
-"""Random kernels against NumPy and the XLA back end.
+"""Random kernels against NumPy and the XLA back end, and again between guard pages.
 
 To fuzz for longer: `PYTHONPATH=.:tests python -m native.test_random_kernels MINUTES [FIRST_SEED]`.
 """
@@ -9,6 +9,7 @@ from unittest import mock
 import numpy as np
 import pytest
 from fuzzing import fuzz
+from native.fences import run_fenced
 from native.harness import assert_same, run
 from native.random_kernels import interpret, random_kernel
 
@@ -28,6 +29,9 @@ def check(seed, against_xla):
         expected = run(kernel, arrays, xla) if against_xla else interpret(kernel, arrays)
     with mock.patch.object(host, "target", return_value=target_for(seed)):
         results = run(kernel, arrays)
+        for at_end in (False, True):
+            for found, wanted in zip(run_fenced(kernel, arrays, at_end), results):
+                assert_same(found, wanted, message=f"seed {seed}, fenced")
     for found, wanted, fill in zip(results, expected, kernel.fills):
         if np.signbit(fill):
             assert_same(found, wanted, message=f"seed {seed}")

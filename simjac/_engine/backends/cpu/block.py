@@ -1,15 +1,18 @@
 """One vector of lanes inside a loop: its values so far, and its way to tables and outputs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
 
 from simjac._engine.backends.cpu.tables import BLOCKS_AHEAD, Records, stride_of
-from simjac._engine.backends.llvm.ir import Function, Value, stored
-from simjac._engine.backends.llvm.memory import Words, plus, to_memory, words
+from simjac._engine.backends.llvm.ir import BYTES, Function, Value, stored
+from simjac._engine.backends.llvm.memory import Words, from_memory, plus, to_memory, words
 from simjac._engine.ir.nodes import Buffer, Node
+
+_ALIGNMENT = 32
 
 
 class View(NamedTuple):
@@ -33,6 +36,7 @@ class Block:
     first: Value
     skip: Value
     _record: Value
+    _own: Value
 
     def __init__(self, code: Function, lanes: int, width: int, tables: Words, base: Value) -> None:
         self.code = code
@@ -43,18 +47,48 @@ class Block:
         self._base = base
         self._strides: dict[int, int | None] = {}
         self._spills: dict[str, Value] = {}
+        self._reserved = 0
         self._records = Records(lanes, width)
         # The offset of the records and the size of one, which are known only at the end.
         self._header = np.zeros(2, np.int32)
         self._offset, self._step = words(self.constants(self._header), 2)
 
-    def move_to(self, lane: Value) -> None:
+    def reserve(self, scalar: str, count: int) -> Callable[[], Value]:
+        """Memory that each block of a batch has to itself. Call the result for a pointer to it."""
+        offset = self._reserved
+        self._reserved += -(-count * BYTES[scalar] // _ALIGNMENT) * _ALIGNMENT
+        return lambda: self._own.at(offset)
+
+    def make_room(self, blocks: int) -> None:
+        self._batch, self._room = blocks, self.code.allocate("i8", blocks * self._reserved)
+
+    @contextmanager
+    def each_of_batch(self, first: Value, end: Value) -> Iterator[None]:
+        self._own = self._room
+        if self._batch == 1:
+            self._move_to(first.opaque())
+            yield
+            return
+        stop = end.intrinsic("smin", first + self._batch * self.width)
+        record = self._record_of(first).cast("ptrtoint", "i64")
+        steps = {record: self._step, self._room.cast("ptrtoint", "i64"): self._reserved}
+        with self.code.counters(first, stop, self.width, steps) as (lane, record, own):
+            self._move_to(lane.opaque())
+            self._record, self._own = (
+                each.opaque().cast("inttoptr", "ptr") for each in (record, own)
+            )
+            yield
+
+    def _record_of(self, lane: Value) -> Value:
+        number = lane >> self.width.bit_length() - 1
+        return self._base.at(self._offset, "i32").at(number * self._step).opaque()
+
+    def _move_to(self, lane: Value) -> None:
         """`lane` is a multiple of the width."""
         overlaps = self.lanes % self.width
         self.first = lane.intrinsic("smin", self.lanes - self.width) if overlaps else lane
         self.skip = lane - self.first
-        number = lane >> self.width.bit_length() - 1
-        self._record = self._base.at(self._offset, "i32").at(number * self._step).opaque()
+        self._record = self._record_of(lane)
 
     def finish(self) -> None:
         rows = self._records.pack()
@@ -118,9 +152,40 @@ class Block:
         pointer.store(vector)
         return pointer
 
-    def strays(self, indices: Value, step: int) -> Value:
-        """Whether any index is not `step` more than the one before it."""
-        return indices.compare("ne", indices.lane(0).splat(self.width) + self.iota * step).any()
+    def put_each(
+        self, view: View, indices: Value, offset: Value | int, values: Value, first: Value | int,
+        exclusive: bool,
+    ) -> None:  # fmt: skip
+        """Slowly, from lane `first` on, dropping what is out of range."""
+        places = (self.copy(indices), offset, self.copy(values), first, values.width)
+        self.code.call(f"put_column_{values.scalar}", *view, exclusive, *places)
+
+    def put_pieces(self, view: View, start: Value, row: dict[int, Value], exclusive: bool) -> None:
+        """One row, from pieces by their offsets."""
+
+        def inside() -> None:
+            for first, piece in row.items():
+                view.put(start, first, piece, exclusive)
+
+        def at_edge() -> None:
+            for first, piece in row.items():
+                places = self.code.integers(range(piece.width))
+                self.put_each(view, places, start + first, piece, 0, exclusive)
+
+        length = sum(piece.width for piece in row.values())
+        self.code.rarely(view.overhangs(start, length), at_edge, inside)
+
+    def strays(self, *steps: tuple[np.ndarray, int]) -> Value:
+        """Whether in any of these tables an index is not so much more than the one before it."""
+        flags = [
+            (np.diff(self._records.by_block(table).astype(np.int64)) != step).any(axis=1)
+            for table, step in steps
+            if self.stride(table) != step
+        ]
+        if not flags:
+            return self.code.constant(0, "i1")
+        offset = self._records.offset_of_flags(reduce(np.logical_or, flags))
+        return from_memory(self._record.at(offset).load("i8"))
 
 
 def row_bounds(buffer: Buffer, offset: int, length: int) -> tuple[int, int]:

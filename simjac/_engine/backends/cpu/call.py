@@ -10,6 +10,7 @@ import numpy as np
 
 from simjac._engine.backends.cpu import dispatch, heap, runtime
 from simjac._engine.backends.cpu.loop import write_loop
+from simjac._engine.backends.cpu.owners import by_owner
 from simjac._engine.backends.cpu.runs import lay_out
 from simjac._engine.backends.cpu.schedule import schedule
 from simjac._engine.backends.llvm import host
@@ -53,7 +54,9 @@ class _Launch:
 
 
 def _compile(kernel: Kernel, target: host.Target) -> Call:
-    layouts = [lay_out(loop, target.vector_bytes) for loop in kernel.loops if loop.stores]
+    loops = [loop for loop in kernel.loops if loop.stores]
+    loops = [own for loop in loops for own in by_owner(loop, target.vector_bytes // 8)]
+    layouts = [lay_out(loop, target.vector_bytes) for loop in loops]
     plan = schedule(kernel, layouts)
     module, tables = Module(), Words()
     names = [f"loop{number}" for number in range(len(layouts))]

@@ -1,4 +1,4 @@
-"""Writes runs whose neighbouring lanes go to neighbouring positions, or to the same position."""
+"""Writes runs whose neighbouring lanes go to neighbouring positions."""
 
 from functools import partial, reduce
 
@@ -17,31 +17,16 @@ def _write(block: Block, view: View, run: Run) -> None:
     code, table, columns = block.code, run.table, [block.total(terms) for terms in run.values]
     assert table is not None and run.step is not None
     start = block.entry(table, 0) + run.offset
-    is_irregular = block.skip > 0
-    if block.stride(table) != run.step:
-        is_irregular |= block.strays(block.vector(table), run.step)
-
-    def by_lane(indices: Value, offset: Value | int, values: Value, first: Value | int) -> None:
-        places = (block.copy(indices), offset, block.copy(values), first, values.width)
-        code.call(f"put_column_{values.scalar}", *view, run.exclusive, *places)
+    is_irregular = (block.skip > 0) | block.strays((table, 1))
 
     def irregular() -> None:
         for k, column in enumerate(columns):
-            by_lane(block.vector(table), run.offset + k, column, block.skip)
+            indices = block.vector(table)
+            block.put_each(view, indices, run.offset + k, column, block.skip, run.exclusive)
 
     def regular() -> None:
-        rows = _overlaid(columns) if run.step else [_sum_of_lanes(column) for column in columns]
-        length = rows[0].width
-
-        def inside() -> None:
-            for k, row in enumerate(rows):
-                view.put(start, k * length, row, run.exclusive)
-
-        def at_edge() -> None:
-            for k, row in enumerate(rows):
-                by_lane(block.iota, start + k * length, row, 0)
-
-        code.rarely(view.overhangs(start, len(rows) * length), at_edge, inside)
+        row = {k * block.width: piece for k, piece in enumerate(_overlaid(columns))}
+        block.put_pieces(view, start, row, run.exclusive)
 
     code.rarely(is_irregular, irregular, regular)
 
@@ -56,9 +41,3 @@ def _overlaid(columns: list[Value]) -> list[Value]:
     low = [zero.shuffle(column, range(width - k, 2 * width - k)) for k, column in moved]
     high = [column.shuffle(zero, range(width - k, 2 * width - k)) for k, column in moved]
     return [reduce(plus, parts) for parts in ([columns[0], *low], high) if parts]
-
-
-def _sum_of_lanes(vector: Value) -> Value:
-    while half := vector.width // 2:
-        vector = plus(*(vector.shuffle(vector, range(at, at + half)) for at in (0, half)))
-    return vector

@@ -1,14 +1,15 @@
 """Rough numbers of cycles for the arithmetic of a loop, on one vector of lanes."""
 
 from simjac._engine.ir.kernel import Loop
-from simjac._engine.ir.nodes import FLOAT_FUNCTIONS, Node
+from simjac._engine.ir.nodes import ELEMENTARY, Node
 
 # Until a result is ready, and until the next such operation can start.
 _CYCLES = {
-    **dict.fromkeys(FLOAT_FUNCTIONS, (80, 15)),
+    **dict.fromkeys(ELEMENTARY, (80, 15)),
     **dict.fromkeys(("add", "sub", "mul", "fma", "integer_pow"), (4, 0.5)),
     "div": (13, 5),
     "sqrt": (20, 9),
+    "rsqrt": (33, 14),
 }
 _OTHERS = (1, 0.5)
 
@@ -18,10 +19,23 @@ def work(loop: Loop) -> float:
     return sum(_CYCLES.get(node.op, _OTHERS)[1] for node in loop.nodes)
 
 
+def loads(loop: Loop, width: int) -> float:
+    return sum(node.op == "load" for node in loop.nodes) * width / 2
+
+
 def latency(loop: Loop) -> float:
     """Along the longest chain of operations."""
-    ready: dict[Node, float] = {}
-    for node in loop.nodes:
-        start = max((ready[arg] for arg in node.args), default=0)
-        ready[node] = start + _CYCLES.get(node.op, _OTHERS)[0]
-    return max(ready.values())
+    return max(cycles_after(loop).values())
+
+
+def cycles_after(loop: Loop) -> dict[Node, float]:
+    """For each node, along the longest chain of operations that waits for it."""
+    after = dict.fromkeys(loop.nodes, 0.0)
+    for node in reversed(loop.nodes):
+        for arg in node.args:
+            after[arg] = max(after[arg], after[node] + _CYCLES.get(node.op, _OTHERS)[0])
+    return after
+
+
+def is_slow(node: Node) -> bool:
+    return bool(node.lanes) and _CYCLES.get(node.op, _OTHERS)[0] > 10

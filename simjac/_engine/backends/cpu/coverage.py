@@ -29,7 +29,7 @@ def mark_exclusive(buffer: Buffer, layouts: Sequence[Layout]) -> np.ndarray:
     sums = [at for layout in layouts for at in layout.sums.get(buffer, ())]
     begins, ends, owners = _intervals(runs, np.array(sums, np.int64), buffer.size)
     # Several columns are always added, because they are padded with zeros.
-    shared = np.array([*(run.step is not None and run.width > 1 for run in runs), True])
+    shared = np.array([*(run.step == 0 or (run.step == 1 and run.width > 1) for run in runs), True])
     shared[owners[:-1][ends[:-1] > begins[1:]]] = True
     shared[owners[1:][np.maximum.accumulate(ends)[:-1] > begins[1:]]] = True
     for run, is_shared in zip(runs, shared):

@@ -4,10 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 from simjac._engine.backends.cpu.block import Block, any_outside, row_bounds
-from simjac._engine.backends.cpu.tables import usual_step
+from simjac._engine.backends.cpu.tables import is_contiguous, share_in_segments
 from simjac._engine.backends.llvm.ir import Value, pieces, stored, transpose
 from simjac._engine.backends.llvm.memory import from_memory
 from simjac._engine.ir.nodes import Buffer, Node
+
+_SHORT_ROW = 4
 
 
 class Loads:
@@ -15,8 +17,8 @@ class Loads:
         self._block = block
         self._buffers = buffers
         self._bounds: dict[Node, tuple[int, int]] = {}
-        self._steps: dict[Node, int | None] = {}
-        self._rows: dict[Node, list[Node]] = {}
+        self._contiguous: dict[Node, bool] = {}
+        self._rows: dict[Node, list[list[Node]]] = {}
         groups: dict[tuple[Buffer, Node], dict[int, Node]] = defaultdict(dict)
         for node in nodes:
             if node.op == "load" and node.lanes:
@@ -27,24 +29,27 @@ class Loads:
             for offset in sorted(group):
                 adjacent.append(group[offset])
                 if offset + 1 not in group:
-                    for first, count in pieces(len(adjacent), longest):
-                        row = adjacent[first : first + count]
-                        self._rows.update(dict.fromkeys(row, row))
+                    parts = [adjacent[at : at + n] for at, n in pieces(len(adjacent), longest)]
+                    # The pieces of a short row share the work on its index.
+                    is_short = longest > 1 and len(adjacent) <= _SHORT_ROW
+                    for row in [parts] if is_short else [[part] for part in parts]:
+                        self._rows.update((node, row) for part in row for node in part)
                     adjacent = []
 
     def write(self, node: Node) -> None:
         """Gives values to `node` and to the rest of its row."""
         if node.lanes:
             row = self._rows[node]
-            self._block.values.update(zip(row, map(from_memory, self._row(node.args[0], row))))
+            values = map(from_memory, self._row(node.args[0], row))
+            self._block.values.update(zip(sum(row, []), values))
         else:
             self._block.values[node] = from_memory(self._uniform(node))
 
     def _is_contiguous(self, index: Node) -> bool:
-        if index not in self._steps:
+        if index not in self._contiguous:
             is_table = index.op == "table"
-            self._steps[index] = usual_step(index.data, self._block.width) if is_table else None
-        return self._steps[index] == 1
+            self._contiguous[index] = is_table and is_contiguous(index.data, self._block.width)
+        return self._contiguous[index]
 
     def _uniform(self, node: Node) -> Value:
         (buffer, offset), (index,), scalar = node.data, node.args, stored(node.dtype)
@@ -55,9 +60,9 @@ class Loads:
             position = _clamp(self._block.values[index].lane(0).long() + offset, buffer.size)
         return self._buffers[buffer].at(position, scalar).load(scalar).splat(self._block.width)
 
-    def _row(self, index: Node, row: list[Node]) -> list[Value]:
-        block, count = self._block, len(row)
-        (buffer, offset), scalar = row[0].data, stored(row[0].dtype)
+    def _row(self, index: Node, row: list[list[Node]]) -> list[Value]:
+        block, count, head = self._block, sum(map(len, row)), row[0][0]
+        (buffer, offset), scalar = head.data, stored(head.dtype)
         start = self._buffers[buffer].at(offset, scalar)
         least, most = row_bounds(buffer, offset, count)
 
@@ -74,8 +79,15 @@ class Loads:
 
         def by_lane() -> list[Value]:
             at = [block.entry(source, lane) for lane in range(block.width)]
-            rows = [start.at(position, scalar).load(scalar, count) for position in at]
-            return transpose([_concatenate(rows[j::count]) for j in range(count)])
+            starts, columns = [start.at(position, scalar) for position in at], list[Value]()
+            for n in map(len, row):
+                rows = [own.at(len(columns), scalar).load(scalar, n) for own in starts]
+                columns += transpose([_concatenate(rows[j::n]) for j in range(n)])
+            return columns
+
+        def repeated() -> list[Value]:
+            row = start.at(block.entry(source, 0), scalar)
+            return [row.at(k, scalar).load(scalar).splat(block.width) for k in range(count)]
 
         if index.op == "table":
             source = index.data
@@ -84,10 +96,11 @@ class Loads:
             if least <= self._bounds[index][0] and self._bounds[index][1] <= most:
                 if count == 1 and block.stride(source) == 1:
                     return contiguous()
+                if block.width > 1 and share_in_segments(source, block.width, 1) > 2 / 3:
+                    return block.code.either(block.strays((source, 0)), by_lane, repeated)
                 if count > 1 or not self._is_contiguous(index):
                     return by_lane()
-                indices = block.vector(source)
-                return block.code.rarely(block.strays(indices, 1), clamped, contiguous)
+                return block.code.rarely(block.strays((source, 1)), by_lane, contiguous)
             indices = block.vector(source)
         else:
             source = indices = block.values[index]

@@ -1,17 +1,18 @@
 """Writes one loop of a kernel as an LLVM function, in the form of a step of the runtime."""
 
-from simjac._engine.backends.cpu import runtime
+from simjac._engine.backends.cpu import runtime, stages
 from simjac._engine.backends.cpu.block import Block, View
 from simjac._engine.backends.cpu.columns import column_sink
 from simjac._engine.backends.cpu.loads import Loads
 from simjac._engine.backends.cpu.rows import Rows
 from simjac._engine.backends.cpu.runs import Layout
+from simjac._engine.backends.cpu.segments import Segments
 from simjac._engine.backends.cpu.sums import Sums
 from simjac._engine.backends.llvm import frames
 from simjac._engine.backends.llvm.ir import SCALARS, Function, Module, stored
-from simjac._engine.backends.llvm.memory import Words, from_memory, words
+from simjac._engine.backends.llvm.memory import Words, from_memory, to_memory, words
 from simjac._engine.backends.llvm.ops import Operations
-from simjac._engine.backends.llvm.order import Sink, evaluation_order
+from simjac._engine.backends.llvm.order import Sink
 from simjac._engine.ir.kernel import Kernel
 from simjac._engine.ir.nodes import Node
 
@@ -34,39 +35,64 @@ def write_loop(module: Module, name: str, kernel: Kernel, layout: Layout, tables
 
     loads = Loads(block, loop.nodes, inputs)
     rows = Rows(block, [run for run in layout.runs if run.step is None], views)
-    columns = [column_sink(block, views[r.buffer], r) for r in layout.runs if r.step is not None]
+    columns = [column_sink(block, views[r.buffer], r) for r in layout.runs if r.step == 1]
+    segments = [
+        Segments(block, [r for r in layout.runs if r.step == 0 and r.index is index], views)
+        for index in dict.fromkeys(run.index for run in layout.runs if run.step == 0)
+    ]
     sums = Sums(block, layout, views)
-    operations = Operations(loop.nodes, kernel.strict)
+    strict = {node.serial for node in kernel.strict}
+    operations = Operations(loop.nodes, {node for node in loop.nodes if node.serial in strict})
+    sinks = [*rows.sinks(), *columns, *(own.sink() for own in segments), *sums.sinks()]
+    plan = stages.cut(loop, sinks, rows.last_sink())
+    places = {node: block.reserve(stored(node.dtype), width) for node in plan.kept}
 
     def write(item: Node | Sink) -> None:
         code.split_if_long(block.never)
+        for node in stages.reads(item):
+            if node in block.values:
+                continue
+            if node.is_static:
+                evaluate(node)
+            else:
+                block.values[node] = from_memory(places[node]().load(stored(node.dtype), width))
         if isinstance(item, Sink):
             item.write()
-        elif item in block.values:
-            return
-        elif item.op == "load":
-            loads.write(item)
-        elif item.op == "const":
-            block.values[item] = code.constant(item.data, SCALARS[item.dtype.name], width)
-        elif item.op == "table":
-            block.values[item] = from_memory(block.vector(item.data))
         else:
-            block.values[item] = operations.write(item, [block.values[arg] for arg in item.args])
+            if item not in block.values:
+                evaluate(item)
+            if item in places:
+                places[item]().store(to_memory(block.values[item]))
 
-    order = list(evaluation_order([*rows.sinks(), *columns, *sums.sinks()], set()))
-    if layout.blocks > 1:
-        for item in order:
-            if isinstance(item, Node) and not item.lanes:
-                write(item)
-    with code.count(begin, end, width) as counter:
-        block.move_to(counter.opaque())
-        lines = rows.lines_ahead()
-        for k, item in enumerate(order):
-            # Spread out, because the processor has room for only a few requests at once.
-            for line in lines[len(lines) * k // len(order) : len(lines) * (k + 1) // len(order)]:
-                line.prefetch()
+    def evaluate(node: Node) -> None:
+        if node.op == "load":
+            loads.write(node)
+        elif node.op == "const":
+            block.values[node] = code.constant(node.data, SCALARS[node.dtype.name], width)
+        elif node.op == "table":
+            block.values[node] = from_memory(block.vector(node.data))
+        else:
+            block.values[node] = operations.write(node, [block.values[arg] for arg in node.args])
+
+    order = [item for own in plan.items for item in own]
+    for item in order:
+        if isinstance(item, Node) and not item.lanes and (layout.blocks > 1 or plan.kept):
             write(item)
-        rows.write()
-    sums.finish()
+    block.make_room(plan.blocks)
+    uniform, written = dict(block.values), 0
+    with code.count(begin, end, width * plan.blocks) as first:
+        for items in plan.items:
+            with block.each_of_batch(first, end):
+                block.values = dict(uniform)
+                lines = rows.lines_ahead()
+                for item in items:
+                    # Spread out, because the processor has room for only a few requests at once.
+                    share = (len(lines) * k // len(order) for k in (written, written + 1))
+                    for line in lines[slice(*share)]:
+                        line.prefetch()
+                    write(item)
+                    written += 1
+    for each in (*segments, sums):
+        each.finish()
     block.finish()
     code.finish()

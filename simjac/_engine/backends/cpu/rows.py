@@ -14,7 +14,8 @@ import numpy as np
 from simjac._engine.backends.cpu.block import Block, View, any_outside, row_bounds
 from simjac._engine.backends.cpu.runs import Run, Terms
 from simjac._engine.backends.cpu.runtime import row_offset
-from simjac._engine.backends.llvm.ir import Value, pieces, stored, transpose
+from simjac._engine.backends.cpu.tables import share_with_step
+from simjac._engine.backends.llvm.ir import Value, interleave, pieces, stored, transpose
 from simjac._engine.backends.llvm.order import Sink
 from simjac._engine.ir.nodes import Buffer
 
@@ -22,6 +23,7 @@ Piece = tuple[Terms, ...]
 
 _MOST_UNROLLED = 160  # stores in one block
 _LONGEST_CUT = 16  # entries; a longer row outlasts the wait that cutting would save
+_LONGEST_PACKED = 9  # entries; a longer row has few stores that are not whole vectors
 _LINE_BYTES = 64
 # The processor does not foresee rows further apart than the first, or keep up with rows longer
 # than the second, so they are asked for in advance.
@@ -32,12 +34,19 @@ _STREAM_BYTES = 2048  # written between jumps, before the processor follows by i
 class Rows:
     """Made before the loop. All its methods go inside it, `write` last."""
 
-    def __init__(self, block: Block, runs: Sequence[Run], views: Mapping[Buffer, View]) -> None:
+    def __init__(
+        self,
+        block: Block,
+        runs: Sequence[Run],
+        views: Mapping[Buffer, View],
+        is_at_once: bool = False,
+    ) -> None:
         self._block, self._runs, self._views = block, runs, views
         self._pieces = {run: dict(_pieces(run, block.width)) for run in runs}
         self._is_unrolled = block.width * sum(map(len, self._pieces.values())) <= _MOST_UNROLLED
         self._scattered = set(filter(_is_scattered, runs))
         self._unsafe = {run for run in runs if not _is_inside(run)}
+        self._packed = [run for run in runs if self._is_unrolled and _is_packed(run, block.width)]
 
         # The offset of each distinct piece in the tile of its type.
         self._offsets: dict[Piece, int] = {}
@@ -48,15 +57,27 @@ class Rows:
                 if piece not in self._offsets:
                     self._offsets[piece] = sizes.get(scalar, 0)
                     sizes[scalar] = self._offsets[piece] + len(piece) * block.width
-        self._tiles = {scalar: block.code.allocate(scalar, size) for scalar, size in sizes.items()}
+        if self._is_unrolled or is_at_once:
+            tiles = {scalar: block.code.allocate(scalar, size) for scalar, size in sizes.items()}
+            self._tile = tiles.__getitem__
+        else:
+            places = {scalar: block.reserve(scalar, size) for scalar, size in sizes.items()}
+            self._tile = lambda scalar: places[scalar]()
 
     def sinks(self) -> Iterator[Sink]:
+        packed = {piece for run in self._packed for piece in self._pieces[run].values()}
         for piece in self._offsets:
+            if piece in packed:
+                continue
             write = self._transposed if self._is_unrolled else self._to_tile
             yield Sink([node for terms in piece for node in terms], partial(write, piece))
-        for run in self._runs:
-            if run.table is None and run.index is not None:
-                yield Sink([run.index], partial(self._keep_index, run))
+
+    def last_sink(self) -> Sink:
+        held = self._offsets if self._is_unrolled else ()
+        indices = [run.index for run in self._runs if run.table is None and run.index is not None]
+        return Sink(
+            [*(n for piece in held for terms in piece for n in terms), *indices], self.write
+        )
 
     def lines_ahead(self) -> list[Value]:
         """The cache lines of a later block's long rows, where they lie end to end."""
@@ -71,6 +92,9 @@ class Rows:
     def write(self) -> None:
         if not self._runs:
             return
+        for run in self._runs:
+            if run.table is None:
+                self._block.spill(self._starts(run))
         if not self._is_unrolled:
             return self._from_tiles()
 
@@ -91,9 +115,6 @@ class Rows:
         assert run.index is not None
         return self._block.values[run.index]
 
-    def _keep_index(self, run: Run) -> None:
-        self._block.spill(self._starts(run))
-
     def _starts(self, run: Run) -> Value:
         index = self._index(run)
         return index if isinstance(index, Value) else self._block.vector(index)
@@ -104,16 +125,30 @@ class Rows:
     def _to_tile(self, piece: Piece) -> None:
         for j, rows in enumerate(self._transposed(piece)):
             at = self._offsets[piece] + j * rows.width
-            self._tiles[rows.scalar].at(at, rows.scalar).store(rows)
+            self._tile(rows.scalar).at(at, rows.scalar).store(rows)
 
     def _from_registers(self) -> None:
-        transposed = {piece: self._transposed(piece) for piece in self._offsets}
+        block, packed = self._block, self._packed
+        self._by_lane([run for run in self._runs if run not in packed])
+        if packed:
+            strays = block.strays(*((run.table, run.width) for run in packed))
+            block.code.either(strays, partial(self._by_lane, packed), self._end_to_end)
+
+    def _end_to_end(self) -> None:
+        block = self._block
+        for run in self._packed:
+            start = block.entry(self._index(run), 0) + run.offset
+            for k, vector in enumerate(interleave(list(map(block.total, run.values)))):
+                self._views[run.buffer].put(start, k * block.width, vector, run.exclusive)
+            self._prefetch(run, 0, block.width)
+
+    def _by_lane(self, runs: Sequence[Run]) -> None:
         for lane in range(self._block.width):
-            for run in self._runs:
+            for run in runs:
                 start = self._block.entry(self._index(run), lane) + run.offset
                 for first, piece in self._pieces[run].items():
                     vector = lane % len(piece)
-                    rows, at = transposed[piece][vector], lane - vector
+                    rows, at = self._transposed(piece)[vector], lane - vector
                     row = rows.shuffle(rows, range(at, at + len(piece)))
                     self._views[run.buffer].put(start, first, row, run.exclusive)
                 self._prefetch(run, lane)
@@ -129,7 +164,7 @@ class Rows:
 
     def _row_from_tile(self, run: Run, lane: Value) -> None:
         block, view, scalar = self._block, self._views[run.buffer], stored(run.buffer.dtype)
-        start, tile = block.entry(self._index(run), lane) + run.offset, self._tiles[scalar]
+        start, tile = block.entry(self._index(run), lane) + run.offset, self._tile(scalar)
         parts = [(at, len(piece), self._offsets[piece]) for at, piece in self._pieces[run].items()]
         # Outside the branch below, so that all runs share them.
         rows = {count: row_offset(lane, count, block.width) for _, count, _ in parts}
@@ -157,11 +192,11 @@ class Rows:
         start = self._block.entry_ahead(run.table, lane) + run.offset
         return self._views[run.buffer].pointer.at(start, stored(run.buffer.dtype))
 
-    def _prefetch(self, run: Run, lane: Value | int) -> None:
+    def _prefetch(self, run: Run, lane: Value | int, rows: int = 1) -> None:
         if run in self._scattered:
             row = self._row_ahead(run, lane)
             # From the end, since the start of a row often shares a line with the row before.
-            for byte in range(run.width * run.buffer.dtype.itemsize - 1, -1, -_LINE_BYTES):
+            for byte in range(rows * run.width * run.buffer.dtype.itemsize - 1, -1, -_LINE_BYTES):
                 row.at(byte).prefetch()
 
 
@@ -189,6 +224,13 @@ def _steps(run: Run) -> np.ndarray:
 
 def _mostly(flags: np.ndarray) -> bool:
     return 2 * int(np.count_nonzero(flags)) > len(flags)
+
+
+def _is_packed(run: Run, width: int) -> bool:
+    """Whether its rows are no whole vectors, and mostly lie end to end."""
+    if run.table is None or width == 1 or not run.width % width or run.width > _LONGEST_PACKED:
+        return False
+    return share_with_step(run.table, width, run.width) > 1 / 2
 
 
 def _is_scattered(run: Run) -> bool:

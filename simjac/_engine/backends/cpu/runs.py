@@ -5,14 +5,15 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from simjac._engine.backends.cpu import costs
-from simjac._engine.backends.cpu.tables import usual_step
+from simjac._engine.backends.cpu import costs, stages
+from simjac._engine.backends.cpu.tables import is_contiguous, share_in_segments
 from simjac._engine.ir.kernel import Loop
 from simjac._engine.ir.nodes import DROP, Buffer, Node
 
 # Runs are joined if they are adjacent in all but this share of the lanes.
 _IRREGULAR_SHARE = 1 / 8
 _SAMPLES = 7
+_WIDEST_SEGMENT = 32  # entries; a longer row outlasts the wait for the one before it
 # The most stack that a loop may need if every value is spilled.
 _STACK_BYTES = 2**20
 _WIDEST_BYTES = 64
@@ -34,7 +35,7 @@ class Run:
     offset: int
     values: list[Terms]
     exceptions: np.ndarray | None = None
-    # The `usual_step` of a run that is written by whole columns, and not lane by lane.
+    # From one lane's index to the next, mostly: 1 for `columns`, 0 for `segments`, None for `rows`.
     step: int | None = None
     # Nothing else in the kernel touches its positions, so it stores and need not add.
     exclusive: bool = False
@@ -79,12 +80,12 @@ def lay_out(loop: Loop, vector_bytes: int) -> Layout:
     static: dict[Buffer, list[Run]] = defaultdict(list)
     for (buffer, index), group in groups.items():
         table = index.data if index.op == "table" else None
-        step = None if table is None else usual_step(table, layout.width)
-        if step == 0 and len(group) > layout.width:
-            step = None
+        step = 1 if table is not None and is_contiguous(table, layout.width) else None
+        if len(group) <= _WIDEST_SEGMENT and _has_segments(layout, buffer, index, len(group)):
+            step = 0
         runs = static[buffer] if table is not None and step is None else layout.runs
         for offset in sorted(group):
-            if offset - 1 not in group or (step is not None and runs[-1].width == layout.width):
+            if offset - 1 not in group or (step == 1 and runs[-1].width == layout.width):
                 runs.append(Run(buffer, index, table, offset, [], step=step))
             runs[-1].values.append(group[offset])
     for runs in static.values():
@@ -92,12 +93,22 @@ def lay_out(loop: Loop, vector_bytes: int) -> Layout:
     return layout
 
 
+def _has_segments(layout: Layout, buffer: Buffer, index: Node, entries: int) -> bool:
+    """A traced index may have them, if it must name each place many times."""
+    if layout.width == 1 or layout.blocks < 4:
+        return False
+    if index.is_static:
+        return share_in_segments(index.data, layout.width, 2) > 3 / 4
+    return index.lanes * entries >= 2 * layout.width * buffer.size
+
+
 def _width(loop: Loop, vector_bytes: int) -> int:
     """A power of 2, at most the number of lanes: the last vector overlaps the one before it."""
     sizes = {node.dtype.itemsize for node in loop.nodes if node.dtype.kind == "f"}
     itemsize = max(sizes, default=4)
-    if costs.latency(loop) > 1.3 * (costs.work(loop) + len(loop.stores)):
-        # The loop is one long chain, and two registers to a vector hide each other's waits.
+    is_chain = costs.latency(loop) > 1.3 * (costs.work(loop) + len(loop.stores))
+    if is_chain and not stages.pay_off(loop):
+        # Two registers to a vector hide each other's waits.
         vector_bytes = min(2 * vector_bytes, _WIDEST_BYTES)
     affordable = _STACK_BYTES // (itemsize * (len(loop.nodes) + len(loop.stores) + 1))
     return 1 << max(min(vector_bytes // itemsize, loop.lanes, affordable), 1).bit_length() - 1

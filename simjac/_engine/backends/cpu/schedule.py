@@ -89,9 +89,8 @@ def _power_of_two(limit: float) -> int:
 
 
 def _block_cost(layout: Layout) -> float:
-    loads = sum(node.op == "load" for node in layout.loop.nodes) * layout.width / 2
     stores = sum(run.width * (layout.width if run.step is None else 3) for run in layout.runs)
-    return costs.work(layout.loop) + loads + stores
+    return costs.work(layout.loop) + costs.loads(layout.loop, layout.width) + stores
 
 
 def _cuts(size: int, parts: int) -> np.ndarray:

@@ -194,6 +194,9 @@ class Value:
         self.code.lines.append(f"store {value}, {self}, align {BYTES[value.scalar]}")
 
 
+Arm = Callable[[], Sequence[Value] | None]
+
+
 class Module:
     def __init__(self) -> None:
         self.functions: dict[str, Function] = {}
@@ -309,15 +312,13 @@ class Function:
         self.lines.append(f"br label %{label}.end")
         self._enter(f"{label}.end")
 
-    def rarely(
-        self,
-        condition: Value,
-        rare: Callable[[], Sequence[Value] | None],
-        usual: Callable[[], Sequence[Value] | None],
-    ) -> list[Value]:
+    def rarely(self, condition: Value, rare: Arm, usual: Arm) -> list[Value]:
+        return self.either(condition, rare, usual, ", !prof !0")
+
+    def either(self, condition: Value, rare: Arm, usual: Arm, weights: str = "") -> list[Value]:
         """What `rare` writes and returns where `condition` holds, and otherwise `usual`."""
         label = f"b{len(self.lines)}"
-        self.lines.append(f"br {condition}, label %{label}.rare, label %{label}.usual, !prof !0")
+        self.lines.append(f"br {condition}, label %{label}.rare, label %{label}.usual{weights}")
         arms = []
         for name, write in (("rare", rare), ("usual", usual)):
             self._enter(f"{label}.{name}")
@@ -347,21 +348,30 @@ class Function:
     @contextmanager
     def count(self, begin: Value | int, end: Value | int, step: int = 1) -> Iterator[Value]:
         """A loop with an i64 counter, like Python's `range`."""
-        label = f"c{len(self.lines)}"
-        counter = Value(self, f"%{label}.at", "i64", 0)
-        start, before = counter.like(begin).name, self._block
+        with self.counters(begin, end, step, {}) as (counter,):
+            yield counter
+
+    @contextmanager
+    def counters(
+        self, begin: Value | int, end: Value | int, step: int, others: dict[Value, Value | int]
+    ) -> Iterator[list[Value]]:
+        """As `count`, with more counters, each given as its start and its step."""
+        label, before = f"c{len(self.lines)}", self._block
+        starts, steps = [begin, *others], [step, *others.values()]
+        found = [Value(self, f"%{label}.at{k}", "i64", 0) for k in range(len(starts))]
 
         def test() -> Value:
-            self.lines.append(
-                f"{counter.name} = phi i64 [{start}, %{before}], [%{label}.next, %{label}.latch]"
-            )
-            return counter < end
+            for own, start in zip(found, starts):
+                arms = f"[{own.like(start).name}, %{before}], [{own.name}.next, %{label}.latch]"
+                self.lines.append(f"{own.name} = phi i64 {arms}")
+            return found[0] < end
 
         with self.repeat(test):
-            yield counter
+            yield found
             self.lines.append(f"br label %{label}.latch")
             self._enter(f"{label}.latch")
-            self.lines.append(f"%{label}.next = add nsw {counter}, {step}")
+            for own, by in zip(found, steps):
+                self.lines.append(f"{own.name}.next = add nsw {own}, {own.like(by).name}")
 
     def fold(
         self, begin: Value, end: Value, first: Value, step: Callable[[Value, Value], Value]
@@ -400,6 +410,25 @@ def transpose(vectors: Sequence[Value]) -> list[Value]:
                 a, b = result[j], result[j + step]
                 result[j], result[j + step] = a.shuffle(b, low), a.shuffle(b, high)
         step *= 2
+    return result
+
+
+def interleave(columns: Sequence[Value]) -> list[Value]:
+    """The rows of all lanes, end to end, in as many vectors as there are columns."""
+    result, width, size = list(columns), columns[0].width, 1
+    while size < width:
+        # Each group of `size` lanes has its rows in the same place of every vector. Join pairs.
+        parts = [(vector, half * size) for half in (0, 1) for vector in result]
+        result = [
+            a.shuffle(b, [
+                start + group + k
+                for group in range(0, width, 2 * size)
+                for start in (low, width + high)
+                for k in range(size)
+            ])
+            for (a, low), (b, high) in zip(parts[::2], parts[1::2])
+        ]  # fmt: skip
+        size *= 2
     return result
 
 

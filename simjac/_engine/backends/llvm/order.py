@@ -18,7 +18,7 @@ def evaluation_order(sinks: Sequence[Sink], done: set[Node]) -> Iterator[Node | 
 
     Nodes in `done` are left out, and the rest are added to it.
     """
-    for sink in sorted(sinks, key=lambda sink: max(node.serial for node in sink.nodes)):
+    for sink in sorted(sinks, key=lambda sink: max((n.serial for n in sink.nodes), default=0)):
         stack = list(sink.nodes)
         while stack:
             node = stack[-1]

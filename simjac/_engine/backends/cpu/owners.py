@@ -1,0 +1,84 @@
+"""Repeats a cheap loop in another order, so that each copy writes its rows one after another.
+
+A pair adds a block to the rows of both its atoms, and only one of the two can be in order. Writing
+the other at scattered places of a large result can cost more than computing the pair again.
+"""
+
+from collections import defaultdict
+
+import numpy as np
+
+from simjac._engine.backends.cpu import costs
+from simjac._engine.ir.kernel import Loop, Store
+from simjac._engine.ir.nodes import Buffer, Node, reachable
+
+_CACHED_BYTES = 2**19  # an output that a core's own cache holds
+_SCATTER_CYCLES = 8  # for one short row, beyond what it costs in order
+_IN_ORDER = 3 / 4  # of lanes
+_MOST_ORDERS = 4
+_SAMPLED_LANES = 2**14
+_NEARBY_LANES = 256
+
+Place = tuple[Buffer, Node]
+
+
+def by_owner(loop: Loop, width: int) -> list[Loop]:
+    """Loops that make the same stores. `width` is the number of lanes in a vector."""
+    groups: dict[Place, list[Store]] = defaultdict(list)
+    for store in loop.stores:
+        groups[store.buffer, store.index].append(store)
+    groups = {at: own for at, own in groups.items() if at[1].op == "table"}
+    lengths = {at: len({store.offset for store in own}) for at, own in groups.items()}
+    is_large = lambda buffer: buffer.size * buffer.dtype.itemsize > _CACHED_BYTES
+    again = (costs.work(loop) + costs.loads(loop, width)) / width
+    if sum(is_large(buffer) for buffer, _ in lengths) * _SCATTER_CYCLES <= again:
+        return [loop]
+
+    # Rows that lie end to end in one lane are as good as one row.
+    reach = 2 * sum(lengths.values())
+
+    def is_in_order(at: Place, lanes: np.ndarray) -> bool:
+        picks = np.arange(0, len(lanes) - 1, 1 + len(lanes) // _SAMPLED_LANES // 2 * 2)
+        steps = np.subtract(at[1].data[lanes[picks + 1]], at[1].data[lanes[picks]], dtype=np.int64)
+        return bool((np.abs(steps) <= (reach if is_large(at[0]) else 0)).mean() >= _IN_ORDER)
+
+    natural = np.arange(loop.lanes)
+    left = [at for at in lengths if not is_in_order(at, natural)]
+    scattered = [at for at in left if is_large(at[0]) and _spread(at) > _CACHED_BYTES / 2]
+    orders: list[tuple[np.ndarray, list[Place]]] = []
+    if any(at not in left and is_large(at[0]) for at in lengths):
+        orders.append((natural, [at for at in lengths if at not in left]))
+    while rest := [at for at in scattered if at in left]:
+        if len(orders) == _MOST_ORDERS or len(orders) * again >= len(scattered) * _SCATTER_CYCLES:
+            return [loop]
+        lanes = np.argsort(rest[0][1].data, kind="stable")
+        if not is_in_order(rest[0], lanes):
+            return [loop]
+        orders.append((lanes, [at for at in left if is_in_order(at, lanes)]))
+        left = [at for at in left if at not in orders[-1][1]]
+    if not scattered:
+        return [loop]
+    owner = {at: k for k, (_, places) in enumerate(orders) for at in places}
+    shares = [[s for s in loop.stores if owner.get(s[:2], 0) == k] for k in range(len(orders))]
+    return [
+        Loop(loop.lanes, stores if lanes is natural else _reordered(stores, lanes))
+        for (lanes, _), stores in zip(orders, shares)
+    ]
+
+
+def _spread(at: Place) -> float:
+    """The usual distance in bytes between the places of lanes that run at about the same time."""
+    buffer, table = at[0], at[1].data
+    starts = np.linspace(0, max(len(table) - _NEARBY_LANES, 0), 9, dtype=int)
+    windows = (table[start : start + _NEARBY_LANES].clip(0) for start in starts)
+    return float(np.median(list(map(np.ptp, windows)))) * buffer.dtype.itemsize
+
+
+def _reordered(stores: list[Store], lanes: np.ndarray) -> list[Store]:
+    """Each new node keeps the serial of its original."""
+    new: dict[Node, Node] = {}
+    for old in reachable(node for store in stores for node in (store.index, store.value)):
+        args = tuple(new[arg] for arg in old.args)
+        data = old.data[lanes] if old.op == "table" else old.data
+        new[old] = Node(old.op, args, old.dtype, old.lanes, data, old.serial, False, False)
+    return [store._replace(index=new[store.index], value=new[store.value]) for store in stores]
