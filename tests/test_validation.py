@@ -10,7 +10,7 @@ import pytest
 
 import simjac as sj
 from simjac.energies import TIP4P_MASSES, TIP4P_POINTS, tip4p
-from validation import Derivative, Value, case, load, report
+from validation import Derivative, Sweep, Value, case, load, report
 from validation import __main__ as command
 from validation.cases import physics
 from validation.checks import discover
@@ -52,6 +52,9 @@ def test_every_collected_record_is_a_case():
         (Derivative(not_a_number, X, X), False),
         (Derivative(not_a_number, X, X, may_refuse=True), True),
         (Derivative(cube, X, X, may_refuse=True), False),
+        (Sweep(cube, cube, lambda gap: X + gap), True),
+        (Sweep(cube, lambda x: cube(x) + 1e-6 * x[0], lambda gap: X + gap), False),
+        (Sweep(not_a_number, not_a_number, lambda gap: X + gap), False),
         (Value(X, X + 1e-3, atol=2e-3), True),
         (Value(X, X + 1e-3), False),
         (Value(np.nan, 1.0), False),

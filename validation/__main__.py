@@ -20,7 +20,7 @@ def main(arguments: list[str] | None = None) -> int:
         "--output",
         type=Path,
         default=Path("output/validation"),
-        help="the folder for results.json and errors.png (default: %(default)s)",
+        help="the folder for results.json and the pictures (default: %(default)s)",
     )
     options = parser.parse_args(arguments)
 
@@ -48,12 +48,15 @@ def main(arguments: list[str] | None = None) -> int:
 
     report.write_json(rows, options.output / "results.json")
     print(f"Wrote {options.output / 'results.json'}")
-    curves = [row for row in rows if row.steps]
-    if curves and find_spec("matplotlib") is None:
-        print("The plot needs matplotlib: pip install 'simjac[plot]'")
-    elif curves:
-        report.plot(curves, options.output / "errors.png")
-        print(f"Wrote {options.output / 'errors.png'}")
+    for name, plot, shown in [
+        ("errors.png", report.plot, [row for row in rows if row.steps]),
+        ("gaps.png", report.plot_gaps, [row for row in rows if row.gaps]),
+    ]:
+        if shown and find_spec("matplotlib") is None:
+            print(f"{name} needs matplotlib: pip install 'simjac[plot]'")
+        elif shown:
+            plot(shown, options.output / name)
+            print(f"Wrote {options.output / name}")
     return 0 if all(row.passed for row in rows) else 1
 
 

@@ -45,7 +45,24 @@ class Value:
     atol: float = 0.0
 
 
-Check = Derivative | Value
+@dataclass(frozen=True)
+class Sweep:
+    """A scalar function in plain JAX, whose derivative by the engine is right at every gap.
+
+    Attributes:
+        written: the function, which decomposes a matrix.
+        reference: the same function with no decomposition. JAX's derivative of it is the truth.
+        at: from a gap between eigenvalues to the argument.
+        order: 1 for the gradient, to 1e-8, or 2 for the Hessian, to 1e-6.
+    """
+
+    written: Callable[[Any], Any]
+    reference: Callable[[Any], Any]
+    at: Callable[[float], Any]
+    order: int = 1
+
+
+Check = Derivative | Sweep | Value
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import simjac as sj
-from validation.checks import Case, Derivative, Value
+from validation.checks import Case, Derivative, Sweep, Value
+
+GAPS = (0.0, *np.logspace(-16, -1, 31).tolist())
 
 
 @dataclass
@@ -39,6 +41,8 @@ class Row:
     outcomes: dict[str, Outcome] = field(default_factory=dict)
     steps: list[float] = field(default_factory=list)  # relative to the largest input
     step_errors: list[float] = field(default_factory=list)
+    gaps: list[float] = field(default_factory=list)
+    gap_errors: dict[str, list[float]] = field(default_factory=dict)
 
 
 def run(case: Case) -> list[Row]:
@@ -63,11 +67,13 @@ def _failure(error: Exception) -> Outcome:
 def _measure(name: str, description: str, check: Any) -> Row:
     if isinstance(check, Value):
         return _measure_value(name, description, check)
+    if isinstance(check, Sweep):
+        return _measure_sweep(name, description, check)
     if isinstance(check, Derivative):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", sj.linalg.DegeneracyWarning)
             return _measure_derivative(name, description, check)
-    raise TypeError(f"A case must return a Derivative or a Value, but found {check!r}.")
+    raise TypeError(f"A case must return a Derivative, Sweep or Value, but found {check!r}.")
 
 
 def _relative_error(found: Any, truth: Any) -> float:
@@ -88,6 +94,25 @@ def _measure_value(name: str, description: str, check: Value) -> Row:
 
 def _along(derivative: Any, probe: np.ndarray) -> float:
     return float(np.sum(np.asarray(derivative) * probe).real)
+
+
+def _measure_sweep(name: str, description: str, check: Sweep) -> Row:
+    """Each outcome has its worst error at any gap, and shows its result at the first."""
+    ours, jaxs = (sj.grad, jax.grad) if check.order == 1 else (sj.hessian, jax.hessian)
+    tolerance = 1e-8 if check.order == 1 else 1e-6
+    points = [jnp.asarray(check.at(gap)) for gap in GAPS]
+    swept = lambda derivative: [np.asarray(derivative(x)) for x in points]
+    truths = swept(jax.jit(jaxs(check.reference)))
+    probe = np.random.default_rng(0).uniform(-1, 1, truths[0].shape)
+    row = Row(name, description, False, _along(truths[0], probe), gaps=list(GAPS))
+    for key, derive in (("engine", ours), ("plain", jaxs)):
+        found = swept(jax.jit(derive(check.written)))
+        errors = row.gap_errors[key] = list(map(_relative_error, found, truths))
+        worst = float(np.fmax.reduce(errors))
+        status = "wrong" if worst > tolerance else "nan" if np.isnan(errors).any() else "right"
+        row.outcomes[key] = Outcome(status, _along(found[0], probe), worst)
+    row.passed = row.outcomes["engine"].status == "right"
+    return row
 
 
 def _measure_derivative(name: str, description: str, check: Derivative) -> Row:

@@ -62,7 +62,8 @@ class _Reader:
 
     def __call__(self, operands: Sequence[Any]) -> int | None:
         """None if an operand that decides it has no value."""
-        given = [known(operands[i]) for i in self._needed]
+        # The plan of a `Job` has further operands.
+        given = [known(operands[i]) if i < len(operands) else None for i in self._needed]
         if not self._is_pure or any(x is None or type(x) is jax.ShapeDtypeStruct for x in given):
             return None
         with jax.core.eval_context():

@@ -13,7 +13,7 @@ import jax
 
 from simjac._engine import cache, degree, direct, limits, operands, registry
 from simjac._engine.compiled import Compiled
-from simjac._engine.entry import MAX_COPIED_BYTES, Entry
+from simjac._engine.entry import MAX_COPIED_BYTES, Entry, Job
 from simjac._engine.jaxpr import arguments, constants, jaxprs
 from simjac._engine.jaxpr.arguments import Arguments, Traced
 from simjac._engine.passes.eliminate import orders
@@ -264,7 +264,8 @@ class Derivative:
         """Refuses a result that `jax.jit` would change, or whose large indices it would copy."""
         leaves, tree = jax.tree.flatten((args, kwargs))
         traced, values, entry = planned = self._of_jitted(args, leaves, tree)
-        if entry is None or values or traced.aux_constants:
+        # A job may warn, or put off some of its compilation, only if it sees values.
+        if entry is None or isinstance(entry, Job) or values or traced.aux_constants:
             raise direct.Unsuitable
         summary = entry.compiled.summary
         is_large = any(own.constant.nbytes > MAX_COPIED_BYTES for own in summary.patterns)
@@ -322,7 +323,7 @@ class Derivative:
         self, args: Sequence[Any], kwargs: dict[str, Any], reason: str
     ) -> tuple[Any, Any, Any]:
         def both(*given: Any) -> tuple[Any, Any]:
-            output = self._f(*given, **kwargs)
+            output = registry.call_untraced(lambda: self._f(*given, **kwargs))
             output, aux = output if self._has_aux else (output, None)
             return output, (output, aux)
 

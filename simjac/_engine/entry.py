@@ -10,7 +10,7 @@ import numpy as np
 from jax.experimental.sparse import BCOO
 from jax.extend.core import Literal
 
-from simjac._engine import cache
+from simjac._engine import cache, registry
 from simjac._engine.executable import Executable, Piece
 from simjac._engine.jaxpr import jaxprs, shards, walk
 from simjac._engine.jaxpr.fingerprint import Key, fingerprint
@@ -25,8 +25,13 @@ def entry(function: jaxprs.Closed, request: Request) -> "Entry":
     try:
         key = Key(fingerprint(function), request, cache.context())
     except TypeError:
-        return Entry(function, request)
-    return cache.shared(key, lambda: Entry(function, request))
+        return _made(function, request)
+    return cache.shared(key, lambda: _made(function, request))
+
+
+def _made(function: jaxprs.Closed, request: Request) -> "Entry":
+    make = registry.restatement(function)
+    return Entry(function, request) if make is None else Job(function, request, make)
 
 
 class Entry:
@@ -83,8 +88,12 @@ class Entry:
         with jax.core.eval_context():
             return [(_tree_of(p), _shareable(p)) for p in self.compiled.summary.patterns]
 
+    def arrays(self, *args: Any) -> list[Any]:
+        """The results, with each sparse one as its data and then any traced indices."""
+        return self._executable(*args) if self._is_plain else self._with_types(args)
+
     def _finished(self, *args: Any) -> list[Any]:
-        results = self._executable(*args) if self._is_plain else self._with_types(args)
+        results = self.arrays(*args)
         if not self.request.sparse:
             return results
         count = len(self.request.passed)
@@ -174,6 +183,40 @@ class Entry:
             e.primitive.name in jaxprs.CUSTOM_CALLS for e in jaxprs.nested_equations(eqn)
         )
         return bool(eqn.effects) or has_rule or shards.is_collective(eqn)
+
+
+class Job(Entry):
+    """A derivative that a domain module computes, from plans for functions of its own making.
+
+    `make` takes the job, calls `plan` at least once, and returns what stands for `arrays`.
+    """
+
+    def __init__(self, function: jaxprs.Closed, request: Request, make: Callable[..., Any]) -> None:
+        self.function, self.request, self._first = function, request, self
+        self._whole = self._finished
+        self.arrays = make(self)  # type: ignore[method-assign]
+        cache.keep(self, self.compiled)
+
+    def plan(self, function: jaxprs.Closed) -> Callable[..., tuple[list[Any], Any]]:
+        """The same derivative of a function with further operands, and one further result.
+
+        What it returns gives the arrays, and that result.
+        """
+        count, last = len(self.request.passed), len(function.jaxpr.outvars) - 1
+        own = Entry(function, self.request._replace(passed=(*self.request.passed, last)))
+        first = vars(self).setdefault("compiled", own.compiled)
+        for old, new in zip(first.summary.patterns, own.compiled.summary.patterns):
+            if not np.array_equal(old.constant, new.constant):
+                raise NotImplementedError(
+                    "This sparse derivative changes its pattern when it is differentiated again. "
+                    "Use sparse=False."
+                )
+
+        def planned(*args: Any) -> tuple[list[Any], Any]:
+            results = own.arrays(*args)
+            return [*results[:count], *results[count + 1 :]], results[count]
+
+        return planned
 
 
 def _phases(jaxpr: Any, is_open: Callable[[Any], bool]) -> list[tuple[list[Any], ...]]:

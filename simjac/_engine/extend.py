@@ -3,23 +3,33 @@
 from simjac._engine import cache
 from simjac._engine.api import grad, hessian, jacobian, value_and_grad
 from simjac._engine.elemental import elemental
+from simjac._engine.entry import Job
+from simjac._engine.jaxpr import differentials, jaxprs, walk
 from simjac._engine.jaxpr.fingerprint import fingerprint
 from simjac._engine.jaxpr.jaxprs import closed
 from simjac._engine.jaxpr.shards import on_each_device, whole_batches
 from simjac._engine.limits import TooLargeError
-from simjac._engine.registry import defoperator
+from simjac._engine.registry import Restater, Rule, defoperator, defrestater, register
 
 __all__ = [
+    "Job",
+    "Restater",
+    "Rule",
     "TooLargeError",
     "cache",
     "closed",
     "defoperator",
+    "defrestater",
+    "differentials",
     "elemental",
     "fingerprint",
     "grad",
     "hessian",
     "jacobian",
+    "jaxprs",
     "on_each_device",
+    "register",
     "value_and_grad",
+    "walk",
     "whole_batches",
 ]

@@ -1,5 +1,6 @@
 """The rules that users and domain modules give the engine."""
 
+import functools
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -35,6 +36,7 @@ class Rule:
             transpose sees the true cotangents.
         exact: `() -> bool`, whether the rule is the true derivative of the value, so that a
             Hessian through it is symmetric.
+        frozen: the expansion has the value, but no derivative, even where the rule is exact.
         transparent: the expansion is also the rule, so it is inlined and differentiated.
     """
 
@@ -47,12 +49,27 @@ class Rule:
     exact: Callable[..., bool] = lambda **params: False
     transparent: bool = False
     core_ndim: Callable[..., int] | None = None
+    frozen: bool = False
 
     def shown(self, params: dict[str, Any]) -> str | None:
         return self.name(**params) if callable(self.name) else self.name
 
 
+@dataclass(frozen=True)
+class Restater:
+    """Lets a domain module take over the derivative of any function that it recognises.
+
+    Attributes:
+        traced: from a traced function to None, or to what makes a callable of its `entry.Job`.
+        untraced: calls a function of no arguments, whose derivative is left to JAX.
+    """
+
+    traced: Callable[[Any], Callable[[Any], Callable[..., list[Any]]] | None]
+    untraced: Callable[[Callable[[], Any]], Any]
+
+
 _rules: dict[Primitive, Rule] = {}
+_restaters: list[Restater] = []
 _lock = threading.Lock()
 _revision = 0
 
@@ -84,6 +101,23 @@ def rule_for(primitive: Primitive) -> Rule | None:
 def revision() -> int:
     """Changes with every registration, so that cached plans never use a replaced rule."""
     return _revision
+
+
+def defrestater(restater: Restater) -> None:
+    global _revision
+    with _lock:
+        _restaters.append(restater)
+        _revision += 1
+
+
+def restatement(function: Any) -> Callable[[Any], Callable[..., list[Any]]] | None:
+    return next(filter(None, (restater.traced(function) for restater in _restaters)), None)
+
+
+def call_untraced(fun: Callable[[], Any]) -> Any:
+    for restater in _restaters:
+        fun = functools.partial(restater.untraced, fun)
+    return fun()
 
 
 def defoperator(

@@ -89,9 +89,9 @@ def _generalised(a: Array, b: Array) -> tuple[Spectrum, Array]:
     indefinite = ~jnp.all(positive, axis=-1)[..., None, None]
     lower = jnp.where(indefinite, jnp.eye(n, dtype=a.dtype), lower)
 
-    solve = partial(solve_triangular, lower, lower=True)
-    w, u = _standard(hermitian_part(solve(adjoint(solve(a)))))
-    v = solve(u, trans="C")
+    divide = partial(solve_triangular, lower, lower=True)
+    w, u = _standard(hermitian_part(divide(adjoint(divide(a)))))
+    v = divide(u, trans="C")
 
     # Rounding in a and b is magnified along vectors that are long for their b-norm.
     root = jnp.sqrt(weights)[..., None]
@@ -147,7 +147,7 @@ def settle_basis(
 
 
 @partial(jax.jit, static_argnames=("settle", "fused"))
-def _solve(
+def solve(
     given: dict[str, Array], settle: bool, fused: bool = False
 ) -> tuple[Spectrum, dict[str, Array]]:
     faults = {name: not_finite(x) for name, x in given.items()}
@@ -166,7 +166,7 @@ def _solve(
 
 
 def _evaluate(*matrices: Array, caller: str, names: tuple[str, ...], settle: bool) -> list[Array]:
-    spectrum, faults = _solve(dict(zip(names, matrices)), settle)
+    spectrum, faults = solve(dict(zip(names, matrices)), settle)
     for name in names:
         report(faults[name], not_finite_message(caller, name), "error")
     if "b" in names:
@@ -181,7 +181,7 @@ def _evaluate(*matrices: Array, caller: str, names: tuple[str, ...], settle: boo
 def _fused(a: Any, *others: Any, caller: str, names: tuple[str, ...], settle: bool) -> Any:
     if "b" in names or not is_small(a):
         return None
-    return lambda *matrices: list(_solve(dict(zip(names, matrices)), settle, fused=True)[0])
+    return lambda *matrices: list(solve(dict(zip(names, matrices)), settle, fused=True)[0])
 
 
 def _abstract(a: Any, *others: Any, **params: Any) -> list[ShapedArray]:

@@ -63,9 +63,8 @@ def _solve(
     n = a.shape[-1]
     results = [((n,), spectrum.w.dtype), ((n, n), a.dtype)]
     series = partial(_series, tuple(given), mode, vectors)
-    return expand(
-        "eigh", series, list(given.values()), spectrum, results[: 1 + vectors], is_small(a)
-    )
+    operands, about = list(given.values()), (tuple(given), mode)
+    return expand("eigh", series, operands, spectrum, results[: 1 + vectors], is_small(a), about)
 
 
 def eigh(

@@ -98,7 +98,7 @@ def matrix_function(f: Callable[[Array], ArrayLike], a: ArrayLike) -> Array:
         a: real symmetric or complex Hermitian, of shape (..., n, n). Only (a + a^H) / 2 is used.
     """
     (matrix,) = as_matrices("matrix_function", a=_not_a_function("matrix_function", a))
-    restore, closure, dtype = capture("matrix_function", f, jnp.finfo(matrix.dtype).dtype)
+    restore, closure, dtype, key = capture("matrix_function", f, jnp.finfo(matrix.dtype).dtype)
 
     def series(order: Order, *operands: Array) -> list[Array]:
         matrices, spectrum, values = _unpack(1, operands)
@@ -112,7 +112,7 @@ def matrix_function(f: Callable[[Array], ArrayLike], a: ArrayLike) -> Array:
 
     others = [*decompose("matrix_function", matrix, None), *_for_each_matrix(matrix, closure)]
     result = matrix.shape[-2:], jnp.result_type(dtype, matrix.dtype)
-    return expand("matrix_function", series, [matrix], others, [result])[0]
+    return expand("matrix_function", series, [matrix], others, [result], about=key)[0]
 
 
 def spectral_sum(
@@ -125,7 +125,7 @@ def spectral_sum(
     matrix, metric = as_matrices("spectral_sum", a=_not_a_function("spectral_sum", a), b=b)
     given = [matrix] if metric is None else [matrix, metric]
     count = len(given)
-    restore, closure, dtype = capture("spectral_sum", f, jnp.finfo(matrix.dtype).dtype)
+    restore, closure, dtype, key = capture("spectral_sum", f, jnp.finfo(matrix.dtype).dtype)
 
     def series(order: Order, *operands: Array) -> list[Array]:
         matrices, spectrum, values = _unpack(count, operands)
@@ -147,7 +147,7 @@ def spectral_sum(
         return [total]
 
     others = [*decompose("spectral_sum", matrix, metric), *_for_each_matrix(matrix, closure)]
-    return expand("spectral_sum", series, given, others, [((), dtype)])[0]
+    return expand("spectral_sum", series, given, others, [((), dtype)], about=key)[0]
 
 
 def _not_a_function(caller: str, a: ArrayLike) -> ArrayLike:
@@ -205,4 +205,6 @@ def projector(a: ArrayLike, start: int, stop: int, b: ArrayLike | None = None) -
         differences = partial(indicator_differences, spectrum.w, start, stop)
         return [_function_series(differences, spectrum, matrices, order.matrices)]
 
-    return expand("projector", series, given, [w, v, scale], [((n, n), matrix.dtype)])[0]
+    return expand(
+        "projector", series, given, [w, v, scale], [((n, n), matrix.dtype)], about=(start, stop)
+    )[0]

@@ -39,8 +39,9 @@ from simjac.linalg._matrices import (
 from simjac.linalg._primitives import define_on_batches, if_any
 
 _WAY_OUT = (
-    "For a function of a whole cluster, use sj.linalg.matrix_function, spectral_sum, projector or "
-    "polar, which are exact there. degenerate='mask' turns this check off."
+    "If the function treats the members of each cluster alike, sj.grad, sj.jacobian and sj.hessian "
+    "are exact there, since they see all of it. So are sj.linalg.matrix_function, spectral_sum, "
+    "projector and polar, under any transformation. degenerate='mask' turns this check off."
 )
 _FORWARD = (
     "The tangent splits repeated (degenerate) or nearly repeated eigenvalues, so they or "

@@ -56,6 +56,6 @@ def polar(x: ArrayLike) -> tuple[Array, Array]:
     bad = report(not_finite(frozen), not_finite_message("polar", "x"), "error")
     left, sigma, vh = jnp.linalg.svd(jnp.where(bad, 1, frozen), full_matrices=False)
     others = [or_nan(bad, left), sigma, vh]
-    (u,) = expand("polar", _isometry, [tall], others, [(tall.shape[-2:], tall.dtype)])
+    (u,) = expand("polar", _isometry, [tall], others, [(tall.shape[-2:], tall.dtype)], about=())
     u = adjoint(u) if wide else u
     return u, hermitian_part(matmul(adjoint(u), matrix))

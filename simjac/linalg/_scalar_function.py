@@ -10,7 +10,7 @@ from jax import Array
 from jax.core import Tracer, eval_jaxpr
 from jax.extend.core import jaxprs_in_params
 
-from simjac._engine.extend import closed
+from simjac._engine.extend import closed, fingerprint, jaxprs
 
 
 @dataclass(frozen=True)
@@ -48,12 +48,13 @@ def _has_custom_vjp(jaxpr: Any) -> bool:
 
 def capture(
     caller: str, f: Callable[[Array], Any], real: Any
-) -> tuple[Callable[[Sequence[Array]], tuple[ScalarFunction, Array]], list[Array], Any]:
+) -> tuple[Callable[[Sequence[Array]], tuple[ScalarFunction, Array]], list[Array], Any, Any]:
     """Traces `f` on a scalar of dtype `real`.
 
     Returns:
         A function that holds no tracer, and makes `f` and its parameters from the traced values
-        that `f` closes over; those values; and the dtype of the result.
+        that `f` closes over; those values; the dtype of the result; and a key that is equal for
+        equal code, or None.
     """
     if not callable(f):
         raise TypeError(f"{caller} takes the function first, then the matrix, but `f` is {f!r}.")
@@ -83,7 +84,12 @@ def capture(
 
         return ScalarFunction(call, reverse_only), theta
 
-    return restore, traced, dtype
+    own = jaxprs.Closed(first.jaxpr, [c for c in constants if c is not None])
+    try:
+        key = fingerprint(own), tuple(c is None for c in constants)
+    except TypeError:
+        key = None
+    return restore, traced, dtype, key
 
 
 def _pack(values: Sequence[Array], real: Any) -> tuple[Array, Callable[[Array], list[Array]]]:

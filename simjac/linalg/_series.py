@@ -7,8 +7,8 @@ primitive only records the transformations that are applied to it. When it is ev
 often it was differentiated, and applies them to a series of just that length.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -32,13 +32,17 @@ class Order(NamedTuple):
 Series = Callable[..., Sequence[Array]]  # (order, *operands) -> results
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(frozen=True, repr=False)
 class _Program:
+    """Equal for equal calls, so that a new trace finds the plan of the last."""
+
     name: str
-    series: Series
+    series: Series = field(compare=False)
     results: tuple[ShapedArray, ...]
     n_matrices: int
     fusable: bool
+    about: Any
+    history: tuple[Hashable, ...] = ()
     batch_ndim: int = 0
     is_derivative: bool = False
 
@@ -58,6 +62,7 @@ def expand(
     others: Sequence[Array],
     results: Sequence[tuple[tuple[int, ...], Any]],
     fusable: bool = False,
+    about: Hashable | None = None,
 ) -> list[Array]:
     """Evaluates `series(order, *matrices, *others)` for each matrix of a batch.
 
@@ -68,9 +73,12 @@ def expand(
         others: further operands, with the same batch axes.
         results: the shape and dtype of each result, for one matrix.
         fusable: the series is short scalar arithmetic, which the engine may put in its kernels.
+        about: tells `series` from any other with this name, if anything can.
     """
     avals = tuple(ShapedArray(shape, dtype) for shape, dtype in results)
-    program = _Program(name, series, avals, len(matrices), fusable)
+    program = _Program(
+        name, series, avals, len(matrices), fusable, object() if about is None else about
+    )
     for size in reversed(matrices[0].shape[:-2]):
         program = _mapped(program, size, 0)
     bind = partial(series_p.bind, program=program)
@@ -85,6 +93,7 @@ def _mapped(program: _Program, size: int, axes: Any) -> _Program:
         program,
         series=series,
         results=tuple(ShapedArray((size, *x.shape), x.dtype) for x in program.results),
+        history=(*program.history, ("vmap", axes)),
         batch_ndim=program.batch_ndim + 1 if axes == 0 else 0,
     )
 
@@ -102,7 +111,8 @@ def _jvp(primals: Any, tangents: Any, *, program: _Program) -> tuple[Any, Any]:
             args[count:],
         )[1]
 
-    derivative = replace(program, series=series, is_derivative=True)
+    history = (*program.history, ("jvp", *moving))
+    derivative = replace(program, series=series, history=history, is_derivative=True)
     return (
         series_p.bind(*primals, program=program),
         series_p.bind(*primals, *(tangents[i] for i in moving), program=derivative),
@@ -127,10 +137,11 @@ def _transpose(cotangents: Any, *args: Any, program: _Program) -> list[Any]:
 
         return jax.linear_transpose(forward, *avals)(list(operands[len(known) :]))
 
+    history = (*program.history, ("transpose", tuple(linear), tuple(used)))
     pulled = series_p.bind(
         *(args[i] for i in known),
         *(cotangents[i] for i in used),
-        program=replace(program, series=series, results=avals),
+        program=replace(program, series=series, results=avals, history=history),
     )
     return replaced([None] * count, linear, pulled)
 

@@ -20,7 +20,7 @@ from simjac.linalg import eigh, eigvalsh, matrix_function, polar, projector, spe
         (3, "float64", "xla"),
     ],
 )
-def test_small_matrices_keep_every_guard(n, dtype, backend):
+def test_small_matrices_are_exact_at_every_gap(n, dtype, backend):
     rng, info = np.random.default_rng(n), np.finfo(dtype)
     gaps = np.r_[0, 0, np.logspace(-17, -1, 65)]
     a = np.array([with_spectrum(rng, [1, 1 + gap, 3][:n]) for gap in gaps])
@@ -42,10 +42,8 @@ def test_small_matrices_keep_every_guard(n, dtype, backend):
     assert_allclose(gradient(1, 1, 0), of_projector + 2 * a @ pair, atol=exact)
 
     # The last term is v f(w) v^T, written out.
-    found = np.asarray(gradient(0, 0, 1))
     truth = pair @ weights @ pair + 2 * hermitian(a @ resolvent @ turning)
-    assert np.isnan(found[gaps < 100 * info.eps]).all() and np.isfinite(found[-1]).all()
-    assert not np.any(np.abs(found - truth) > (2e-6 if info.bits == 64 else 1e-2))
+    assert_allclose(gradient(0, 0, 1), truth, atol=1e-8 if info.bits == 64 else 1e-2)
 
 
 @pytest.mark.parametrize(

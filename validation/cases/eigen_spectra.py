@@ -117,7 +117,7 @@ def closing_gap():
 
 @case
 def written_out_exponential():
-    """v exp(w) v^T at a repeated pair. No rule for w and v can differentiate it, so NaN passes."""
+    """v exp(w) v^T at a repeated pair. `jax.grad` sees only a rule for w and v, so NaN passes."""
     a, _, weights = problem([1, 1, 2, 3])
 
     def loss(linalg, a):

@@ -207,7 +207,7 @@ class Interpreter:
             return self._carried(linearized, eqn, args, moving, level)
         if body is None:
             return None
-        if exact or linear or level == VALUES_ONLY:
+        if (exact and not (rule and rule.frozen)) or linear or level == VALUES_ONLY:
             return self._inline(body, eqn, args, max(level, self.order + 1))
         return self._with_spare(eqn, args, self._inline(body, eqn, args, VALUES_ONLY))
 

@@ -1,0 +1,134 @@
+"""The limit of a derivative as widened gaps close again, entry by entry, with its error."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from simjac.linalg._limit.accuracy import Accuracy, Knobs, Survey, probe_size
+
+# Tried in turn until every entry is known: the step, as a multiple of the usual one; whether its
+# unit is at least the reach; and whether it is the eigenvalues' own size. The last parts only ties.
+_ATTEMPTS = np.array([
+    (1, 1, 0), (4, 1, 0), (0.25, 1, 0), (1, 0, 1), (1, 0, 0), (0.03, 0, 0), (3e-3, 0, 0),
+    (3e-4, 0, 0), (2e-5, 0, 0), (1e-6, 0, 0), (1e-8, 0, 0), (0, 0, 0),
+])  # fmt: skip
+_USUAL_ATTEMPTS = 3  # whose rounding noise is what any method would leave
+# For each run: its sample, side and probe; then its weight in the limit from the first side, in the
+# difference between the two limits, and in the limit's rounding noise.
+_RUNS = np.array([
+    (1, 0, 0, 3, 3, 0), (2, 0, 0, -3, -3, 0), (3, 0, 0, 1, 1, 0),
+    (1, 1, 0, 0, -3, -6), (2, 1, 0, 0, 3, 0), (3, 1, 0, 0, -1, 0),
+    (1, 1, 1, 0, 0, 6),
+])  # fmt: skip
+_SECOND_SIDE = 1.3  # times the step of the first, so that their errors differ
+_LUCK = 300  # by how much one draw may fall short of the noise
+
+
+class _Found(NamedTuple):
+    """The state of one result. The last two are for all its entries."""
+
+    limit: Array
+    error: Array
+    cap: Array  # on the error, so that a small entry cannot hide a kink behind a large one
+    scale: Array
+    noise: Array
+
+
+def _largest(x: Array, where: Array | bool) -> Array:
+    return jnp.max(x, where=where & jnp.isfinite(x), initial=0)
+
+
+def _passes(found: _Found, accuracy: Accuracy, tolerance: float, noises: Any) -> Array:
+    size, floor = jnp.abs(found.limit), 64 * accuracy.eps * found.scale
+    cap = jnp.maximum(found.cap, jnp.maximum(max(1e-3, tolerance) * size, floor))
+    return found.error <= jnp.minimum(tolerance * found.scale + noises * found.noise, cap)
+
+
+def _improved(
+    found: _Found,
+    sums: Sequence[Array],
+    usual: Array,
+    count: Array,
+    accuracy: Accuracy,
+    blur: Array,
+) -> _Found:
+    """`blur` says how many times noisier the `usual` derivative is than these samples."""
+    limit, difference = sums[0], jnp.abs(sums[1])
+    noise = jnp.abs(sums[2]) / probe_size(accuracy.eps)
+    size, real = jnp.abs(limit), found.error.dtype
+    # Samples may all miss a narrow feature, which the usual derivative sees if it has any digits.
+    doubt = jnp.abs(limit - usual) - _LUCK * blur.astype(real) * _largest(noise, True)
+    error = jnp.fmax(difference + noise, jnp.where(jnp.isfinite(doubt), doubt, 0))
+    error = jnp.where(jnp.isfinite(limit + difference + noise), error, jnp.inf)
+    is_open = ~_passes(found, accuracy, accuracy.enough, 0)
+    # With no gap widened both sides agree, and one draw of the noise must not decide alone.
+    error += jnp.where(count < _USUAL_ATTEMPTS, 0, _largest(noise, is_open) / _LUCK)
+    better = is_open & (2 * error < found.error)
+    cap = jnp.maximum(max(1e-3, accuracy.most) * size, noise / accuracy.most**0.9)
+    cap = jnp.where(count == 0, jnp.where(jnp.isnan(cap), jnp.inf, cap), jnp.fmax(cap, found.cap))
+    quiet = (difference <= _LUCK * noise) & (count < _USUAL_ATTEMPTS)
+    return _Found(
+        jnp.where(better, limit, found.limit),
+        jnp.where(better, error, found.error),
+        jnp.where(count < _USUAL_ATTEMPTS, cap, found.cap),
+        jnp.maximum(found.scale, _largest(size, error <= max(1e-3, accuracy.most) * size)),
+        jnp.maximum(found.noise, _largest(noise, quiet)),
+    )
+
+
+def limits(
+    run: Callable[[Array], Sequence[Array]],
+    usual: Sequence[Array],
+    survey: Survey,
+    accuracy: Accuracy,
+) -> tuple[list[Array], Array]:
+    """The limits of `run(knobs)`, NaN where there is none, and whether gaps are to blame.
+
+    `usual` is the run at zero knobs.
+    """
+    nothing = [jnp.zeros_like(x) for x in usual]
+
+    def attempt(state: tuple[Array, list[_Found]]) -> tuple[Array, list[_Found]]:
+        count, results = state
+        step, stretches, own = jnp.asarray(_ATTEMPTS)[count]
+        step *= accuracy.step
+
+        def add(sums: Any, row: Array) -> tuple[Any, None]:
+            sample, side, probe, *weights = row
+            mine = step * jnp.where(side > 0, _SECOND_SIDE, 1)
+            knobs = Knobs(stretches * survey.reach, mine, own, sample, side, accuracy.most, probe)
+            weighted = lambda three, y: [t + c.astype(y.dtype) * y for t, c in zip(three, weights)]
+            return list(map(weighted, sums, run(knobs.packed()))), None
+
+        sums = lax.scan(add, [[zero] * 3 for zero in nothing], jnp.asarray(_RUNS))[0]
+        blur = jnp.where(
+            count < _USUAL_ATTEMPTS, 1 + survey.closeness * step**accuracy.poles, jnp.inf
+        )
+        ends = zip(results, sums, usual)
+        return count + 1, [_improved(*three, count, accuracy, blur) for three in ends]
+
+    def unfinished(state: tuple[Array, list[_Found]]) -> Array:
+        count, results = state
+        # A reach may be far too long, and then so is the noise that goes with it.
+        is_trusted = survey.stretched == 0
+
+        def is_known(found: _Found) -> Array:
+            # Another step may beat the noise, unless there is nothing but noise to be seen.
+            is_noise = (count >= _USUAL_ATTEMPTS) | (found.scale < 100 * found.noise)
+            return jnp.all(_passes(found, accuracy, accuracy.enough, 10 * (is_trusted & is_noise)))
+
+        known = list(map(is_known, results))
+        return (count < len(_ATTEMPTS)) & ~jnp.all(jnp.stack(known))
+
+    def unknown(zero: Array) -> _Found:
+        far, total = jnp.abs(zero) + jnp.inf, jnp.sum(jnp.abs(zero))
+        return _Found(zero, far, far, total, total)
+
+    results = lax.while_loop(unfinished, attempt, (jnp.array(0), list(map(unknown, nothing))))[1]
+    good = [_passes(found, accuracy, accuracy.most, _LUCK) for found in results]
+    blamed = [jnp.any(~ok & jnp.isfinite(found.error)) for ok, found in zip(good, results)]
+    checked = [jnp.where(ok, found.limit, jnp.nan) for ok, found in zip(good, results)]
+    return checked, jnp.any(jnp.stack(blamed))
