@@ -68,11 +68,14 @@ def parse_arguments() -> argparse.Namespace:
     )
     arguments = parser.parse_args()
     suites = arguments.suite or [*SUITES, *SCRIPTS]
+    # Without AVX-512, a case that is limited to AVX2 would run the same code again.
+    targets = ["host", "avx2"] if "AVX-512" in report.machine() else ["host"]
     arguments.cases = [
         case
         for case in dict.fromkeys(case for name in suites for case in SUITES.get(name, ()))
         if case.workload in (arguments.workload or [case.workload])
         and case.peer in (arguments.peer or [case.peer])
+        and case.cpu in targets
     ]
     is_narrowed = arguments.workload or arguments.peer
     arguments.scripts = [] if is_narrowed else [name for name in suites if name in SCRIPTS]

@@ -18,6 +18,7 @@ import scipy.sparse
 
 import simjac as sj
 from benchmarks import workloads
+from benchmarks.report import number
 
 ROUNDS, SECONDS = 6, 0.15
 
@@ -93,8 +94,7 @@ def sparse_data(workload: workloads.Workload) -> Callable:
 
 
 def row(name: str, ours: float, peer: str, theirs: float) -> None:
-    digits = lambda value: f"{float(f'{value:.2g}'):g}"
-    cells = name, digits(1e3 * ours), peer, digits(1e3 * theirs), digits(ours / theirs)
+    cells = name, number(1e3 * ours), peer, number(1e3 * theirs), number(ours / theirs)
     print(f"| {' | '.join(cells)} |", flush=True)
 
 

@@ -37,17 +37,21 @@ def summary(figures: dict) -> str:
     if "failure" in figures:
         return f"FAILED: {figures['failure']}"
     return (
-        f"{_number(1e3 * figures['seconds'])} ms, set-up {figures['setup']:.1f} s, "
+        f"{number(1e3 * figures['seconds'])} ms, set-up {figures['setup']:.1f} s, "
         f"{figures['peak'] / 1e9:.2f} GB, error {figures['error']:.0e} {figures['setting']}"
     )
 
 
-def _number(value: float) -> str:
-    return "" if math.isnan(value) else f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+def number(value: float) -> str:
+    """To two significant digits, which is all that repeats from run to run."""
+    if math.isnan(value):
+        return ""
+    rounded = float(f"{value:.2g}")
+    return f"{rounded:,.0f}" if rounded >= 10 else f"{rounded:#.2g}"
 
 
 def _table(title: str, columns: Sequence[str], rows: Sequence[Row]) -> str:
-    cells = [[label, *(_number(figure(column)) for column in columns)] for label, figure in rows]
+    cells = [[label, *(number(figure(column)) for column in columns)] for label, figure in rows]
     cells = [row for row in cells if any(row[1:])]
     lines = [["", *columns], ["---", *["--:"] * len(columns)], *cells]
     body = "\n".join(f"| {' | '.join(line)} |" for line in lines)
@@ -166,7 +170,8 @@ def markdown(results: dict) -> str:
     parts = [f"Measured on: {results['machine']}.", *_peer_tables(figures), *_other_tables(figures)]
     for script in results["scripts"]:
         text = script.get("text") or summary(script)
-        parts.append(f"### {script['name']}\n\n```text\n{text.strip()}\n```")
+        text = text.strip() if "| --" in text else f"```text\n{text.strip()}\n```"
+        parts.append(f"### {script['name']}\n\n{text}")
     failed = [each for each in results["cases"] if "failure" in each]
     if failed:
         lines = [f"{Case(**each['case'])}: {each['failure']}" for each in failed]

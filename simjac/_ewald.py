@@ -29,7 +29,7 @@ def _simjac_ewald_sum(total: jax.Array, moments: jax.Array) -> jax.Array:
     return total * 1
 
 
-MARK = _simjac_ewald_sum.__name__
+MARK = "_simjac_ewald_sum"
 
 
 def window(left: jax.Array) -> jax.Array:

@@ -93,7 +93,8 @@ def search(
     if n * len(owners) > most and (count := inside.count_neighbors(around, 1.0)) > most:
         raise _too_many(count, most)
     found = inside.sparse_distance_matrix(around, 1 + 1e-12, output_type="ndarray")
-    is_self = (owners[found["j"]] == found["i"]) & ~images.any(axis=1)[found["j"]]
+    is_moved = np.asarray(images.any(axis=1))
+    is_self = (owners[found["j"]] == found["i"]) & ~is_moved[found["j"]]
     kept = np.flatnonzero(~is_self)
     kept = kept[np.argsort(found["i"][kept] * len(owners) + found["j"][kept])]
     i, ghost, distance = found["i"][kept], found["j"][kept], found["v"][kept] * cutoff

@@ -174,11 +174,10 @@ def _rows(x: np.ndarray, cell: np.ndarray, cutoff: Any, capacity: int | None) ->
             "energy, pass it to sj.crystal.neighbors, and that list as neighbor=."
         )
     sides = np.linalg.norm(cell.astype(float), axis=1)
-    far = np.zeros((n, capacity, 3), np.int32)
+    far = np.zeros((n * capacity, 3), np.int32)
     first = math.ceil(2 * float(cutoff) / sides.max())
-    far[..., sides.argmax()] = first + np.arange(capacity) - counts[:, None]
+    far[:, sides.argmax()] = np.ravel(first + np.arange(capacity) - counts[:, None])
     others = np.repeat(np.arange(n, dtype=np.int32), capacity)
-    far = far.reshape(-1, 3)
     places = np.flatnonzero(np.arange(capacity) < counts[:, None])
     others[places], far[places] = j, shift
     return others, far
@@ -196,7 +195,8 @@ def listed(
     if capacity is not None:
         _require_memory(n, capacity)
     if (values := all_known(x, cell, cutoff)) is not None:
-        return in_rows(n, *_rows(values[0], values[1], values[2], capacity), cutoff), np.False_
+        j, shift = _rows(values[0], values[1], values[2], capacity)
+        return in_rows(n, j, shift, cutoff), np.False_
     assert capacity is not None
     shapes = (n * capacity,), (n * capacity, 3)
     (j, shift), failed = on_host(_rows, (capacity,), shapes, on_failure, x, cell, cutoff)
@@ -301,7 +301,8 @@ def current(pairs: Neighbors | None, x: jax.Array, cell: jax.Array, reach: Any) 
 
     # The given pairs, in rows with room to spare, so that a fresh list can take their place.
     n, counts = len(x), np.bincount(pairs.i, minlength=len(x))
-    capacity = lasting_capacity(*pairs._origin, reach) or rounded_up(1.5 * counts.max() + 8)
+    start, first_cell = pairs._origin
+    capacity = lasting_capacity(start, first_cell, reach) or rounded_up(1.5 * counts.max() + 8)
     capacity = max(capacity, int(counts.max()))
     is_pair = (np.arange(capacity) < counts[:, None]).ravel()
     source = np.where(is_pair, np.cumsum(is_pair) - 1, len(pairs.i))

@@ -262,7 +262,7 @@ def tip4p(
     bare charges. With a `cell`, the charges go into `ewald`, with its `tol` and `room`, and the
     cutoff applies to the Lennard-Jones term alone.
     """
-    if np.ndim(box) == 2 and cell is None:
+    if cell is None and box is not None and np.ndim(box) == 2:
         box, cell = None, box
     pairs = find_pairs(
         body,

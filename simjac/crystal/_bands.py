@@ -241,7 +241,7 @@ def half_mesh(given: Any, dtype: Any) -> tuple[np.ndarray, np.ndarray]:
         raise ValueError(
             f"A mesh of {count} points is past the memory limit of {_MOST_RESULTS // 16}."
         )
-    index = np.indices(sizes).reshape(3, -1)
+    index = np.indices(sizes.tolist()).reshape(3, -1)
     own, opposite = np.arange(count), np.ravel_multi_index(tuple(-index), tuple(sizes), mode="wrap")
     kept = own <= opposite
     shares = np.where(own == opposite, 1, 2)[kept] / count

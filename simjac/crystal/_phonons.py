@@ -30,9 +30,10 @@ def _count_massless(particles: System) -> int:
     if particles.points is None:
         return 0
     rng = np.random.default_rng(0)
+    given: list[Any] = [particles.masses, particles.points, particles.radius]
     masses, points, radius = (
         rng.uniform(0.5, 1, np.shape(a)) if (value := concrete(a)) is None else value.astype(float)
-        for a in (particles.masses, particles.points, particles.radius)
+        for a in given
     )
     with np.errstate(all="ignore"):
         shares = np.nan_to_num(masses / masses.sum(axis=1, keepdims=True))
@@ -91,7 +92,7 @@ def _dynamics(
     zero = jnp.zeros(supercell.count * n * width, dtype)
     waves = _waves(supercell).astype(dtype)
     pattern = np.random.default_rng(0).uniform(-1, 1, n * width).astype(dtype)
-    probe = jnp.outer(waves[:, 0], pattern).ravel()
+    probe = jnp.asarray(np.outer(waves[:, 0], pattern).ravel())
     gradient, rows = gradient_and_rows(energy, zero, n * width, has_charges(model), probe)
 
     # From here on, lengths, masses and stiffnesses are near one.

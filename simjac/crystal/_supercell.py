@@ -57,7 +57,7 @@ class Supercell:
     @cached_property
     def translations(self) -> np.ndarray:
         """Of each copy, in lattice vectors. The last axis runs fastest, as in ASE's `repeat`."""
-        return np.indices(np.diagonal(_triangular(self.matrix))).reshape(3, -1).T
+        return np.indices(np.diagonal(_triangular(self.matrix)).tolist()).reshape(3, -1).T
 
     @property
     def wave_vectors(self) -> np.ndarray:

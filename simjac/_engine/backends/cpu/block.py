@@ -70,13 +70,11 @@ class Block:
             yield
             return
         stop = end.intrinsic("smin", first + self._batch * self.width)
-        record = self._record_of(first).cast("ptrtoint", "i64")
-        steps = {record: self._step, self._room.cast("ptrtoint", "i64"): self._reserved}
-        with self.code.counters(first, stop, self.width, steps) as (lane, record, own):
+        record, room = (at.cast("ptrtoint", "i64") for at in (self._record_of(first), self._room))
+        steps: dict[Value, Value | int] = {record: self._step, room: self._reserved}
+        with self.code.counters(first, stop, self.width, steps) as (lane, *addresses):
             self._move_to(lane.opaque())
-            self._record, self._own = (
-                each.opaque().cast("inttoptr", "ptr") for each in (record, own)
-            )
+            self._record, self._own = (at.opaque().cast("inttoptr", "ptr") for at in addresses)
             yield
 
     def _record_of(self, lane: Value) -> Value:

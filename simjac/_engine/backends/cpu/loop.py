@@ -79,7 +79,7 @@ def write_loop(module: Module, name: str, kernel: Kernel, layout: Layout, tables
         if isinstance(item, Node) and not item.lanes and (layout.blocks > 1 or plan.kept):
             write(item)
     block.make_room(plan.blocks)
-    uniform, written = dict(block.values), 0
+    uniform, done = dict(block.values), 0
     with code.count(begin, end, width * plan.blocks) as first:
         for items in plan.items:
             with block.each_of_batch(first, end):
@@ -87,12 +87,13 @@ def write_loop(module: Module, name: str, kernel: Kernel, layout: Layout, tables
                 lines = rows.lines_ahead()
                 for item in items:
                     # Spread out, because the processor has room for only a few requests at once.
-                    share = (len(lines) * k // len(order) for k in (written, written + 1))
+                    share = (len(lines) * k // len(order) for k in (done, done + 1))
                     for line in lines[slice(*share)]:
                         line.prefetch()
                     write(item)
-                    written += 1
-    for each in (*segments, sums):
-        each.finish()
+                    done += 1
+    for own in segments:
+        own.finish()
+    sums.finish()
     block.finish()
     code.finish()

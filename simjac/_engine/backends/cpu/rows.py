@@ -131,7 +131,8 @@ class Rows:
         block, packed = self._block, self._packed
         self._by_lane([run for run in self._runs if run not in packed])
         if packed:
-            strays = block.strays(*((run.table, run.width) for run in packed))
+            steps = [(run.table, run.width) for run in packed if run.table is not None]
+            strays = block.strays(*steps)
             block.code.either(strays, partial(self._by_lane, packed), self._end_to_end)
 
     def _end_to_end(self) -> None:
