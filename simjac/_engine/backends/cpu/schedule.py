@@ -26,7 +26,8 @@ from simjac._engine.ir.nodes import Buffer
 # Costs are rough numbers of cycles. A task must be worth waking a thread for.
 _TASK_COST = 100_000
 _COPY_COST = 2
-_MOST_TASKS = 32
+_MOST_TASKS = 128  # two for each of 64 cores
+_ENOUGH_TASKS = 32
 _MOST_COPIES = 8
 _MOST_COPIED_ENTRIES = 2**25
 _MOST_ROUNDINGS = 100
@@ -61,8 +62,10 @@ def schedule(kernel: Kernel, layouts: Sequence[Layout]) -> Schedule:
         return planner.by_lanes(1)
 
     copy_cost = _COPY_COST * sum(buffer.size for buffer in planner.shared)
-    if copy_cost * most <= work / 100:
-        return planner.by_lanes(most)
+    nearly_free = _power_of_two(min(most, work / 100 / max(copy_cost, 1)))
+    most = min(most, _ENOUGH_TASKS)
+    if nearly_free >= most:
+        return planner.by_lanes(nearly_free)
     if copy_cost <= work / 10:
         return planner.by_lanes(_power_of_two(min(most, _MOST_COPIES, 1 + work / 10 / copy_cost)))
 
