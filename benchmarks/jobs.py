@@ -66,15 +66,16 @@ def vacancy_in_scipy(cells: int) -> dict[str, Any]:
     energy, start = crystal(cells)
     flat = lambda x: energy(x.reshape(-1, 3))
     both = jax.jit(jax.value_and_grad(flat))
-    product = jax.jit(lambda x, v: jax.jvp(jax.grad(flat), (x,), (v,))[1])
+    linearised = jax.jit(lambda x: jax.linearize(jax.grad(flat), x)[1])
+    product = jax.jit(lambda hessian, v: hessian(v))
 
     def job():
         forces, options = lambda x: jax.device_get(both(x)), dict(gtol=1e-6, ftol=0)
         found = scipy.optimize.minimize(
             forces, start.ravel(), method="L-BFGS-B", jac=True, options=options
         )
-        x = jnp.asarray(found.x)
-        times = lambda v: np.array(product(x, v))
+        x, curvature = found.x, linearised(found.x)
+        times = lambda v: np.array(product(curvature, v))
         hessian = scipy.sparse.linalg.LinearOperator((x.size,) * 2, times, dtype=float)
         v0 = np.random.default_rng(0).normal(size=x.size)
         w = np.sort(scipy.sparse.linalg.eigsh(hessian, MODES + 3, which="SA", v0=v0)[0])

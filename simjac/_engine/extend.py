@@ -2,6 +2,7 @@
 
 from simjac._engine import cache
 from simjac._engine.api import grad, hessian, jacobian, value_and_grad
+from simjac._engine.backends.llvm.host import load as load_llvm
 from simjac._engine.elemental import elemental
 from simjac._engine.entry import Job
 from simjac._engine.jaxpr import differentials, jaxprs, walk
@@ -27,6 +28,7 @@ __all__ = [
     "hessian",
     "jacobian",
     "jaxprs",
+    "load_llvm",
     "on_each_device",
     "register",
     "value_and_grad",

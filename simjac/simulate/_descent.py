@@ -26,6 +26,7 @@ from simjac.simulate._symmetry import glide
 
 _MEMORY = 10
 _STEPS_BETWEEN_NEWTON = 200
+_PATIENCE = 8  # steps in which L-BFGS must halve the forces, where Newton's would do better
 _SMALL = 120  # coordinates
 _MOST_STALLS = 6
 _MOST_POLISHES = 3
@@ -94,7 +95,7 @@ class Descent(Walker):
         """Whether the forces are about to underflow, as they do on a slope that never ends."""
         return bool(0 < np.abs(self.here.gradient).max() < self.here.faintest)
 
-    def _lbfgs(self, stiffness: np.ndarray, reach: float) -> Asking[None]:
+    def _lbfgs(self, stiffness: np.ndarray, reach: float, patience: float) -> Asking[None]:
         """Runs while it does well. `reach` is the first step's length, in the metric."""
         # Particles share one metric, since a weakly bound one may soon meet a strong force.
         metric = np.array(stiffness)
@@ -105,9 +106,12 @@ class Descent(Walker):
         noise = self._force_noise(self.here)
         history: deque[tuple[np.ndarray, np.ndarray]] = deque(maxlen=_MEMORY)
         goal, setbacks = 1e-5 * self._error(self.here.gradient, metric), 0
-        for _ in range(int(np.clip(metric.size, 10, _STEPS_BETWEEN_NEWTON))):
+        mark, deadline = np.inf, patience
+        for count in range(int(np.clip(metric.size, 10, _STEPS_BETWEEN_NEWTON))):
             before = self.here
-            if self._error(before.gradient, metric, noise) <= goal or self._has_faded():
+            if (error := self._error(before.gradient, metric, noise)) < mark / 2:
+                mark, deadline = error, count + patience
+            if error <= goal or count >= deadline or self._has_faded():
                 return
             if history:
                 step = _lbfgs_direction(before.gradient, history, metric)
@@ -133,7 +137,7 @@ class Descent(Walker):
     def _glide(self, step: np.ndarray) -> Asking[float]:
         return self.advance(step, self.curvature, move if self.curvature.is_list else glide)
 
-    def _newton(self, stiffness: np.ndarray, damping: float) -> np.ndarray:
+    def _newton(self, stiffness: np.ndarray, damping: float) -> tuple[np.ndarray, bool]:
         added = np.where(self.curvature.shared > 0, damping, 1) * stiffness
         noise = self._force_noise(self.here) / 4
         eps = self.flatness * self.here.eps
@@ -147,8 +151,8 @@ class Descent(Walker):
         # inputs. A small system can afford well damped Newton steps there, which follow the slope.
         ridge = concavity(self.curvature) if stiffness.size <= _SMALL else 0
         is_careful = ridge > 1e-3
-        first, step = error(), self._newton(stiffness, max(self.damping, is_careful * ridge))
-        promise = -np.vdot(before.gradient, step)
+        step, is_convex = self._newton(stiffness, max(self.damping, is_careful * ridge))
+        first, promise = error(), -np.vdot(before.gradient, step)
         self._count_step()
         share = yield from self._glide(step)
         was_damped = share == 1 and (self.damping > before.eps or is_careful)
@@ -157,7 +161,9 @@ class Descent(Walker):
             self.damping = min(max(10 * self.damping, np.nan_to_num(bent)), 1)
         if error() > first / 10 and not (is_careful and share > 0.01):
             reach = np.max(np.abs(step) * np.sqrt(stiffness)) * max(share, 1e-3)
-            yield from self._lbfgs(stiffness, reach)
+            # In a large bowl, soft modes hold L-BFGS back, and less damping soon deals with them.
+            in_bowl = is_convex and share > 0.1 and stiffness.size > _SMALL
+            yield from self._lbfgs(stiffness, reach, _PATIENCE if in_bowl else np.inf)
         gain = error() / first
         self.damping *= np.clip(np.nan_to_num(gain), 1e-6, 0.03 if share == 1 else 1)
         fall = before.value - self.here.value
@@ -180,7 +186,7 @@ class Descent(Walker):
 
     def _polish(self) -> Asking[bool]:
         """Forces at rounding can still leave a soft mode far from rest. Says whether it moved."""
-        before, step = self.here, self._newton(self._stiffness(), 0)
+        before, step = self.here, self._newton(self._stiffness(), 0)[0]
         size = sizes(before.x) if self.curvature.is_list else largest_in_particle(sizes(before.x))
         if np.all(np.abs(step) <= 16 * before.eps * size):
             yield from self._jump_if_at_rest(move(before.x, step))

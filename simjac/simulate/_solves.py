@@ -107,8 +107,8 @@ def newton_step(
     noise: np.ndarray,
     damping: np.ndarray,
     eps: float,
-) -> np.ndarray:
-    """A step downhill, with a stiffness `damping` added to each coordinate.
+) -> tuple[np.ndarray, bool]:
+    """A step downhill with a stiffness `damping` added, and whether that made the model convex.
 
     `noise` is the gradient's rounding, which must not drive a step along a zero mode.
     """
@@ -121,14 +121,15 @@ def newton_step(
         parts = b @ v
         parts[(np.abs(w) < FLAT * eps) & (np.abs(parts) < noise @ np.abs(v))] = 0
         step = v @ np.linalg.solve(np.diag(np.abs(w)) + (v.T * extra) @ v, parts)
+        is_convex = bool(np.all(w + extra @ v**2 > 0))
     else:
         size = np.linalg.norm(b)
         # A damped step is not exact anyway.
         share = np.clip(np.median(extra[root > 0]) if root.any() else 0, 1e-6, 1e-3)
         tolerance = max(share * size, min(np.linalg.norm(noise), size) / 1e4)
-        step = solver.solve(system._replace(extra=extra), b, tolerance).solution
+        step, is_convex, _ = solver.solve(system._replace(extra=extra), b, tolerance)
         step = step if step.any() else b
-    return (step * root).reshape(gradient.shape)
+    return (step * root).reshape(gradient.shape), is_convex
 
 
 def concavity(curvature: Curvature) -> float:

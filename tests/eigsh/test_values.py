@@ -27,6 +27,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import simjac as sj
 from simjac.linalg import eigsh
+from simjac.linalg._eigsh import strategy
+from simjac.linalg._eigsh.pencil import EPS, Pencil
 from simjac.sparse import Operator, from_scipy
 
 N = 60
@@ -169,6 +171,32 @@ def test_a_graph_whose_factors_would_be_dense_is_not_factorised(arpack_runs):
     a, values = product(sp.csr_array([[1.0, -1], [-1, 1]]), np.array([0.0, 2]), 14)
     assert_pairs(a, None, eigsh(a, 15, which="SA"), values[:15])
     assert arpack_runs and not any("OPinv" in options for options in arpack_runs)
+
+
+@pytest.fixture
+def dear_factors(monkeypatch):
+    monkeypatch.setattr(strategy, "_worth_of_factor", lambda pencil: 500)
+
+
+@pytest.mark.parametrize("which, k", [("SA", 7), ("SA", 12), ("LA", 12)])
+def test_blocks_find_every_copy_and_see_a_cut(which, k, dear_factors, arpack_runs):
+    """Each end of the spectrum has 1, 6 and 12 equal values."""
+    a, values = product(ring(10), ring_values(10), 3)
+    a, values = a @ a @ a + 100 * a, values**3 + 100 * values  # with 63 entries in a row
+    root = sp.diags_array(np.random.default_rng(0).uniform(0.1, 10, 1000))
+    a, m = root @ a @ root, root @ root
+    found = strategy.select(Pencil(a.tocsr(), m.tocsr(), EPS), k, None, which, 0, None, None)
+    assert_pairs(a, m, found.pairs[:2], values[:k] if which == "SA" else values[-k:], 1e-13)
+    assert found.cut.sum() == k - 7
+    assert not arpack_runs
+
+
+@pytest.mark.parametrize("sign, which", [(1, "SA"), (-1, "LA")])
+def test_penalties_do_not_blur_a_matrix_whose_factor_is_dear(sign, which, dear_factors):
+    a = np.random.default_rng(0).normal(size=(200, 200))
+    pinned = a @ a.T + np.diag([1e30] + [0] * 199)
+    w = eigsh(sp.csr_array(sign * pinned), 4, which=which)[0]
+    assert_allclose(np.sort(sign * w), np.linalg.eigvalsh(pinned[1:, 1:])[:4], rtol=1e-8)
 
 
 def losing_the_second(monkeypatch, runs):

@@ -13,6 +13,7 @@ import numpy as np
 
 from simjac.linalg._eigsh.inverses import Hermitian
 from simjac.linalg._eigsh.pencil import EPS, NoConvergence, Pairs, Pencil
+from simjac.linalg._eigsh.subspace import at_one_end
 from simjac.linalg._eigsh.transforms import Inverse, Transform
 from simjac.sparse._scaling import SingularError
 
@@ -132,6 +133,14 @@ def _select(
 
 def search_dense(pencil: Pencil, goal: Goal) -> Selection:
     return _select(pencil, goal, pencil.all_pairs(goal.taken.v), np.zeros(0), np.inf)
+
+
+def search_in_blocks(pencil: Pencil, goal: Goal, side: int, budget: float) -> Selection | None:
+    """The lowest pairs (side 1) or the highest, if about `budget` products in blocks find them."""
+    if len(goal.taken.w) or goal.v0 is not None:
+        return None
+    found = at_one_end(pencil, goal.k, side, min(goal.tol, _LOOSEST_TOL), budget)
+    return found and _select(pencil, goal, found.take(slice(goal.k)), found.w[goal.k :], np.nan)
 
 
 def search(transform: Transform, goal: Goal, maxiter: int | None, slack: float = 0.0) -> Selection:

@@ -8,13 +8,22 @@ import scipy.sparse
 from simjac.linalg._eigsh.inverses import CHEAP_FLOPS, estimated_flops
 from simjac.linalg._eigsh.massless import Massless
 from simjac.linalg._eigsh.pencil import NoConvergence, Pencil
-from simjac.linalg._eigsh.search import Goal, Selection, TooFew, needs_dense, search, search_dense
+from simjac.linalg._eigsh.search import (
+    Goal,
+    Selection,
+    TooFew,
+    needs_dense,
+    search,
+    search_dense,
+    search_in_blocks,
+)
 from simjac.linalg._eigsh.transforms import Direct, Inverse, Transform
 from simjac.sparse._scaling import SingularError
 
 # Restarts of ARPACK after which a better method is looked for.
 _PATIENCE = 20
 _SHIFT_MOVES = 5
+_PENALTY = 1e6  # times a typical row
 _NOTHING = np.zeros(0)
 # With a singular M, how many pairs, and entries of their vectors, may be found to pick a few.
 _MOST_PAIRS, _MOST_ENTRIES = 1000, 2**24
@@ -91,14 +100,26 @@ def _attempt(
         return None
 
 
+def _by_products(pencil: Pencil, goal: Goal, side: int, maxiter: int | None) -> Selection | None:
+    """An end of the spectrum, if products find it sooner than a factor would."""
+    # Products round at the size of the far end, so beside a penalty any vector looks converged.
+    if np.max(side * pencil.a.diagonal().real / pencil.weights) > _PENALTY * pencil.typical:
+        return None
+    worth = _worth_of_factor(pencil)
+    if worth and maxiter is None:
+        if selection := search_in_blocks(pencil, goal, side, worth * Direct.least_basis):
+            return selection
+    if patience := worth or (_PATIENCE if side == -1 else 0):
+        return _attempt(Direct(pencil, "SA" if side == 1 else "LA"), goal, patience, maxiter)
+    return None
+
+
 def _end(pencil: Pencil, goal: Goal, side: int, maxiter: int | None) -> Selection:
     """The lowest pairs (side 1) or the highest (side −1)."""
     goal = goal._replace(priority=lambda w: -side * w)
-    which = "SA" if side == 1 else "LA"
     if not pencil.stored:
-        return search(Direct(pencil, which), goal, maxiter)
-    patience = _worth_of_factor(pencil) or (_PATIENCE if side == -1 else 0)
-    if patience and (selection := _attempt(Direct(pencil, which), goal, patience, maxiter)):
+        return search(Direct(pencil, "SA" if side == 1 else "LA"), goal, maxiter)
+    if selection := _by_products(pencil, goal, side, maxiter):
         return selection
     inverse = _outside(pencil, side)
     for _ in range(_SHIFT_MOVES):
