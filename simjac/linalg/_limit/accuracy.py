@@ -6,6 +6,12 @@ import jax.numpy as jnp
 from jax import Array
 
 SAMPLES = 3  # on each side, at 1, 2 and 3 times the step
+LUCK = 300  # by how much one draw may fall short of the noise
+
+
+def largest(x: Array, where: Array | bool = True) -> Array:
+    """Of the finite entries."""
+    return jnp.max(x, where=where & jnp.isfinite(x), initial=0)
 
 
 def probe_size(eps: float) -> float:
@@ -69,6 +75,7 @@ class Survey(NamedTuple):
     closeness: Any = 0.0  # the sum of (unit / gap) ** poles
     stretched: Any = 0.0  # how many matrices are much smaller than their reach
     reach: Any = 0.0
+    tininess: Any = 0.0  # 1 / the least matrix whose gaps would be too small for a reach of 1
 
     def packed(self) -> Array:
         return jnp.stack([jnp.asarray(x, float) for x in self])
@@ -77,4 +84,4 @@ class Survey(NamedTuple):
 def merged(surveys: Array) -> Array:
     """One packed survey from any stack of them."""
     rows = surveys.reshape(-1, len(Survey._fields))
-    return jnp.concatenate([rows[:, :-1].sum(0), rows[:, -1:].max(0, initial=0)])
+    return jnp.concatenate([rows[:, :-2].sum(0), rows[:, -2:].max(0, initial=0)])

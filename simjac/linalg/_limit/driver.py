@@ -19,7 +19,8 @@ from simjac._common.operands import replaced
 from simjac._common.primitives import define, zero_tangent
 from simjac._common.refusal import nan_where, report
 from simjac._engine.extend import Job, defoperator, jaxprs, whole_batches
-from simjac.linalg._limit.accuracy import Accuracy, Knobs, Survey
+from simjac.linalg._limit.accuracy import Accuracy, Knobs, Survey, merged
+from simjac.linalg._limit.calibrate import calibrated
 from simjac.linalg._limit.rewrite import LIMIT, Needs, Steps, is_spectral, with_knobs
 from simjac.linalg._limit.search import limits
 
@@ -102,6 +103,7 @@ class _Program:
         chosen = lambda results: [results[i] for i in places]
         run = lambda knobs: chosen(self._member(knobs, *args)[0])
         accuracy = Accuracy(*map(max, zip(*needs.accuracies)))
+        survey = calibrated(run, chosen(usual), survey, accuracy)
         found, refused = limits(run, chosen(usual), survey, accuracy)
         is_risky = survey.risky > 0
         found = [jnp.where(is_risky, new, old) for new, old in zip(found, chosen(usual))]
@@ -111,7 +113,8 @@ class _Program:
     def usual(self) -> Callable[..., Any]:
         def derivative(*args: Any) -> Any:
             results, surveys = self.at(Knobs().packed(), *args)
-            return results, surveys, jnp.any(surveys[..., 0] > 0)
+            whole = Survey(*merged(surveys))
+            return results, surveys, (whole.risky > 0) | (whole.tininess > 0)
 
         return jax.jit(derivative)
 

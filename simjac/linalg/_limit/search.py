@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from simjac.linalg._limit.accuracy import Accuracy, Knobs, Survey, probe_size
+from simjac.linalg._limit.accuracy import LUCK, Accuracy, Knobs, Survey, largest, probe_size
 
 # Tried in turn until every entry is known: the step, as a multiple of the usual one; whether its
 # unit is at least the reach; and whether it is the eigenvalues' own size. The last parts only ties.
@@ -24,7 +24,6 @@ _RUNS = np.array([
     (1, 1, 1, 0, 0, 6),
 ])  # fmt: skip
 _SECOND_SIDE = 1.3  # times the step of the first, so that their errors differ
-_LUCK = 300  # by how much one draw may fall short of the noise
 
 
 class _Found(NamedTuple):
@@ -35,10 +34,6 @@ class _Found(NamedTuple):
     cap: Array  # on the error, so that a small entry cannot hide a kink behind a large one
     scale: Array
     noise: Array
-
-
-def _largest(x: Array, where: Array | bool) -> Array:
-    return jnp.max(x, where=where & jnp.isfinite(x), initial=0)
 
 
 def _passes(found: _Found, accuracy: Accuracy, tolerance: float, noises: Any) -> Array:
@@ -60,22 +55,22 @@ def _improved(
     noise = jnp.abs(sums[2]) / probe_size(accuracy.eps)
     size, real = jnp.abs(limit), found.error.dtype
     # Samples may all miss a narrow feature, which the usual derivative sees if it has any digits.
-    doubt = jnp.abs(limit - usual) - _LUCK * blur.astype(real) * _largest(noise, True)
+    doubt = jnp.abs(limit - usual) - LUCK * blur.astype(real) * largest(noise)
     error = jnp.fmax(difference + noise, jnp.where(jnp.isfinite(doubt), doubt, 0))
     error = jnp.where(jnp.isfinite(limit + difference + noise), error, jnp.inf)
     is_open = ~_passes(found, accuracy, accuracy.enough, 0)
     # With no gap widened both sides agree, and one draw of the noise must not decide alone.
-    error += jnp.where(count < _USUAL_ATTEMPTS, 0, _largest(noise, is_open) / _LUCK)
+    error += jnp.where(count < _USUAL_ATTEMPTS, 0, largest(noise, is_open) / LUCK)
     better = is_open & (2 * error < found.error)
     cap = jnp.maximum(max(1e-3, accuracy.most) * size, noise / accuracy.most**0.9)
     cap = jnp.where(count == 0, jnp.where(jnp.isnan(cap), jnp.inf, cap), jnp.fmax(cap, found.cap))
-    quiet = (difference <= _LUCK * noise) & (count < _USUAL_ATTEMPTS)
+    quiet = (difference <= LUCK * noise) & (count < _USUAL_ATTEMPTS)
     return _Found(
         jnp.where(better, limit, found.limit),
         jnp.where(better, error, found.error),
         jnp.where(count < _USUAL_ATTEMPTS, cap, found.cap),
-        jnp.maximum(found.scale, _largest(size, error <= max(1e-3, accuracy.most) * size)),
-        jnp.maximum(found.noise, _largest(noise, quiet)),
+        jnp.maximum(found.scale, largest(size, error <= max(1e-3, accuracy.most) * size)),
+        jnp.maximum(found.noise, largest(noise, quiet)),
     )
 
 
@@ -121,14 +116,14 @@ def limits(
             return jnp.all(_passes(found, accuracy, accuracy.enough, 10 * (is_trusted & is_noise)))
 
         known = list(map(is_known, results))
-        return (count < len(_ATTEMPTS)) & ~jnp.all(jnp.stack(known))
+        return (survey.risky > 0) & (count < len(_ATTEMPTS)) & ~jnp.all(jnp.stack(known))
 
     def unknown(zero: Array) -> _Found:
         far, total = jnp.abs(zero) + jnp.inf, jnp.sum(jnp.abs(zero))
         return _Found(zero, far, far, total, total)
 
     results = lax.while_loop(unfinished, attempt, (jnp.array(0), list(map(unknown, nothing))))[1]
-    good = [_passes(found, accuracy, accuracy.most, _LUCK) for found in results]
+    good = [_passes(found, accuracy, accuracy.most, LUCK) for found in results]
     blamed = [jnp.any(~ok & jnp.isfinite(found.error)) for ok, found in zip(good, results)]
     checked = [jnp.where(ok, found.limit, jnp.nan) for ok, found in zip(good, results)]
     return checked, jnp.any(jnp.stack(blamed))

@@ -72,11 +72,13 @@ class Site:
         reach = reduce(jnp.maximum, self.reaches, jnp.zeros((), float))
         unit = jnp.maximum(norm, reach.astype(w.dtype))
         risky = gap <= tolerances(n, w.dtype).cluster * norm
-        if self.poles:
-            risky |= gap < self.accuracy.harmless_gap(n) * unit
+        harmless = self.accuracy.harmless_gap(n) if self.poles else 0
+        risky |= gap < harmless * unit
+        is_tiny = (gap < harmless) & (unit > 0) & (unit < 1 / _STRETCHED)
+        tininess = jnp.max(jnp.where(is_tiny, 1 / unit, 0))
         closeness = jnp.where(jnp.isnan(gap), 0, (unit / gap) ** self.accuracy.poles)
         counts = (jnp.sum(x.astype(float)) for x in (risky, closeness, unit > _STRETCHED * norm))
-        return Survey._make([*counts, reach]).packed()
+        return Survey._make([*counts, reach, tininess]).packed()
 
 
 def is_ours(eqn: Any) -> bool:
