@@ -27,13 +27,14 @@ _SECOND_SIDE = 1.3  # times the step of the first, so that their errors differ
 
 
 class _Found(NamedTuple):
-    """The state of one result. The last two are for all its entries."""
+    """The state of one result. The last three are for all its entries."""
 
     limit: Array
     error: Array
     cap: Array  # on the error, so that a small entry cannot hide a kink behind a large one
     scale: Array
     noise: Array
+    spread: Array  # the least, over the attempts, of the largest error
 
 
 def _passes(found: _Found, accuracy: Accuracy, tolerance: float, noises: Any) -> Array:
@@ -62,6 +63,11 @@ def _improved(
     # With no gap widened both sides agree, and one draw of the noise must not decide alone.
     error += jnp.where(count < _USUAL_ATTEMPTS, 0, largest(noise, is_open) / LUCK)
     better = is_open & (2 * error < found.error)
+    # Among many entries, the two sides of some agree by chance. So if an attempt is better as a
+    # whole, it also replaces those that had seemed to be known.
+    spread = jnp.where(jnp.any(jnp.isfinite(error)), largest(error), jnp.inf)
+    is_sharper = (2 * spread < found.spread) & (jnp.abs(limit - found.limit) <= 4 * found.spread)
+    better |= is_sharper & ~is_open & _passes(found._replace(error=error), accuracy, accuracy.most, 0)
     cap = jnp.maximum(max(1e-3, accuracy.most) * size, noise / accuracy.most**0.9)
     cap = jnp.where(count == 0, jnp.where(jnp.isnan(cap), jnp.inf, cap), jnp.fmax(cap, found.cap))
     quiet = (difference <= LUCK * noise) & (count < _USUAL_ATTEMPTS)
@@ -71,6 +77,7 @@ def _improved(
         jnp.where(count < _USUAL_ATTEMPTS, cap, found.cap),
         jnp.maximum(found.scale, largest(size, error <= max(1e-3, accuracy.most) * size)),
         jnp.maximum(found.noise, largest(noise, quiet)),
+        jnp.minimum(found.spread, spread),
     )
 
 
@@ -120,7 +127,7 @@ def limits(
 
     def unknown(zero: Array) -> _Found:
         far, total = jnp.abs(zero) + jnp.inf, jnp.sum(jnp.abs(zero))
-        return _Found(zero, far, far, total, total)
+        return _Found(zero, far, far, total, total, total + jnp.inf)
 
     results = lax.while_loop(unfinished, attempt, (jnp.array(0), list(map(unknown, nothing))))[1]
     good = [_passes(found, accuracy, accuracy.most, LUCK) for found in results]
