@@ -101,6 +101,7 @@ class Budget(NamedTuple):
     product: int = 72  # entries in the smaller factor of a matrix product that is scalarised
     hidden: int = SHORT  # the widest layer that is written out between two narrow ones
     weighted: int = 0  # entries in a moving matrix whose product with a vector is a sum of lanes
+    shifts: float = math.inf  # places at which one value too heavy to inline may read another
     layers: bool = True  # whether a wide layer may be written out
     # Edge products in all graphs, past which they would compile for too long.
     breadth: float = 30_000
@@ -117,8 +118,8 @@ class Budget(NamedTuple):
 # It costs a matrix a sparse product.
 BUDGETS = {
     **dict.fromkeys(("value", "jvp", "grad"), Budget(inlined=12)),
-    "jacobian": Budget(inlined=1500, product=1536, weighted=2**23, spreads=True),
-    "hessian": Budget(inlined=500, product=1536, weighted=2**23, spreads=True),
+    "jacobian": Budget(inlined=1500, product=1536, weighted=2**23, shifts=8, spreads=True),
+    "hessian": Budget(inlined=500, product=1536, weighted=2**23, shifts=8, spreads=True),
 }
 MAX_HIDDEN, MAX_SWEPT = 64, 60_000  # for a matrix on the native back end
 # What changes once a small matrix has been written out entry by entry, so that it stays so.

@@ -6,6 +6,7 @@ unrolled only once its elements differ in expression, share a producer, or are s
 
 import functools
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -24,6 +25,7 @@ from simjac._engine.ir.nodes import (
     unpaired,
 )
 from simjac._engine.ir.program import Program, Term
+from simjac._engine.passes.eliminate.eliminator import TooBroad
 from simjac._engine.passes.lanes.grid import Grid, broadcast, compress
 from simjac._engine.tuning import Budget
 
@@ -157,9 +159,18 @@ class Scalariser:
             if budget and self.weight([node], budget) > budget:
                 short = self._shortened(node)
                 if short is node or self.weight([short], budget) > budget:
+                    self._refuse_a_long_stencil(short)
                     short = self._loads[node] = self._store((short,))
                 node = short
         return self.nodes.remap(node, lane)
+
+    def _refuse_a_long_stencil(self, heavy: Node) -> None:
+        """Fused steps of a stencil repeat each other's work, so a run of them is best cut short."""
+        if heavy.active and self.budget.shifts < math.inf:
+            stored = {load.data[0] for load in self._loads.values() if load.active}
+            read = Counter(node.data[0] for node in reachable([heavy]) if node.op == "load")
+            if any(read[buffer] > self.budget.shifts for buffer in stored):
+                raise TooBroad
 
     def _shortened(self, root: Node) -> Node:
         """The same value, from the loads of what has been stored since it was made.
