@@ -67,14 +67,16 @@ KERNEL_COST = 20_000
 SWEEP_TIMES = {True: (0.07, 0.25), False: (2.0, 1.0)}  # of an entry and a row, if native or not
 TABLE_BYTE_TIME, DENSE_ENTRY_TIME, FLOP_TIME = 0.025, 1.0, 0.02
 TURNED_ENTRY_TIME = 1.5  # to take an entry of a sweep into JAX's layout, or out of it
+FUSED_ENTRY_TIME = 0.4  # of one equation in a loop's body
 WHILE_STEPS = 50  # assumed of a loop whose length is not known
-WORK_PER_KEPT_ENTRY = 20
+WORK_PER_KEPT_ENTRY = 8
 SWEEP_MARGIN = 1.2
 # Elimination is not questioned below these. Its tables may be a few times those of the result.
 LEAST_ELIMINATION_NS, LEAST_TABLE_BYTES, TABLES_PER_ENTRY = 300_000, 2**28, 4
 SAMPLED_COLUMNS = 32
 CHUNK_BYTES, CHUNK_COLUMNS = 2**19, (32, 256)  # of one vertex; the fewest and most at a time
-MIN_SWEPT_BODY = 128  # entries in a scan's body, below which XLA's own loop is quicker
+# With fewer entries in a scan's body, or fewer columns, XLA's own loop is quicker.
+MIN_SWEPT_BODY, MIN_SWEPT_COLUMNS = 128, 8
 MAX_SWEPT_LAYER = 64 * 64  # entries of a matrix, past which XLA's product is quicker
 THINNED_DENSITY = 0.6  # below which a sparse result lists only some entries of a dense block
 UNCOLOURED_DENSITY = 0.75  # from which colouring saves too little

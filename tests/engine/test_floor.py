@@ -97,6 +97,23 @@ def test_a_hessian_through_a_scan_follows_the_code_of_a_rule():
     check_hessian(lambda x: jnp.sum(stepped(lagged)(x) ** 3), jnp.asarray(normal(160)))
 
 
+@pytest.mark.parametrize("route", ["columns", "rows"], indirect=True)
+def test_a_large_scan_is_swept_either_way_with_its_masks(route):
+    def f(root, x):
+        speed, u, kicks = x[:130], x[130:260], x[260:]
+
+        def step(fields, kick):
+            after = diffuse(fields[1]) - 0.1 * root(speed) * fields[0] + kick**2
+            return (fields[1], after, after), after[::50]
+
+        last, seen = lax.scan(step, (u, 0 * u, u), kicks, reverse=True)
+        return jnp.concatenate([seen[::4].ravel(), last[0][:3], last[1][:3], last[2][:3] ** 2])
+
+    x, masked_root = jnp.asarray(normal(279)), lambda x: jnp.where(x > 0, jnp.sqrt(x), 0.0)
+    found = sj.jacobian(functools.partial(f, masked_root))(x)
+    assert_close(found, jax.jit(jax.jacrev(functools.partial(f, safe_root)))(x))
+
+
 def test_a_swept_matrix_can_be_differentiated_and_mapped():
     f, x = stepped(diffuse), jnp.asarray(normal(2, 130))
     ours = jax.value_and_grad(lambda x: jnp.sum(sj.jacobian(f, sparse=True)(x).data ** 2))
@@ -254,3 +271,11 @@ def test_the_guard_adds_up_what_is_alive():
     with pytest.raises(sj.TooLargeError, match="all else that is held"):
         sj.hessian(energy, sparse=True, memory_limit=2e7)(x)
     assert sj.hessian(energy, sparse=True, memory_limit=4e7)(x).nse == 10**6
+
+
+def test_a_history_that_does_not_fit_is_not_kept():
+    """Reverse mode would keep 4.8 MB, and forward mode keeps nothing."""
+    f = lambda k: stepped(lambda u: diffuse(u) + 1e-3 * k.repeat(100), 2000)(jnp.zeros(300))[:1]
+    x = jnp.asarray(normal(3))
+    assert sj.explain(f, x, memory_limit=2e6).colours == 3
+    assert_close(sj.jacobian(f, memory_limit=2e6)(x), jax.jacfwd(f)(x))

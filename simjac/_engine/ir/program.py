@@ -1,6 +1,7 @@
 """A program: buffers, and the stages that produce them."""
 
 import copy
+import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -123,6 +124,11 @@ class Call:
     native: Callable[..., Sequence[Any]] | None = None
     scratch: int = 0
     ignored: Sequence[int] = ()
+
+    @functools.cached_property
+    def directions(self) -> dict[Any, tuple[bool, bool]]:
+        """What `join.calls.directions` has found, since that takes two traces."""
+        return {}
 
     def differentiated_inputs(self) -> list[int]:
         """A call on differentials is linear in them, and its other inputs are coefficients."""

@@ -12,7 +12,7 @@ import numpy as np
 from simjac._engine import limits, tuning
 from simjac._engine.ir.nodes import Buffer
 from simjac._engine.ir.program import Call, Layout, Linearisation, Program, Term
-from simjac._engine.jaxpr import differentials
+from simjac._engine.jaxpr import differentials, jaxprs
 
 
 def _spec(buffer: Buffer) -> jax.ShapeDtypeStruct:
@@ -34,6 +34,12 @@ def at_point(about: Linearisation, known: Sequence[Any]) -> tuple[Callable[..., 
 
 def directions(about: Linearisation) -> tuple[bool, bool]:
     """Whether JAX can differentiate the call forwards, and backwards."""
+    if (key := (tuple(about.moving), tuple(about.kept))) not in about.call.directions:
+        about.call.directions[key] = _probed(about)
+    return about.call.directions[key]
+
+
+def _probed(about: Linearisation) -> tuple[bool, bool]:
     specs = [_spec(buffer) for buffer in coefficients(about.call)]
     complaints = [
         differentials.complaint(lambda *known: at_point(about, known), specs, reverse)
@@ -81,6 +87,14 @@ def kept_entries(call: Call) -> int:
     equation = call.equation
     is_pulled_loop = equation and equation.is_pulled and equation.eqn.primitive.name == "scan"
     return int(call.work / tuning.WORK_PER_KEPT_ENTRY) if is_pulled_loop else 0
+
+
+def history_entries(call: Call) -> int:
+    """The least that reverse mode keeps of a scan: the carry of every step."""
+    if not (call.equation and (eqn := call.equation.eqn).primitive.name == "scan"):
+        return 0
+    carried = eqn.outvars[: jaxprs.scan_groups(eqn)[1]]
+    return eqn.params["length"] * sum(var.aval.size for var in carried)
 
 
 def layouts(about: Linearisation) -> tuple[list[Layout], list[Layout]]:

@@ -48,6 +48,8 @@ def contracted(axes: Sequence[str], a: Any, a_masked: bool, b: Any, b_masked: bo
         return product(a, b)
     live = [~(is_masked(x) & masked) for x, masked in ((a, a_masked), (b, b_masked))]
     bad = [~jnp.isfinite(x) for x in (a, b)]
+    # XLA would reduce those of a constant while it compiles, and slowly.
+    live, bad = lax.optimization_barrier((live, bad))
     result = product(jnp.where(bad[0], 0, a), jnp.where(bad[1], 0, b))
     meet = lambda p, q: product(p.astype(np.float32), q.astype(np.float32)) > 0
     rarely = lambda test, fun: lax.cond(test, fun, lambda: jnp.zeros(result.shape, bool))

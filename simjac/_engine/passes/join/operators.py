@@ -50,6 +50,7 @@ class Operator:
         for buffer in (*self.sources, *self.targets):
             self._storage.check(slots * buffer.size, dtype.itemsize)
         scratch = slots * calls.kept_entries(about.call)
+        scratch += self._reverse * calls.history_entries(about.call)
         self._storage.check(scratch, dtype.itemsize)
         self._storage.spend(slots * about.call.work)
 

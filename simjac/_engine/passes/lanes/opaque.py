@@ -37,19 +37,20 @@ def _flops(eqn: Any) -> int:
     return 2 * size * math.prod(eqn.invars[0].aval.shape[axis] for axis in contracted)
 
 
-def _work(eqn: Any) -> float:
+def _work(eqn: Any, is_fused: bool = False) -> float:
     """Roughly the nanoseconds that XLA takes."""
     name, size = eqn.primitive.name, sum(getattr(var.aval, "size", 0) for var in eqn.outvars)
     if inner := list(jaxprs_in_params(eqn.params)):
         steps = tuning.WHILE_STEPS if name == "while" else eqn.params.get("length", 1)
-        return size + steps * sum(_work(own) for jaxpr in inner for own in jaxpr.eqns)
+        return size + steps * sum(_work(own, True) for jaxpr in inner for own in jaxpr.eqns)
     flops = _flops(eqn) if name == "dot_general" else 0
     if name == "conv_general_dilated":
         weights, (features, *_) = eqn.invars[1].aval, eqn.params["dimension_numbers"][1]
         flops = 2 * size * weights.size // max(weights.shape[features], 1)
     elif name in batch_axes.MATRIX:
         flops = 4 * size * eqn.invars[0].aval.shape[-1]
-    return tuning.DENSE_ENTRY_TIME * size + tuning.FLOP_TIME * flops
+    entry = tuning.FUSED_ENTRY_TIME if is_fused and not flops else tuning.DENSE_ENTRY_TIME
+    return entry * size + tuning.FLOP_TIME * flops
 
 
 def _is_structured(eqn: Any, moving: Sequence[int]) -> bool:

@@ -53,7 +53,7 @@ class Body:
         # Nothing reads this, but it puts every result in the graph.
         sink = program.add_sum(max((b.size for b in active), default=1), algebra.dtype, terms)
         arguments = [[self.inputs[i]] for i in moving]
-        eliminator = Eliminator(algebra, "auto")
+        eliminator = Eliminator(algebra, "markowitz")
         self.graph = CoarseGraph(Storage(program, algebra), eliminator, arguments, sink, 1)
         self.graph.edges.pop(sink, None)
         self.sources = dict(zip(moving, self.graph.sources))

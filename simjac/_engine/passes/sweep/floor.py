@@ -105,6 +105,9 @@ class Floor:
         unions = Unions(work, 2 * self._request.memory_limit / SPARSE_BYTES)
         whole, cuts = sets.singletons(columns, width), itertools.pairwise(self._starts)
         seeds = {source: whole.rows(slice(*cut)) for source, cut in zip(graph.sources, cuts)}
+        # A dense result needs the pattern only for its colours, and so few can save little.
+        is_few = min(self._height, self._width) <= tuning.CHUNK_COLUMNS[0]
+        looks_inside = looks_inside and (self._request.sparse or not is_few)
         reach = Reach(self._insides, unions, looks_inside)
         return reach.of_graph(graph, seeds, [graph.sink], width)[0].compact()
 
@@ -231,7 +234,7 @@ class Floor:
             [Buffer(size, dtype)],
             2 * own.total * route.products,
             native=functools.partial(sweep, True),
-            scratch=chunk * route.held * dtype.itemsize,
+            scratch=(chunk * route.held + route.history) * dtype.itemsize,
         )
         self._storage.program.sweeps.append((own.total, route.reverse))
         return self._storage.program.add_call(call)[0]

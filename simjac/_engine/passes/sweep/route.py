@@ -10,6 +10,7 @@ import numpy as np
 from simjac._engine import tuning
 from simjac._engine.ir.nodes import Buffer
 from simjac._engine.ir.program import Call, Linearisation
+from simjac._engine.jaxpr import jaxprs
 from simjac._engine.passes.eliminate.labels import ONE
 from simjac._engine.passes.join import assembly, calls, masked
 from simjac._engine.passes.join.coarse import CoarseGraph
@@ -78,6 +79,14 @@ def _layer(call: Call, reverse: bool) -> Layer | None:
     return Layer(blocks, depth, height, after, side, is_flipped)
 
 
+def _is_large_scan(call: Call) -> bool:
+    if not (call.equation and call.equation.eqn.primitive.name == "scan"):
+        return False
+    body = jaxprs.closed(call.equation.eqn.params["jaxpr"]).jaxpr
+    sizes = (getattr(v.aval, "size", 0) for eqn in jaxprs.all_equations(body) for v in eqn.outvars)
+    return max(sizes, default=0) >= tuning.MIN_SWEPT_BODY
+
+
 class _Edges(NamedTuple):
     target: Buffer
     matrices: dict[Buffer, Matrix]
@@ -94,9 +103,15 @@ class Route:
     """From the vertices `starts` forwards, or with `reverse` backwards."""
 
     def __init__(
-        self, graph: CoarseGraph, starts: Sequence[Buffer], reverse: bool, insides: Insides
+        self,
+        graph: CoarseGraph,
+        starts: Sequence[Buffer],
+        reverse: bool,
+        insides: Insides,
+        least_columns: int = tuning.MIN_SWEPT_COLUMNS,
     ) -> None:
         self.graph, self.reverse, self._insides = graph, reverse, insides
+        self._is_narrow = sum(b.size for b in starts) < least_columns
         self._path = list(self._walked(set(starts)))
 
     def _walked(self, reached: set[Buffer]) -> Iterator[_Edges | Application]:
@@ -120,13 +135,13 @@ class Route:
 
     def _inside(self, call: Call) -> "tuple[Body, Route] | None":
         """A large scan with no other calls in it, or the pullback of one."""
-        is_scan = call.equation and call.equation.eqn.primitive.name == "scan"
-        if self.reverse or not is_scan or not (found := self._insides.bodies(call)):
+        if self._is_narrow or not _is_large_scan(call) or not self._insides.bodies(call):
             return None
-        route = Route(found[0].graph, list(found[0].sources.values()), False, self._insides)
+        (body,) = self._insides.bodies(call)
+        starts = body.ends if self.reverse else list(body.sources.values())
+        route = Route(body.graph, starts, self.reverse, self._insides, 0)
         is_open = all(step.inside or masked.is_product(step.about) for step in route.applications)
-        is_large = route.widest >= tuning.MIN_SWEPT_BODY
-        return (found[0], route) if is_open and is_large and route.graph.is_static else None
+        return (body, route) if is_open and route.graph.is_static else None
 
     @property
     def applications(self) -> list[Application]:
@@ -134,7 +149,10 @@ class Route:
 
     @property
     def is_possible(self) -> bool:
-        """A guard that needs the cotangents must see the true ones."""
+        """A guard that needs the cotangents must see the true ones, and a history must fit."""
+        storage = self.graph.storage
+        if self.history * storage.algebra.dtype.itemsize > storage.program.memory_limit:
+            return False
         abouts = [step.about for step in self.applications]
         is_guarded = not self.reverse and any(about.call.needs_cotangents for about in abouts)
         return not is_guarded and all(calls.directions(own)[self.reverse] for own in abouts)
@@ -153,6 +171,11 @@ class Route:
         steps = [step.about.call for step in self.applications]
         inside = (calls.kept_entries(own) + 3 * sum(b.size for b in own.outputs) for own in steps)
         return 8 * self.widest + max(inside, default=0)
+
+    @property
+    def history(self) -> int:
+        """The entries that are kept for all columns."""
+        return self.reverse * sum(calls.history_entries(s.about.call) for s in self.applications)
 
     @property
     def products(self) -> int:

@@ -148,11 +148,12 @@ def _application(step: Application, known: Known, reverse: bool, is_native: bool
         zeros = lambda buffer: jnp.zeros(buffer.size, buffer.dtype)
         args = [zeros(buffer) if buffer.linear else known[buffer] for buffer in call.inputs]
         inside = (_pullback if call.equation.is_pulled else _scan)(step, args)
+        before, after = (about.moving, about.kept)[:: -1 if reverse else 1]
 
         def through(found: Columns, careful: Any) -> Any:
-            given = {i: found[call.inputs[i]] for i in about.moving if call.inputs[i] in found}
+            given = {i: found[b] for i, b in zip(before, step.sources) if b in found}
             results = inside(given, careful) if given else {}
-            return [(call.outputs[i], results[i]) for i in about.kept if i in results]
+            return [(b, results[i]) for i, b in zip(after, step.targets) if i in results]
 
         return through
     values = [known[buffer] for buffer in calls.coefficients(call)]
@@ -200,14 +201,18 @@ def _opened(body: Body, route: Route, wanted: Sequence[Buffer]) -> Callable[...,
     results = [*wanted, *route.needs]
     steps = schedule.schedule(body.graph.storage.program, results, keep_rules=False)
     kernels: Any = {s: cpu.compile_kernel(s) for s in steps if isinstance(s, Kernel) and s.loops}
+    starts, ends = (body.sources, dict(enumerate(body.ends)))[:: -1 if route.reverse else 1]
 
     def at(args: Mapping[int, Any]) -> Any:
         values = runtime.run(steps, {body.inputs[i]: x for i, x in args.items()}, results, kernels)
         sweep = _along(route, dict(zip(route.needs, values[len(wanted) :])), True)
 
         def push(given: Mapping[int, Any], careful: Any) -> dict[int, Any]:
-            found = sweep({body.sources[i]: x for i, x in given.items()}, careful)
-            return {k: found[end] for k, end in enumerate(body.ends) if end in found}
+            seeds: Columns = {}
+            for i, x in given.items():  # two results may be one vertex
+                seeds[starts[i]] = seeds[starts[i]] + x if starts[i] in seeds else x
+            found = sweep(seeds, careful)
+            return {k: found[end] for k, end in ends.items() if end in found}
 
         return values[: len(wanted)], push
 
@@ -220,7 +225,7 @@ def _pullback(step: Application, args: Sequence[Any]) -> Callable[..., dict[int,
 
 
 def _scan(step: Application, args: Sequence[Any]) -> Callable[..., dict[int, Any]]:
-    """Each step computes its own entries again, so memory does not grow with the length."""
+    """Each step computes its own entries again. Only reverse keeps the carry of every step."""
     call = step.about.call
     assert step.inside and call.equation
     (body, route), (eqn, constants, *_) = step.inside, call.equation
@@ -262,4 +267,28 @@ def _scan(step: Application, args: Sequence[Any]) -> Callable[..., dict[int, Any
         flat = {k: x.reshape(-1, like.shape[1]) for k, x in stacks.items()}
         return flat | {i - consts: x for i, x in last.items()}
 
-    return push
+    if not route.reverse:
+        return push
+    fixed, start, slices = grouped(operands)
+    advance = lambda carry, own: (dict(zip(carries, at(fixed | carry | own)[0])), carry)
+    history = lax.scan(advance, start, slices, length, eqn.params["reverse"])[1]
+
+    def pull(given: Mapping[int, Any], careful: Any) -> dict[int, Any]:
+        like = next(iter(given.values()))
+        hidden = {i: _masked(b.size, like.shape[1], like.dtype) for i, b in body.sources.items()}
+        last = {i: given.get(i - consts, x) for i, x in hidden.items() if i < carries.stop}
+        stacks = {k: x.reshape(length, -1, like.shape[1]) for k, x in given.items() if k >= carried}
+
+        def one(carry: Any, own: Any) -> Any:
+            seeds = {i - consts: x for i, x in carry.items() if i in carries} | own[1]
+            found = at(fixed | own[0])[1](seeds, careful)
+            totals = {i: x + found[i] if i in found else x for i, x in carry.items() if i < consts}
+            before = {i: found.get(i, hidden[i]) for i in carry if i in carries}
+            return totals | before, {i: x for i, x in found.items() if i >= carries.stop}
+
+        steps, backwards = (history | slices, stacks), not eqn.params["reverse"]
+        first, stacked = lax.scan(one, last, steps, length, backwards, unroll=2)
+        found = first | {i: x.reshape(-1, like.shape[1]) for i, x in stacked.items()}
+        return {k: found[i] for k, i in enumerate(numbers) if i in found}
+
+    return pull
