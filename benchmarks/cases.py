@@ -78,4 +78,4 @@ SUITES = {
     ],
 }
 # Modules of this package with a `main` that measures and prints by itself.
-SCRIPTS = ["eigh", "spectral", "eigsh", "limits", "second_process", "crystals"]
+SCRIPTS = ["eigh", "spectral", "eigsh", "limits", "second_process", "solves", "jobs", "crystals"]

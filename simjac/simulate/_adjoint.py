@@ -67,7 +67,7 @@ def _at_saddle(system: Scaled, unstable: np.ndarray, eps: float) -> Map:
     """Among the steps that the unstable one's force does no work on, no curvature is negative."""
     v = system.project(unstable)
     force = system.times(v)
-    across = np.column_stack([system.across, force / np.linalg.norm(force)])
+    across = np.column_stack([system.set_aside, force / np.linalg.norm(force)])
     inner = _iteration(system._replace(across=across), eps)
     return lambda b: inner(b) + v * (v @ b / (v @ force))
 

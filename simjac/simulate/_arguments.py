@@ -103,6 +103,7 @@ def fixed_steps(caller: str, fixed: Any, layout: Layout) -> Any:
         return each.reshape(*shape[:-1], 1).repeat(6, axis=-1)
     if isinstance(given, jax.ShapeDtypeStruct):
         return flags(caller, fixed, given.shape).reshape(shape)
+    tree: Any
     leaves, tree = jax.tree.flatten(given)
     try:
         is_one = isinstance(fixed, bool) or getattr(fixed, "shape", None) == ()

@@ -100,11 +100,11 @@ class Climb:
             old /= np.linalg.norm(old)
         elif self.is_guided:
             raise Refusal(Failure.DIRECTION)
-        if np.count_nonzero(live) <= np.shape(system.across)[1]:
+        if np.count_nonzero(live) <= system.set_aside.shape[1]:
             raise self._refusal(Failure.CONVEX)
         if len(old) <= DENSE_UP_TO:
             top = 2 * np.abs(matrix := system.dense()).sum(axis=1).max() + 1
-            matrix += top * (np.diag(~live) + system.across @ np.transpose(system.across))
+            matrix += top * (np.diag(~live) + system.set_aside @ system.set_aside.T)
             new = scipy.linalg.eigh(matrix, subset_by_index=(0, 0))[1][:, 0]
         else:
             drawn = live * self.rng.normal(size=len(old)) / np.sqrt(len(old))
@@ -119,7 +119,7 @@ class Climb:
 
     def _model(self, system: Scaled, mode: np.ndarray, force: np.ndarray) -> _Model:
         """The damping keeps a step across the mode within reach, and vanishes with the force."""
-        rest = system._replace(across=np.column_stack([system.across, mode]))
+        rest = system._replace(across=np.column_stack([system.set_aside, mode]))
         least = FLAT * self.here.eps
         damping = np.abs(rest.project(force)).max() / self.reach + least
         relax: Callable[[np.ndarray], np.ndarray]

@@ -52,6 +52,10 @@ class Scaled(NamedTuple):
     extra: Any = 0.0
     across: np.ndarray | None = None  # orthonormal columns
 
+    @property
+    def set_aside(self) -> np.ndarray:
+        return np.zeros((len(self.root), 0)) if self.across is None else self.across
+
     def project(self, p: np.ndarray) -> np.ndarray:
         return p if self.across is None else p - self.across @ (self.across.T @ p)
 
@@ -103,7 +107,7 @@ class Solver:
         except TooLargeError:
             self._price = np.inf
             return
-        allowed = 0 if system.across is None else system.across.shape[1]
+        allowed = system.set_aside.shape[1]
         if factor is not None and factor.negative is not None and factor.negative <= allowed:
             self._factor = factor
         else:

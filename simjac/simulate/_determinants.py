@@ -95,7 +95,8 @@ def vibrations(model: Harmonic, saddle: bool) -> tuple[Vibrations, Array, Array]
         )
         w, v = linalg.eigsh(a, 1, m, which="SA")
         lowest, free = _frozen(w[0]), orthonormal(jnp.hstack([free, per_particle(root, v)]))
-    return Vibrations(entries, *ends, root, massless, free, _pins(_frozen(free))), top, lowest
+    pins = _pins(_frozen(free))
+    return Vibrations(entries, ends[0], ends[1], root, massless, free, pins), top, lowest
 
 
 class _Bordered(NamedTuple):

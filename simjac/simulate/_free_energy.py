@@ -34,7 +34,7 @@ class _Spectrum(NamedTuple):
     parts: Any
     top: Array  # above every ω²
     lowest: Array
-    count: Array
+    modes: Array  # how many
 
 
 def _noise(model: Harmonic) -> Array:
@@ -122,7 +122,7 @@ def _thermal(
 
 
 def _total(spectrum: _Spectrum, thermal: _Thermal, over_modes: Array) -> Array:
-    return scaled(thermal.kT * (over_modes + spectrum.count * thermal.offset), thermal.unit)
+    return scaled(thermal.kT * (over_modes + spectrum.modes * thermal.offset), thermal.unit)
 
 
 def _half_log(square: Array) -> Array:
@@ -142,13 +142,13 @@ def _dense_part(quantum: bool, saddle: bool, spectrum: _Spectrum, *conditions: A
     squares = thermal.factor[..., None, None] * matrix + level[..., None, None] * left_out
     total = linalg.spectral_sum(partial(_if_stable, f) if saddle else f, squares)
     return _total(
-        spectrum, thermal, total - (matrix.shape[-1] - saddle - spectrum.count) * f(level)
+        spectrum, thermal, total - (matrix.shape[-1] - saddle - spectrum.modes) * f(level)
     )
 
 
 @jax.jit
 def _classical_part(spectrum: _Spectrum, *conditions: Any) -> Array:
-    logs = spectrum.parts[1] + spectrum.count * jnp.log(spectrum.top)
+    logs = spectrum.parts[1] + spectrum.modes * jnp.log(spectrum.top)
     return _total(spectrum, _thermal(False, spectrum, *conditions), logs / 2)
 
 
@@ -177,7 +177,7 @@ def _quantum_part(terms: int, spectrum: _Spectrum, thermal: _Thermal, *series: A
         k: Vibrations = spectrum.parts[0]
         # The poles move with the temperature, which keeps them the best for its derivatives too.
         stretch, poles = largest.max() / jax.lax.stop_gradient(largest.max()), poles[:terms]
-        first = jnp.stack([spectrum.count, spectrum.parts[1] + spectrum.count * jnp.log(stretch)])
+        first = jnp.stack([spectrum.modes, spectrum.parts[1] + spectrum.modes * jnp.log(stretch)])
         sums = jnp.append(first, shifted_logs(k, stretch / poles))
         return sums @ weights(spectrum.lowest / spectrum.top, poles, count, largest / stretch)
 

@@ -146,7 +146,7 @@ def _directly(routine: Routine, potential: Potential, *given: Any) -> Any:
     errors = none = np.zeros(len(potential.lists), np.uint8)
     potential = jax.device_put(potential)
     while dialogue.want != _END:
-        met = none
+        met: Any = none
         if potential.lists and _is_due(potential, dialogue.x):
             lists, met = _refreshed(potential, dialogue.x)
             potential, errors = potential.with_lists(lists), errors | np.asarray(met)
@@ -212,7 +212,7 @@ def _loop(routine: Routine, potential: Potential, x: Configuration, *rest: Any) 
 def _through_callbacks(routine: Routine, *arguments: Any) -> Any:
     # A batched loop would ask every question of every member, whether it had that one or not.
     leaves, tree = jax.tree.flatten(arguments)
-    flat = lambda *leaves: _loop(routine, *tree.unflatten(leaves))
+    flat = lambda *leaves: _loop(routine, *jax.tree.unflatten(tree, leaves))
     return jax.custom_batching.sequential_vmap(flat)(*leaves)
 
 

@@ -94,9 +94,8 @@ def _unbalanced(at: Equilibrium, linear: Linearised, moving: list[int]) -> list[
     leaves, tree = jax.tree.flatten(at)
 
     def pushes(probe: tuple[jax.Array, jax.Array]) -> list[jax.Array]:
-        gradient = lambda chosen: tree.unflatten(replaced(leaves, moving, chosen)).gradient(
-            probe[1]
-        )
+        rebuilt = lambda chosen: jax.tree.unflatten(tree, replaced(leaves, moving, chosen))
+        gradient = lambda chosen: rebuilt(chosen).gradient(probe[1])
         return jax.vjp(gradient, [leaves[i] for i in moving])[1](probe[0])[0]
 
     found = jax.lax.map(pushes, probes(linear))

@@ -15,11 +15,11 @@ def approach(point: Point, budget: int) -> Asking[Point | None]:
 
     Each equation and each unknown is measured by the largest slopes that it has shown.
     """
-    damping, idle, rows, columns = 1.0, 0, None, None
+    damping, idle, rows, columns = 1.0, 0, np.empty(0), np.empty(0)
     for _ in range(budget):
         matrix = yield from hessian_at(point)
         jacobian = Jacobian(matrix, point.gradient.shape, point.fixed, point.eps)
-        if rows is None:
+        if not rows.size:
             rows, columns = jacobian.units
         rows = rows / np.maximum(rows * (jacobian.absolute @ columns), 1)
         size = lambda p, rows=rows: np.linalg.norm(rows * p.gradient.ravel())
@@ -37,6 +37,6 @@ def approach(point: Point, budget: int) -> Asking[Point | None]:
         share, point, damping = size(there) / size(point), there, damping / 2
         if share < 0.01 or damping < 1e-6:
             return point
-        if (idle := (idle + 1) * (share > 0.999)) == _MOST_IDLE:
+        if (idle := idle + 1 if share > 0.999 else 0) == _MOST_IDLE:
             return None
     return None

@@ -47,7 +47,7 @@ def _error(s: np.ndarray, poles: np.ndarray, largest: np.ndarray) -> float:
     return float(np.max(np.abs(exact - basis @ (basis.T @ exact)) * size / (1 + ratio)))
 
 
-def _choose(most: int, is_shared: bool, *operands: Any) -> tuple[np.ndarray, np.ndarray]:
+def _choose(most: int, is_shared: bool, *operands: Any) -> tuple[np.ndarray, np.int32]:
     dtype = operands[0].dtype
     least, coldest, hottest = (float(np.asarray(x)) for x in operands)
     poles = np.ones(1)

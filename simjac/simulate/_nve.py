@@ -62,7 +62,7 @@ class _State(NamedTuple):
     potential: jax.Array  # in the user's unit
     forces: jax.Array
     too_fast: jax.Array  # whether any body has turned too far in one step
-    count: jax.Array  # of the steps so far, which chooses the noise
+    taken: jax.Array  # the number of steps so far, which chooses the noise
 
 
 class Bath(NamedTuple):
@@ -212,12 +212,12 @@ def _integrate(
 
     def step(state: _State, active: jax.Array) -> _State:
         lapse = jnp.where(active, h, 0)
-        halfway = bathe(state.x, state.momenta, 2 * state.count, active) + lapse / 2 * state.forces
+        halfway = bathe(state.x, state.momenta, 2 * state.taken, active) + lapse / 2 * state.forces
         x, too_fast = kind.drift(state.x, halfway, lapse)
         lists, errors, value, forces = feel(x, state.lists, state.list_errors)
-        momenta = bathe(x, halfway + lapse / 2 * forces, 2 * state.count + 1, active)
+        momenta = bathe(x, halfway + lapse / 2 * forces, 2 * state.taken + 1, active)
         too_fast |= state.too_fast
-        return _State(x, lists, errors, momenta, value, forces, too_fast, state.count + active)
+        return _State(x, lists, errors, momenta, value, forces, too_fast, state.taken + active)
 
     def observe(state: _State) -> Any:
         speed = exponent(magnitude(state.momenta), dtype)

@@ -124,7 +124,7 @@ def jit_by_program(function: F, static: int = 0) -> F:
         cache.keep(jitted, program)
         fixed, (leaves, tree) = args[:static], jax.tree.flatten(args[static:])
         if (key := (function, fixed, tree)) not in jitted.functions:
-            flat = lambda *leaves: function(*fixed, *tree.unflatten(leaves))
+            flat = lambda *leaves: function(*fixed, *jax.tree.unflatten(tree, leaves))
             flat.__name__ = function.__name__
             jitted.functions[key] = jax.jit(flat)
         return jitted.functions[key](*leaves)

@@ -146,7 +146,8 @@ def find(
     *operands: Any,
 ) -> Any:
     """The result, as the user wants it."""
-    caller, routine = search.caller, Routine(search.run, search)
+    shapes: Any = search  # equal searches share compiled code, which bound methods would not
+    caller, routine = search.caller, Routine(search.run, shapes)
     budget = np.int32(min(count(caller, "max_steps", max_steps, 1), 2**30))
     given = layout.x, fixed_steps(caller, fixed, layout), *operands
     if progress:

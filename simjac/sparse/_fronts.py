@@ -33,9 +33,9 @@ def _pieces(places: np.ndarray, panel: np.ndarray, rest: np.ndarray) -> Iterator
             runs = [(slice(a, b), int(places[a]), b - a) for a, b in zip(ends, ends[1:])]
             for i, (cols, left, across) in enumerate(runs):
                 array, skip = (panel, 0) if left < width else (rest, width)
-                at = slice(left - skip, left - skip + across)
+                span = slice(left - skip, left - skip + across)
                 for rows, top, down in runs[i:]:
-                    yield (rows, cols), array, (slice(top - skip, top - skip + down), at)
+                    yield (rows, cols), array, (slice(top - skip, top - skip + down), span)
             return
     for array, first, last, at in (panel, 0, split, places), (rest, split, count, places - width):
         for top in range(first, count, _ROWS_AT_ONCE):

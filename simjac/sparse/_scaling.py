@@ -58,9 +58,9 @@ def balance(structure: Structure, size: np.ndarray) -> Scaling:
         SingularError: if the pattern alone makes it singular. SuperLU would crash on that.
     """
     n, ends = structure.n, (structure.rows, structure.indices)
-    scaled = lambda: size * left[ends[0]] * right[ends[1]]
     diagonal = np.append(size, 0)[structure.pairs[0, structure.upper.indptr[:-1]]]
     left = right = _inverse_root(diagonal)
+    scaled = lambda: size * left[ends[0]] * right[ends[1]]
     with np.errstate(over="ignore"):
         if diagonal.all() and scaled().max() <= 4:
             return Scaling(left, right, True)

@@ -67,7 +67,8 @@ def _improved(
     # whole, it also replaces those that had seemed to be known.
     spread = jnp.where(jnp.any(jnp.isfinite(error)), largest(error), jnp.inf)
     is_sharper = (2 * spread < found.spread) & (jnp.abs(limit - found.limit) <= 4 * found.spread)
-    better |= is_sharper & ~is_open & _passes(found._replace(error=error), accuracy, accuracy.most, 0)
+    is_sharper &= _passes(found._replace(error=error), accuracy, accuracy.most, 0)
+    better |= is_sharper & ~is_open
     cap = jnp.maximum(max(1e-3, accuracy.most) * size, noise / accuracy.most**0.9)
     cap = jnp.where(count == 0, jnp.where(jnp.isnan(cap), jnp.inf, cap), jnp.fmax(cap, found.cap))
     quiet = (difference <= LUCK * noise) & (count < _USUAL_ATTEMPTS)
