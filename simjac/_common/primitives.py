@@ -1,7 +1,8 @@
 """The one way to make a JAX primitive."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -9,6 +10,13 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 Rule = Callable[..., Any]
+
+
+@contextlib.contextmanager
+def standard_promotion() -> Iterator[None]:
+    """A user's stricter settings are for the user's code, and not for ours."""
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
 
 
 def define(
@@ -28,20 +36,21 @@ def define(
     `evaluate` is JAX code, and is also what is compiled, unless `lowered` gives other code for
     some platforms, with None for all the rest. Without `jvp` the results have zero tangents.
     """
-    primitive = Primitive(name)
+    primitive, ours = Primitive(name), standard_promotion()
     primitive.multiple_results = multiple_results
     if has_effects:
-        primitive.def_effectful_abstract_eval(abstract)
+        primitive.def_effectful_abstract_eval(ours(abstract))
     else:
-        primitive.def_abstract_eval(abstract)
+        primitive.def_abstract_eval(ours(abstract))
     if evaluate:
-        primitive.def_impl(evaluate)
-        ad.primitive_jvps[primitive] = jvp or functools.partial(_frozen, primitive)
+        primitive.def_impl(ours(evaluate))
+        ad.primitive_jvps[primitive] = ours(jvp or functools.partial(_frozen, primitive))
         for platform, code in {None: evaluate, **(lowered or {})}.items():
-            mlir.register_lowering(primitive, mlir.lower_fun(code, multiple_results), platform)
+            lowering = mlir.lower_fun(ours(code), multiple_results)
+            mlir.register_lowering(primitive, lowering, platform)
     if transpose:
-        ad.primitive_transposes[primitive] = transpose
-    batching.primitive_batchers[primitive] = batch
+        ad.primitive_transposes[primitive] = ours(transpose)
+    batching.primitive_batchers[primitive] = ours(batch)
     return primitive
 
 

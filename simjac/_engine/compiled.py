@@ -1,15 +1,15 @@
 """A plan with its schedule: the code that computes one derivative, on each platform."""
 
-import contextlib
 import functools
 import pickle
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 
+from simjac._common.primitives import standard_promotion
 from simjac._engine import disk, limits
 from simjac._engine.backends import cpu, cuda, lapack, runtime, xla
 from simjac._engine.ir.kernel import Kernel
@@ -22,13 +22,6 @@ from simjac._engine.pipeline import Planned, plan
 from simjac._engine.request import Ends, Pattern, Request
 
 _NODE_BYTES = 400
-
-
-@contextlib.contextmanager
-def standard_promotion() -> Iterator[None]:
-    """A user's stricter settings are for the user's code, which has been traced by now."""
-    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        yield
 
 
 def _has_native_kernels(backend: str) -> bool:

@@ -10,9 +10,10 @@ import jax
 import jax.numpy as jnp
 
 from simjac._common.operands import known
+from simjac._common.primitives import standard_promotion
 from simjac._engine import limits
 from simjac._engine.backends import runtime
-from simjac._engine.compiled import Compiled, standard_promotion
+from simjac._engine.compiled import Compiled
 from simjac._engine.entry import Entry, entry
 from simjac._engine.passes.lanes import values
 

@@ -16,9 +16,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.interpreters import ad
 
-from simjac._common.primitives import define, zero_tangent
+from simjac._common.primitives import define, standard_promotion, zero_tangent
 from simjac._engine import cache, disk, registry, tuning
-from simjac._engine.compiled import Compiled, standard_promotion
+from simjac._engine.compiled import Compiled
 from simjac._engine.jaxpr import differentials, jaxprs, shards
 from simjac._engine.jaxpr.fingerprint import Key, Recognisable, fingerprint, portable
 from simjac._engine.request import Request

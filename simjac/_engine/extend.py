@@ -5,7 +5,7 @@ from simjac._engine.api import grad, hessian, jacobian, value_and_grad
 from simjac._engine.backends.llvm.host import load as load_llvm
 from simjac._engine.elemental import elemental
 from simjac._engine.entry import Job
-from simjac._engine.jaxpr import differentials, jaxprs, walk
+from simjac._engine.jaxpr import differentials, jaxprs, shards, walk
 from simjac._engine.jaxpr.fingerprint import fingerprint
 from simjac._engine.jaxpr.jaxprs import closed
 from simjac._engine.jaxpr.shards import on_each_device, whole_batches
@@ -31,6 +31,7 @@ __all__ = [
     "load_llvm",
     "on_each_device",
     "register",
+    "shards",
     "value_and_grad",
     "walk",
     "whole_batches",

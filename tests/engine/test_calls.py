@@ -151,6 +151,14 @@ def test_strict_promotion():
         assert_close(stack(sj), stack(jax), 1e-5)
 
 
+def test_our_own_primitives_under_strict_promotion():
+    matrices = np.array([np.diag([1.0, 2, 4, 7]) + shift for shift in (0.1, 0.3)])
+    slope = lambda eigh: jax.grad(lambda a: jnp.sum(eigh(a)[1][:, 0] ** 4))(matrices)
+    expected = slope(jnp.linalg.eigh)
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        assert_close(slope(sj.linalg.eigh), expected)
+
+
 def test_the_back_end_follows_the_platform_that_is_lowered_for(monkeypatch):
     def text(f, platform, **options):
         traced = jax.jit(sj.grad(f, **options)).trace(X)

@@ -101,6 +101,23 @@ def check_shard_map():
         assert_close(found[0], by_x), assert_close(found[1][0], by_w.sum(0))
 
 
+def check_a_degenerate_matrix_on_one_device():
+    def loss(a, weights):
+        w, v = sj.linalg.eigh(a)
+        return jnp.sum(weights * ((v * w**2) @ v.T))
+
+    mesh, split = jax.sharding.Mesh(jax.devices(), "i"), jax.P("i")
+    a = np.stack([np.eye(4), np.diag([1.0, 2, 4, 7]) + 0.1])
+    weights = np.arange(16.0).reshape(4, 4) % 5
+    # The gradient in the shared weights is a sum over the devices, so they must search in step.
+    slopes = sj.grad(lambda a, weights: loss(a[0], weights), (0, 1))
+    specs = dict(in_specs=(split, jax.P()), out_specs=(split, jax.P()))
+    found = jax.jit(jax.shard_map(slopes, mesh=mesh, **specs))(a, weights)
+    squared = lambda a, weights: jnp.sum(weights * jnp.linalg.matrix_power((a + a.mT) / 2, 2))
+    for x, expected in zip(found, jax.grad(squared, (0, 1))(a, weights)):
+        np.testing.assert_allclose(x, expected, atol=1e-8)
+
+
 def check_an_explicit_mesh():
     with jax.set_mesh(jax.make_mesh((2,), ("i",), axis_types=(jax.sharding.AxisType.Explicit,))):
         rows = jax.device_put(np.linspace(0.3, 2, 8).reshape(4, 2), jax.P("i"))
@@ -155,4 +172,5 @@ def test_a_collective_in_a_backward_pass():
 
 if __name__ == "__main__":
     check_shard_map()
+    check_a_degenerate_matrix_on_one_device()
     check_an_explicit_mesh()

@@ -146,12 +146,12 @@ def on_plain_values(
     return plain
 
 
-def _collectives(eqn: Any, bound: Sequence[Any] = ()) -> Iterator[Any]:
-    """The equations in it that name the axis of an outer `shard_map`, `pmap` or `vmap`."""
+def _collectives(eqn: Any, bound: Sequence[Any] = ()) -> Iterator[tuple[Any, set[Any]]]:
+    """The equations in it that name axes of an outer `shard_map`, `pmap` or `vmap`, with those."""
     name, params = eqn.primitive.name, eqn.params
     axes = params["axes"] if name in _REDUCTIONS else params.get("axis_name", ())
-    if any(not isinstance(axis, int) and axis not in bound for axis in jax.tree.leaves(axes)):
-        yield eqn
+    if outer := {a for a in jax.tree.leaves(axes) if not isinstance(a, int) and a not in bound}:
+        yield eqn, outer
     bound = [*bound, *params["mesh"].axis_names] if name == "shard_map" else bound
     for jaxpr in core.jaxprs_in_params(params):
         for inner in jaxpr.eqns:
@@ -167,8 +167,16 @@ def names_an_outer_axis(jaxpr: Any) -> bool:
 
 
 def exchanges_floats(eqn: Any) -> bool:
-    results = (var.aval for own in _collectives(eqn) for var in own.outvars)
+    results = (var.aval for own, _ in _collectives(eqn) for var in own.outvars)
     return any(jnp.issubdtype(aval.dtype, jnp.inexact) for aval in results)
+
+
+def agreement(jaxpr: Any) -> Callable[[Any], Any]:
+    """Takes a plain value to its largest over the devices that this program makes wait for each
+    other. They must take the same branches round it, and the rest must not be made to wait."""
+    found = (own for eqn in jaxpr.eqns for own in _collectives(eqn))
+    axes = tuple({axis for eqn, own in found if eqn.primitive.name != "axis_index" for axis in own})
+    return lambda x: lax.pmax(x.astype(float), axes).astype(x.dtype) if axes else x
 
 
 def _marked(aval: Any, axes: Axes) -> Any:

@@ -32,8 +32,12 @@ def calibrated(
     usual: Sequence[Array],
     survey: Survey,
     accuracy: Accuracy,
+    agreed: Callable[[Array], Array],
 ) -> Survey:
-    """The survey, with the reach and the risk that the noise in `run(knobs)` shows."""
+    """The survey, with the reach and the risk that the noise in `run(knobs)` shows.
+
+    `agreed` gives the largest of a value over the devices that must act alike.
+    """
     eps, poles = accuracy.eps, accuracy.poles
     least = 1 / survey.tininess
 
@@ -49,11 +53,12 @@ def calibrated(
         noise = [largest(jnp.abs(x - y)) for x, y in zip(sample, probed)]
         sizes = [jnp.maximum(*map(largest, map(jnp.abs, pair))) for pair in zip(sample, probed)]
         ratio = largest(jnp.stack([(n / size).astype(float) for n, size in zip(noise, sizes)]))
+        ratio = agreed(ratio)
         changes = [
             largest(jnp.abs(new - old)) > LUCK * own + _VISIBLE * largest(jnp.abs(old))
             for new, old, own in zip(sample, state.sample, state.noise)
         ]
-        holds = (state.trial == state.reach) | ~jnp.any(jnp.stack(changes))
+        holds = (state.trial == state.reach) | ~agreed(jnp.any(jnp.stack(changes)))
         is_loud = holds & (ratio > accuracy.aim) & (state.trial < 1)
         factor = jnp.maximum(accuracy.step * (ratio / eps) ** (1 / poles), _LEAST_FACTOR)
         longer = jnp.minimum(jnp.maximum(state.trial, least) * factor, 1)

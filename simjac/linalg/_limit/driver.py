@@ -8,7 +8,7 @@ and takes the limit of the whole.
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,7 @@ from jax.interpreters import ad
 from simjac._common.operands import replaced
 from simjac._common.primitives import define, zero_tangent
 from simjac._common.refusal import nan_where, report
-from simjac._engine.extend import Job, defoperator, jaxprs, whole_batches
+from simjac._engine.extend import Job, defoperator, jaxprs, shards, whole_batches
 from simjac.linalg._limit.accuracy import Accuracy, Knobs, Survey, merged
 from simjac.linalg._limit.calibrate import calibrated
 from simjac.linalg._limit.rewrite import LIMIT, Needs, Steps, is_spectral, with_knobs
@@ -33,6 +33,19 @@ _NO_LIMIT = (
 
 Run = Callable[..., list[Array]]  # (knobs, *operands) -> results
 Axes = tuple[int | None, ...]
+
+
+class _Devices(NamedTuple):
+    """Under `shard_map`, the search works on each device's own values, without their types."""
+
+    axes: frozenset[Any]
+    agreed: Callable[[Array], Array]
+
+    def plain(self, x: Array) -> Array:
+        return shards.stripped(x, self.axes) if self.axes else x
+
+    def typed(self, x: Array, like: Array) -> Array:
+        return shards.restored(x, jax.typeof(like), self.axes) if self.axes else x
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -94,25 +107,37 @@ class _Program:
         """The results at these knobs, and a survey for each member."""
         return self._mapped(self._member, None)(knobs, *args)
 
-    def _searched(self, usual: list[Array], packed: Array, *args: Any) -> tuple[list[Array], Array]:
+    def _searched(
+        self, devices: _Devices, usual: list[Array], packed: Array, *args: Any
+    ) -> tuple[list[Array], Array]:
         needs, survey = self.needs, Survey(*packed)
         start = 0 if needs.is_nested else self.values
         places = [i for i, x in enumerate(usual) if i >= start and jaxprs.is_inexact(x)]
         if not places:
             return usual, jnp.array(False)
-        chosen = lambda results: [results[i] for i in places]
+        chosen = lambda results: [devices.plain(results[i]) for i in places]
         run = lambda knobs: chosen(self._member(knobs, *args)[0])
         accuracy = Accuracy(*map(max, zip(*needs.accuracies)))
-        survey = calibrated(run, chosen(usual), survey, accuracy)
-        found, refused = limits(run, chosen(usual), survey, accuracy)
+        survey = calibrated(run, chosen(usual), survey, accuracy, devices.agreed)
+        found, refused = limits(run, chosen(usual), survey, accuracy, devices.agreed)
         is_risky = survey.risky > 0
         found = [jnp.where(is_risky, new, old) for new, old in zip(found, chosen(usual))]
+        found = [devices.typed(x, usual[i]) for i, x in zip(places, found)]
         return replaced(usual, places, found), refused & is_risky
+
+    @cached_property
+    def _unmoved(self) -> Callable[..., Any]:
+        return jax.jit(lambda *args: self.at(Knobs().packed(), *args))
+
+    def _devices(self, args: Sequence[Any]) -> _Devices:
+        traced = jax.make_jaxpr(self._unmoved)(*args).jaxpr
+        return _Devices(shards.varying(shards.types_in(traced)), shards.agreement(traced))
 
     @cached_property
     def usual(self) -> Callable[..., Any]:
         def derivative(*args: Any) -> Any:
-            results, surveys = self.at(Knobs().packed(), *args)
+            (results, surveys), devices = self._unmoved(*args), self._devices(args)
+            surveys = devices.agreed(devices.plain(surveys))
             whole = Survey(*merged(surveys))
             return results, surveys, (whole.risky > 0) | (whole.tininess > 0)
 
@@ -121,24 +146,14 @@ class _Program:
     @cached_property
     def limit(self) -> Callable[..., Any]:
         def limit(*args: Any) -> Any:
-            results, refused = self._mapped(self._searched, 0, 0)(*args)
+            search = partial(self._searched, self._devices(args[2:]))
+            results, refused = self._mapped(search, 0, 0)(*args)
             return results, jnp.any(refused)
 
         return jax.jit(limit)
 
     def __call__(self, *args: Any) -> list[Array]:
         return limit_p.bind(*args, program=self)
-
-
-def _standard(fun: Callable[..., Any]) -> Callable[..., Any]:
-    """A user's stricter settings are for the user's code."""
-
-    def relaxed(*args: Any, **params: Any) -> Any:
-        with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-            with jax.disable_jit(False):
-                return fun(*args, **params)
-
-    return relaxed
 
 
 def _evaluate(*args: Any, program: _Program) -> list[Array]:
@@ -245,12 +260,12 @@ def _batch(args: Any, dims: Any, *, program: _Program) -> list[Array]:
 
 limit_p: Any = define(
     LIMIT,
-    _standard(_evaluate),
-    _standard(_abstract),
+    jax.disable_jit(False)(_evaluate),
+    jax.disable_jit(False)(_abstract),
     jvp=_jvp,
     transpose=_transpose,
     batch=whole_batches(_batch),
-    lowered={None: _standard(_lowered)},
+    lowered={None: jax.disable_jit(False)(_lowered)},
     has_effects=True,
 )
 defoperator(limit_p, lambda program: None)

@@ -16,6 +16,7 @@ from jax import Array, lax
 from jax.extend.core import Literal
 from jax.interpreters import partial_eval
 
+from simjac._common.primitives import standard_promotion
 from simjac._engine.extend import closed, differentials, jaxprs, walk
 from simjac.linalg._limit import reach
 from simjac.linalg._limit.accuracy import Accuracy, Knobs, Survey, merged
@@ -335,6 +336,6 @@ def with_knobs(function: Any, steps: Steps) -> tuple[Any, Needs]:
         return [*(x.moved for x in results), lax.stop_gradient(scope.survey())]
 
     knobs = jax.ShapeDtypeStruct((len(Knobs._fields),), jnp.result_type(float))
-    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+    with standard_promotion():
         traced = closed(jax.make_jaxpr(restated)(*[v.aval for v in function.jaxpr.invars], knobs))
     return _pruned(traced, [True] * len(traced.jaxpr.outvars)), needs

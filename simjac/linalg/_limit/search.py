@@ -87,10 +87,11 @@ def limits(
     usual: Sequence[Array],
     survey: Survey,
     accuracy: Accuracy,
+    agreed: Callable[[Array], Array],
 ) -> tuple[list[Array], Array]:
     """The limits of `run(knobs)`, NaN where there is none, and whether gaps are to blame.
 
-    `usual` is the run at zero knobs.
+    `usual` is the run at zero knobs. `agreed` is as for `calibrated`.
     """
     nothing = [jnp.zeros_like(x) for x in usual]
 
@@ -123,8 +124,8 @@ def limits(
             is_noise = (count >= _USUAL_ATTEMPTS) | (found.scale < 100 * found.noise)
             return jnp.all(_passes(found, accuracy, accuracy.enough, 10 * (is_trusted & is_noise)))
 
-        known = list(map(is_known, results))
-        return (survey.risky > 0) & (count < len(_ATTEMPTS)) & ~jnp.all(jnp.stack(known))
+        is_open = agreed(~jnp.all(jnp.stack(list(map(is_known, results)))))
+        return (survey.risky > 0) & (count < len(_ATTEMPTS)) & is_open
 
     def unknown(zero: Array) -> _Found:
         far, total = jnp.abs(zero) + jnp.inf, jnp.sum(jnp.abs(zero))
