@@ -37,7 +37,7 @@ def test_workload(name, gpu, record_property):
 
     usages = [usage for text, _ in lowered_for_cuda(derivative, x) for usage in assemble(text)]
     print(*usages, sep="\n")
-    record_property("ptxas", usages)
+    record_property("ptxas", str(usages))
     assert any("loop" in usage.name and usage.registers for usage in usages)
     assert name in ("euler", "rigid_bodies") or not any(usage.spilled_bytes for usage in usages)
 
