@@ -14,6 +14,10 @@ class TooLargeError(MemoryError, ValueError):
     """What the derivative needs is past the memory limit, or past int32 indexing."""
 
 
+class TooBroad(Exception):
+    """One lane's graph would be larger than planning was allowed. The pipeline plans again."""
+
+
 def resolve(memory_limit: float | None) -> float:
     given: str | float = os.environ.get("SIMJAC_MEMORY_LIMIT", DEFAULT_BYTES)
     given = given if memory_limit is None else memory_limit

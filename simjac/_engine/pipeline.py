@@ -19,7 +19,7 @@ from simjac._engine.ir import verify
 from simjac._engine.ir.nodes import Buffer
 from simjac._engine.ir.program import Program, Term
 from simjac._engine.jaxpr import jaxprs
-from simjac._engine.passes.eliminate.eliminator import Eliminator, TooBroad
+from simjac._engine.passes.eliminate.eliminator import Eliminator
 from simjac._engine.passes.eliminate.labels import Algebra
 from simjac._engine.passes.join import assembly, blame, buckets, symmetry
 from simjac._engine.passes.join.adjoint import Adjoints
@@ -251,7 +251,7 @@ def plan(function: jaxprs.Closed, request: Request, is_native: bool) -> Planned:
     small = tuning.FINE._replace(copies_functions=not is_native)
     try:
         fused = _through_passes(function, request, budget)
-    except TooBroad:
+    except limits.TooBroad:
         return _through_passes(function, request, small)
     fits = lambda own: len(own.eliminator.order) == len(request.order)
     if named or fits(fused):

@@ -15,8 +15,8 @@ from fuzzing import fuzz
 
 import simjac as sj
 from benchmarks import fields, workloads
+from simjac._engine import tuning
 from simjac._engine.derivative import Derivative
-from simjac._engine.passes.join import compact, symmetry
 
 NODES = 40
 
@@ -24,10 +24,8 @@ NODES = 40
 @contextmanager
 def at_any_size():
     """Meshes small enough for JAX's dense derivative would otherwise not be worth it."""
-    with (
-        mock.patch.multiple(compact, _KERNEL_COST=0, _COPY_COST=-np.inf, _FEW=0.4),
-        mock.patch.object(symmetry, "_LEAST_ENTRIES", 1),
-    ):
+    costs = dict(KERNEL_COST=0, BLOCK_COPY_COST=-np.inf, FEW_SHARED_BLOCKS=0.4)
+    with mock.patch.multiple(tuning, MIN_MIRRORED_ENTRIES=1, **costs):
         yield
 
 

@@ -1,7 +1,5 @@
 """Derivatives through large batches of LAPACK calls, which could deadlock jaxlib's thread pool."""
 
-import faulthandler
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,14 +7,6 @@ import pytest
 from engine.checks import assert_close
 
 import simjac as sj
-
-
-@pytest.fixture(autouse=True)
-def end_a_deadlock():
-    """A blocked pool cannot be interrupted, so the process is ended instead."""
-    faulthandler.dump_traceback_later(300, exit=True)
-    yield
-    faulthandler.cancel_dump_traceback_later()
 
 
 def matrices(*shape):

@@ -66,8 +66,9 @@ def integrate(x, steps=50):
 def test_programs_stay_sparse(f, derivative, per_row):
     x = jnp.asarray(RNG.uniform(0.5, 1, N))
     found = getattr(sj, derivative)(f, sparse=True)(x)
-    expected = jax.jit(jax.hessian(f) if derivative == "hessian" else jax.jacfwd(f))(x)
-    assert_close(summed(found), expected.reshape(found.shape))
+    # One column at a time, since large batches of LAPACK calls can deadlock jaxlib 0.10.2.
+    column = lambda v: jax.jvp(jax.grad(f) if derivative == "hessian" else f, (x,), (v,))[1].ravel()
+    assert_close(summed(found), lax.map(column, jnp.eye(N)).T)
     assert found.nse <= per_row * found.shape[0]
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from simjac._engine import tuning
 from simjac._engine.ir.nodes import Buffer, Node
 from simjac._engine.ir.program import Term
+from simjac._engine.limits import TooBroad
 from simjac._engine.passes.eliminate import orders
 from simjac._engine.passes.eliminate.directions import Row, Sweep
 from simjac._engine.passes.eliminate.labels import ONE, Algebra, Label
@@ -24,10 +25,6 @@ class Graph:
     outputs: tuple[int, ...]
     edges: tuple[tuple[int, int], ...]
     lanes: int
-
-
-class TooBroad(Exception):
-    """The graphs would take more products than the eliminator was allowed."""
 
 
 class Eliminator:

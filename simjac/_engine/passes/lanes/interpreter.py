@@ -26,7 +26,7 @@ from simjac._engine.jaxpr import (
     shards,
     walk,
 )
-from simjac._engine.passes.eliminate.eliminator import TooBroad
+from simjac._engine.limits import TooBroad
 from simjac._engine.passes.lanes import (
     folding,
     kernels,

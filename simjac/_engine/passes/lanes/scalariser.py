@@ -25,7 +25,7 @@ from simjac._engine.ir.nodes import (
     unpaired,
 )
 from simjac._engine.ir.program import Program, Term
-from simjac._engine.passes.eliminate.eliminator import TooBroad
+from simjac._engine.limits import TooBroad
 from simjac._engine.passes.lanes.grid import Grid, broadcast, compress
 from simjac._engine.tuning import Budget
 
