@@ -7,7 +7,7 @@ import pytest
 import scipy.sparse as sp
 from jax.experimental.sparse import BCOO, BCSR
 from numpy.testing import assert_allclose
-from sparse.matrices import dense, laplacian, refilled, saddle_point, scrambled, springs
+from sparse_matrices.matrices import dense, laplacian, refilled, saddle_point, scrambled, springs
 
 import simjac as sj
 from simjac.sparse import logdet, selected_inverse, solve

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 from numpy.testing import assert_allclose
-from sparse.matrices import laplacian, refilled, saddle_point, springs
+from sparse_matrices.matrices import laplacian, refilled, saddle_point, springs
 
 import simjac as sj
 from simjac.sparse import _factor, _memory, _structure
