@@ -58,7 +58,7 @@ def balance(structure: Structure, size: np.ndarray) -> Scaling:
         SingularError: if the pattern alone makes it singular. SuperLU would crash on that.
     """
     n, ends = structure.n, (structure.rows, structure.indices)
-    diagonal = np.append(size, 0)[structure.pairs[0, structure.upper.indptr[:-1]]]
+    diagonal = np.pad(size, (0, 1))[structure.pairs[0, structure.upper.indptr[:-1]]]
     left = right = _inverse_root(diagonal)
     scaled = lambda: size * left[ends[0]] * right[ends[1]]
     with np.errstate(over="ignore"):

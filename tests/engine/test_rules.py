@@ -313,3 +313,23 @@ def test_a_direct_call_sees_a_rule_that_came_after_it():
     np.testing.assert_allclose(slopes(jnp.ones(2)), 1 / 3)
     sj.defelemental(jax.lax.cbrt_p, lambda x: (7 * x,))
     np.testing.assert_allclose(slopes(jnp.ones(2)), 7)
+
+
+def test_a_rule_that_reads_the_bits_of_a_tangent_is_not_taken_for_zero():
+    @jax.custom_jvp
+    def negated(x):
+        bits = jax.lax.bitcast_convert_type(x, jnp.uint64) ^ jnp.uint64(2**63)
+        return jax.lax.bitcast_convert_type(bits, x.dtype)
+
+    negated.defjvp(lambda primals, tangents: (negated(*primals), negated(*tangents)))
+    with pytest.raises(TypeError, match="bits of a tangent"):
+        sj.jacobian(negated, sparse=True)(jnp.ones(2))
+
+
+def test_functions_that_newer_jax_makes_primitives_of():
+    x, powers = jnp.array([0.3, 5.0]), np.arange(-1000, 1000)
+    f = lambda x: jnp.ldexp(x, 3) + jnp.log2(x) + jnp.polyval(np.array([2.0, 0, 1]), x)
+    assert_close(sj.jacobian(f)(x), np.diag(8 + 1 / (x * np.log(2)) + 4 * x))
+    if hasattr(jax.lax, "log2"):  # older ones divide two logarithms, and are not exact
+        rounded = sj.grad(lambda x, y: jnp.sum(x * jnp.ceil(jnp.log2(y))))
+        np.testing.assert_array_equal(rounded(np.ones(len(powers)), 2.0**powers), powers)

@@ -115,6 +115,11 @@ def test_a_rule_that_jax_derives_inside_a_loop():
     assert_near(sj.grad(partial(looped, weighted_inverse))(PAIRS), truth, 1e-8)
 
 
+def test_a_jitted_function_with_a_result_that_is_not_used():
+    both = jax.jit(lambda a: (weighted_inverse(a), jnp.sin(a)))
+    assert_near(sj.grad(lambda a: both(a)[0])(PAIRS), jax.jit(jax.grad(undecomposed))(PAIRS), 1e-8)
+
+
 def test_one_vector_of_a_cluster_is_nan_with_the_cause():
     with pytest.warns(sj.linalg.DegeneracyWarning, match="no derivative"):
         gradient = sj.grad(lambda a: jnp.linalg.eigh(a)[1][0, 0] ** 2)(np.eye(2))

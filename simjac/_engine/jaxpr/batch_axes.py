@@ -17,10 +17,11 @@ from simjac._engine.jaxpr import differentials, jaxprs, parameters, shards, walk
 Axes = list[int | None]
 
 ELEMENTWISE = registry.BUILT_IN | shards.CASTS | frozenset(
-    "add_any bessel_i0e bessel_i1e cbrt ceil clamp complex conj convert_element_type copy cospi "
-    "device_put digamma erf_inv erfc exp2 floor fma igamma igamma_grad_a igammac imag lgamma log2 "
-    "name nextafter one_minus_square polygamma real reduce_precision regularized_incomplete_beta "
-    "rem round select_n sinpi zeta".split()
+    "acospi add_any asinpi atan2pi atanpi bessel_i0e bessel_i1e cbrt ceil clamp complex conj "
+    "convert_element_type copy cospi device_put digamma erf_inv erfc exp2 exp2m1 floor fma fmuladd "
+    "igamma igamma_grad_a igammac imag lgamma log2 log2p1 name nextafter one_minus_square "
+    "polygamma polynomial real reduce_precision regularized_incomplete_beta rem round select_n "
+    "sinpi tanpi zeta".split()
 )  # fmt: skip
 # Operations on the last two axes of their first operand.
 MATRIX = frozenset(

@@ -1,9 +1,11 @@
 """Reads jaxprs, in the same way on every supported JAX."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +23,9 @@ _CALL_BODIES = {
     "simjac_sealed": "body",
 }
 CUSTOM_CALLS = frozenset({"custom_jvp_call", "custom_vjp_call"})
+_HIGH = "call_hi_primitive"
+
+_opened: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
 class Unplannable(TypeError):
@@ -49,7 +54,38 @@ class Closed:
 
 
 def closed(jaxpr: Any) -> Closed:
-    return Closed(jaxpr.jaxpr, jaxpr.consts) if hasattr(jaxpr, "consts") else Closed(jaxpr, ())
+    jaxpr, consts = (jaxpr.jaxpr, jaxpr.consts) if hasattr(jaxpr, "consts") else (jaxpr, ())
+    if jaxpr.is_high and contains(jaxpr, {_HIGH}):
+        if jaxpr not in _opened:
+            _opened[jaxpr] = jaxpr.replace(eqns=list(map(_open, jaxpr.eqns)))
+        jaxpr = _opened[jaxpr]
+    return Closed(jaxpr, consts)
+
+
+def _open(eqn: Any) -> Any:
+    """With each high-level primitive in it, such as `custom_root` in jax 0.12.2, as a `custom_jvp`.
+
+    Such a primitive hides its code, and with it any loop, decomposition or registered rule.
+    """
+    if eqn.primitive.name != _HIGH:
+        is_hidden = any(inner.primitive.name == _HIGH for inner in nested_equations(eqn))
+        return map_inner(eqn, _open) if is_hidden else eqn
+    avals = [var.aval for var in eqn.invars]
+    if not all(isinstance(var.aval, jax.core.ShapedArray) for var in (*eqn.invars, *eqn.outvars)):
+        return eqn
+    fun = functools.partial(bind, eqn)
+    try:
+        pushed = lambda primals, tangents: jax.jvp(fun, primals, tangents)
+        jax.make_jaxpr(pushed)(avals, [aval.to_tangent_aval() for aval in avals])
+    except (NotImplementedError, TypeError):  # it has only a backward rule, or none
+        return eqn
+    low = jax.jit(fun).trace(*avals).lojax.jaxpr
+    if any(inner.primitive.name == "bitcast_convert_type" for inner in low.eqns):
+        return eqn  # as `ldexp`, whose rule applies it to a tangent, which has no bits
+    ruled = jax.custom_jvp(jax.jit(core.jaxpr_as_fun(low)))  # whose constants stay inside
+    ruled.defjvp(pushed)
+    (call,) = jax.make_jaxpr(ruled)(*avals).eqns
+    return eqn.replace(primitive=call.primitive, params=call.params)
 
 
 def spec(aval: Any) -> jax.ShapeDtypeStruct:

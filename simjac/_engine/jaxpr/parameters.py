@@ -62,6 +62,7 @@ _BY_GROUP: dict[str, dict[str, Test]] = {
     },
     "mul": {"out_dtype": _keeps_type},
     "integer_pow": _any("y"),
+    "polynomial": _any("unroll"),
     "round": {"rounding_method": _one_of(*lax.RoundingMethod)},
     "convert_element_type": _any("new_dtype weak_type sharding"),
     "conj": _any("input_dtype"),

@@ -181,6 +181,24 @@ def _select_n(eqn: Any) -> Rewrite:
     return None if eqn.invars[0].aval.dtype == bool and len(eqn.invars) == 3 else chain
 
 
+def _log2(eqn: Any) -> Rewrite:
+    def log2(x: jax.Array) -> jax.Array:
+        # A power of two must give a whole number, for the sake of a floor or ceiling after it.
+        y = lax.log(x) * math.log2(math.e)
+        whole = jnp.round(y)
+        return jnp.where(abs(y - whole) <= float(jnp.finfo(x.dtype).eps) * abs(whole), whole, y)
+
+    return log2 if eqn.outvars[0].aval.dtype in (jnp.float32, jnp.float64) else None
+
+
+def _polynomial(eqn: Any) -> Rewrite:
+    def horner(x: jax.Array, *coefficients: jax.Array) -> jax.Array:
+        value = functools.reduce(lambda higher, c: higher * x + c, coefficients[::-1])
+        return jnp.broadcast_to(value, eqn.outvars[0].aval.shape)
+
+    return horner
+
+
 REWRITES: dict[str, Callable[[Any], Rewrite]] = {
     "cond": _cond,
     "scan": _scan,
@@ -193,9 +211,12 @@ REWRITES: dict[str, Callable[[Any], Rewrite]] = {
     "select_n": _select_n,
     "square": lambda eqn: lambda x: lax.integer_pow(x, 2),
     "one_minus_square": lambda eqn: lambda x: (1 + x) * (1 - x),
+    "log2": _log2,
+    "polynomial": _polynomial,
 }
-# These take their derivative from JAX: the product rule on (1 + x)(1 - x) loses a small x.
-FOR_VALUES_ONLY = frozenset({"one_minus_square"})
+# These take their derivative from JAX: the product rule on (1 + x)(1 - x) loses a small x, and a
+# rounded logarithm has none.
+FOR_VALUES_ONLY = frozenset({"one_minus_square", "log2"})
 
 
 def _product(a: jax.Array, b: jax.Array) -> jax.Array:

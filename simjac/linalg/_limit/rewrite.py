@@ -137,7 +137,8 @@ class _Scope:
                 results = self._equation(eqn, list(map(read, eqn.invars)), wanted)
             self.extra = outer
             known.update(zip(eqn.outvars, results))
-        return list(map(read, jaxpr.outvars))
+        is_made = lambda var: isinstance(var, Literal) or var in known
+        return [read(var) if is_made(var) else Value(None) for var in jaxpr.outvars]
 
     def _equation(self, eqn: Any, args: Sequence[Value], used: Sequence[bool]) -> list[Value]:
         name, order = eqn.primitive.name, self._order(args)

@@ -36,7 +36,7 @@ def mark_exclusive(buffer: Buffer, layouts: Sequence[Layout]) -> np.ndarray:
         run.exclusive = not is_shared
 
     written = ~shared[owners]
-    gap_begins, gap_ends = np.append(0, ends[written]), np.append(begins[written], buffer.size)
+    gap_begins, gap_ends = np.r_[0, ends[written]], np.r_[begins[written], buffer.size]
     gaps = gap_begins < gap_ends
     spans = np.stack([gap_begins[gaps], gap_ends[gaps]], axis=1)
     cost = (spans[:, 1] - spans[:, 0]).sum() + _SPAN_COST * len(spans)

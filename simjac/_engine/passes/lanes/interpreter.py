@@ -119,6 +119,8 @@ class Interpreter:
             return folding.fold(eqn, args)
         found = [list(values.nodes_of(self.s, arg)) for arg in args]
         linear = any(node.linear for own in found for node in own)
+        if linear and name == "bitcast_convert_type":
+            raise jaxprs.Unplannable("A rule reads the bits of a tangent. Write it in arithmetic.")
         moving = [i for i, own in enumerate(found) if any(node.active for node in own)]
         if not any(jaxprs.is_inexact(var.aval) for var in eqn.outvars):
             moving = []

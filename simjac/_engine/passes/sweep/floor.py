@@ -175,7 +175,7 @@ class Floor:
         order = np.argsort(-counts, kind="stable")
         repeats = np.bincount(ids, minlength=table.shape[0]).repeat(np.diff(table.indptr))
         tallest = np.bincount(table.indices, repeats).max(initial=0)
-        columns, rows = np.append(counts[order], 0), np.arange(len(order) + 1.0)
+        columns, rows = np.pad(counts[order], (0, 1)), np.arange(len(order) + 1.0)
         rows[-1] = tallest
         times = np.add(*(np.where(n > 0, t, 0) * n for t, n in zip(self._times, (columns, rows))))
         times[1:-1] *= 2  # two sweeps take twice the code, so must gain much
