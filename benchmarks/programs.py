@@ -8,6 +8,7 @@ Jacobian as the longest column has, if that is fewer. `--large` runs ten times t
 """
 
 import argparse
+import os
 import time
 
 import jax
@@ -155,6 +156,8 @@ def main() -> None:
     options, known = parser.parse_args(), {make.__name__: make for make in PROGRAMS}
     if unknown := set(options.names) - set(known):
         parser.error(f"unknown programs {sorted(unknown)}; choose from {list(known)}")
+    # With no thread to spare, jaxlib 0.10.2 deadlocks in its own product of `spatial_field`.
+    os.environ["PJRT_NPROC"] = str((os.cpu_count() or 1) + 6)
     jax.config.update("jax_enable_x64", True)
     print("| Program | Entries | Set-up, s | Run, ms | In products | Longest row or column |")
     print("|---|---|---|---|---|---|")
