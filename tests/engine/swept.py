@@ -125,3 +125,10 @@ for _name in ("fma", "fmuladd"):
         THREE[_name] = (getattr(lax, _name), lambda a, b, c: a * b + c)
 if hasattr(lax, "one_minus_square"):
     ONE["one_minus_square"] = (lax.one_minus_square, lambda x: 1 - x * x)
+if hasattr(lax, "log2"):
+    ONE["log2"] = (lax.log2, lambda x: mp.log(x, 2))
+if hasattr(lax, "polynomial"):
+    ONE["polynomial"] = (
+        lambda x: lax.polynomial(x, [3.0, 0.5, 2.0]),
+        lambda x: 3 + x / 2 + 2 * x**2,
+    )

@@ -129,5 +129,6 @@ def test_every_rule_is_swept():
             for eqn in jaxprs.all_equations(jaxpr):
                 if parameters.are_understood(eqn):
                     reached.add(eqn.primitive.name)
-    too_new = {name for name in ("fma", "fmuladd", "one_minus_square") if not hasattr(lax, name)}
+    recent = "fma", "fmuladd", "log2", "one_minus_square", "polynomial"
+    too_new = {name for name in recent if not hasattr(lax, name)}
     assert set().union(*tables) - reached == too_new
