@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.core import ShapedArray
 from jax.interpreters import ad
 
@@ -18,6 +18,8 @@ from simjac.linalg._clusters import gaps
 from simjac.linalg._matrices import SMALL, adjoint, diagonal, diagonal_matrix, matmul, on_diagonal
 from simjac.linalg._primitives import define_on_batches
 
+_TILED = 32  # rows, from which XLA cuts a product into tiles
+
 
 def _inverse(pairs: Array) -> Array:
     """Off the diagonal."""
@@ -25,36 +27,49 @@ def _inverse(pairs: Array) -> Array:
     return jnp.where(own, 0, 1 / jnp.where(own, 1, pairs))
 
 
+def _after(change: Array, fixed: Array) -> Array:
+    """change @ fixed, apart from the work round it, which XLA would repeat for every tile."""
+    if max(*change.shape[-2:], fixed.shape[-1]) < _TILED:
+        return matmul(change, fixed)
+    return lax.optimization_barrier(matmul(*map(lax.optimization_barrier, (change, fixed))))
+
+
+def _before(fixed: Array, change: Array) -> Array:
+    """fixed @ change. Its transpose then sums along rows too, which XLA does twice as fast."""
+    return _after(change.mT, fixed.mT).mT
+
+
 def _eigh(w: Array, v: Array, da: Array, db: Array | None = None) -> list[Array]:
-    pushed = matmul(da + adjoint(da), v / 2)
+    pushed = _after(da + adjoint(da), v / 2)
     stretch: Any = 0
     if db is not None:
-        pulled = matmul(db + adjoint(db), v / 2)
+        pulled = _after(db + adjoint(db), v / 2)
         pushed -= pulled * w[..., None, :]
         stretch = diagonal_matrix(jnp.sum(jnp.conj(v) * pulled, axis=-2)) / 2
-    turn = matmul(adjoint(v), pushed) * _inverse(gaps(w)) - stretch
-    return [jnp.sum(jnp.conj(v) * pushed, axis=-2).real, matmul(v, turn)]
+    turn = _before(adjoint(v), pushed) * _inverse(gaps(w)) - stretch
+    return [jnp.sum(jnp.conj(v) * pushed, axis=-2).real, _before(v, turn)]
 
 
 def _svd(s: Array, full_u: Array, full_v: Array, da: Array) -> list[Array]:
     k, row = s.shape[-1], s[..., None, :]
     u, v = full_u[..., :k], full_v[..., :k]
-    pushed = matmul(da, v)
-    e = matmul(adjoint(u), pushed)
+    pushed = _after(da, v)
+    e = _before(adjoint(u), pushed)
     together = (e + adjoint(e)) * (_inverse(gaps(s)) / 2)
     apart = (e - adjoint(e)) * (_inverse(row + s[..., :, None]) / 2)
     # As in JAX, u takes all of a change of phase.
     phase = diagonal_matrix(1j * diagonal(e).imag / s) if jnp.iscomplexobj(e) else 0
-    du, dv = matmul(u, together + apart + phase), matmul(v, together - apart)
+    du, dv = _before(u, together + apart + phase), _before(v, together - apart)
     if u.shape[-2] > k:
-        du += (pushed - matmul(u, e)) / row
+        du += (pushed - _before(u, e)) / row
     if v.shape[-2] > k:
-        dv += (matmul(adjoint(da), u) - matmul(v, adjoint(e))) / row
+        dv += (_after(adjoint(da), u) - _before(v, adjoint(e))) / row
 
     def completed(thin: Array, change: Array, full: Array) -> Array:
         if full.shape[-1] == k:
             return change
-        return jnp.concatenate([change, -matmul(thin, matmul(adjoint(change), full[..., k:]))], -1)
+        rest = _before(thin, _after(adjoint(change), full[..., k:]))
+        return jnp.concatenate([change, -rest], -1)
 
     ds = jnp.sum(jnp.conj(u) * pushed, axis=-2).real
     return [ds, completed(u, du, full_u), completed(v, dv, full_v)]
