@@ -7,9 +7,11 @@ In the eigenbasis, f(W + E) is the sum over k of the terms with entries
 (Daleckii and Krein), and divided differences have limits as their nodes meet.
 """
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import combinations, permutations
 from typing import Any
 
 import jax
@@ -23,7 +25,7 @@ from simjac.linalg._decompose import Spectrum, decompose
 from simjac.linalg._divided import divided_differences, indicator_differences, sort_indices
 from simjac.linalg._matrices import adjoint, as_matrices, diagonal, diagonal_matrix, matmul
 from simjac.linalg._perturbation import in_basis, inverse_root
-from simjac.linalg._scalar_function import capture
+from simjac.linalg._scalar_function import ScalarFunction, capture
 from simjac.linalg._series import Order, expand
 
 _ENTRIES_AT_ONCE = 2**20
@@ -67,16 +69,24 @@ def _standard_form(
     return matmul(root, frozen + e, root) - frozen, matmul(v, root)
 
 
+def _differences(f: ScalarFunction, theta: Array, w: Array, order: Order) -> Differences:
+    left = lambda indices: order.total - (len(indices) - 1)
+    return lambda indices: divided_differences(f, theta, w, indices, left(indices))
+
+
+def _in_eigenbasis(differences: Differences, e: Array, order: int) -> Array:
+    values = diagonal_matrix(differences([jnp.arange(len(e))]))
+    return sum((_term(differences, e, k) for k in range(1, order + 1)), values)
+
+
 def _function_series(
     differences: Differences, spectrum: Spectrum, matrices: Sequence[Array], order: int
 ) -> Array:
     w, v, _ = spectrum
-    values = differences([jnp.arange(len(w))])
     if order == 0:
-        return matmul(v * values[None, :], adjoint(v))
+        return matmul(v * differences([jnp.arange(len(w))])[None, :], adjoint(v))
     e, basis = _standard_form(spectrum, matrices, order)
-    inner = sum((_term(differences, e, k) for k in range(1, order + 1)), diagonal_matrix(values))
-    return matmul(basis, inner, adjoint(basis))
+    return matmul(basis, _in_eigenbasis(differences, e, order), adjoint(basis))
 
 
 def _unpack(count: int, operands: Sequence[Array]) -> tuple[Any, Spectrum, Any]:
@@ -102,12 +112,7 @@ def matrix_function(f: Callable[[Array], ArrayLike], a: ArrayLike) -> Array:
 
     def series(order: Order, *operands: Array) -> list[Array]:
         matrices, spectrum, values = _unpack(1, operands)
-        function, theta = restore(values)
-
-        def differences(indices: Sequence[Array]) -> Array:
-            left = order.total - (len(indices) - 1)
-            return divided_differences(function, theta, spectrum.w, indices, left)
-
+        differences = _differences(*restore(values), spectrum.w, order)
         return [_function_series(differences, spectrum, matrices, order.matrices)]
 
     others = [*decompose("matrix_function", matrix, None), *_for_each_matrix(matrix, closure)]
@@ -124,8 +129,13 @@ def spectral_sum(
     """
     matrix, metric = as_matrices("spectral_sum", a=_not_a_function("spectral_sum", a), b=b)
     given = [matrix] if metric is None else [matrix, metric]
+    return sum_over(f, given, decompose("spectral_sum", matrix, metric))
+
+
+def sum_over(f: Callable[[Array], ArrayLike], given: Sequence[Array], frozen: Spectrum) -> Array:
+    """`given` has the matrix and any metric, whose spectrum is `frozen`."""
     count = len(given)
-    restore, closure, dtype, key = capture("spectral_sum", f, jnp.finfo(matrix.dtype).dtype)
+    restore, closure, dtype, key = capture("spectral_sum", f, frozen.w.dtype)
 
     def series(order: Order, *operands: Array) -> list[Array]:
         matrices, spectrum, values = _unpack(count, operands)
@@ -146,8 +156,30 @@ def spectral_sum(
             total += change if jnp.iscomplexobj(total) else change.real
         return [total]
 
-    others = [*decompose("spectral_sum", matrix, metric), *_for_each_matrix(matrix, closure)]
+    others = [*frozen, *_for_each_matrix(given[0], closure)]
     return expand("spectral_sum", series, given, others, [((), dtype)], about=key)[0]
+
+
+def product_over(
+    f: Callable[[Array], ArrayLike], given: Sequence[Array], frozen: Spectrum
+) -> Array:
+    """As `sum_over`, for small real matrices. It is a determinant, of a matrix that is diagonal."""
+    count = len(given)
+    restore, closure, dtype, key = capture("spectral_product", f, frozen.w.dtype)
+
+    def series(order: Order, *operands: Array) -> list[Array]:
+        matrices, spectrum, values = _unpack(count, operands)
+        differences = _differences(*restore(values), spectrum.w, order)
+        e, _ = _standard_form(spectrum, matrices, order.matrices)
+        inner = _in_eigenbasis(differences, e, order.matrices)
+        sign = lambda own: (-1) ** sum(i > j for i, j in combinations(own, 2))
+        entries = lambda own: (inner[i, j] for i, j in enumerate(own))
+        return [
+            sum(math.prod(entries(own), start=sign(own)) for own in permutations(range(len(e))))
+        ]
+
+    others = [*frozen, *_for_each_matrix(given[0], closure)]
+    return expand("spectral_product", series, given, others, [((), dtype)], about=key)[0]
 
 
 def _not_a_function(caller: str, a: ArrayLike) -> ArrayLike:

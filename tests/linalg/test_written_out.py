@@ -152,3 +152,45 @@ def test_a_minimum_at_repeated_eigenvalues_has_its_derivative():
     start = 0.1 * DIRECTION[:2, :2]
     stretch = lambda load: 1 + sj.simulate.minimize(stretched, start, load)[0, 0]
     assert_allclose(jax.jvp(stretch, (1.44,), (1.0,)), [1.2, 1 / 2.4], rtol=1e-6)
+
+
+def by_eigenvalues(w, c):
+    """A sum with an axis of its own, a product, and a sum that reads that product."""
+    volume = jnp.prod(w - 1, axis=-1)
+    powers = jnp.sum(c * w[..., None] ** np.array([1.0, 2.0]))
+    return powers + jnp.sum(jnp.mean(jnp.exp(volume[:, None] + c[0]) / w, axis=-1))
+
+
+def by_invariants(m, c):
+    det = lambda x: x[:, 0, 0] * x[:, 1, 1] - x[:, 0, 1] * x[:, 1, 0]
+    trace = jnp.linalg.trace
+    powers = jnp.sum(c[0] * trace(m) + c[1] * trace(m @ m))
+    return powers + jnp.sum(jnp.exp(det(m - np.eye(2)) + c[0]) * trace(m) / det(m) / 2)
+
+
+METRIC = np.array([[2.0, 0.3], [0.3, 1.0]])
+
+
+@pytest.mark.parametrize(
+    ("eigvalsh", "b"),
+    [(jnp.linalg.eigvalsh, np.eye(2)), (lambda a: sj.linalg.eigvalsh(a, METRIC), METRIC)],
+    ids=["ordinary", "generalised"],
+)
+def test_sums_and_products_of_eigenvalues_keep_every_digit(eigvalsh, b):
+    """A limit would lose some. The first matrix is the metric, where the product is zero."""
+    gaps = np.array([0, 1e-14, 1e-9, 1e-5, 0.3])[:, None, None]
+    x = np.append(b + gaps * DIRECTION[:2, :2], [0.7, -0.4])
+    parts = lambda x: (hermitian(x[:-2].reshape(-1, 2, 2)), x[-2:])
+    written = lambda x: by_eigenvalues(eigvalsh(parts(x)[0]), parts(x)[1])
+    reference = lambda x: by_invariants(np.linalg.inv(b) @ parts(x)[0], parts(x)[1])
+    assert_near(jax.jit(sj.hessian(written))(x), jax.jit(jax.hessian(reference))(x), 1e-13)
+
+
+def test_a_sum_that_tells_eigenvalues_apart_has_no_hessian_where_they_repeat():
+    weighted = lambda a: jnp.sum(np.array([1.0, 2.0]) * jnp.linalg.eigvalsh(a) ** 2)
+    assert np.isnan(jax.jit(sj.hessian(weighted))(np.eye(2))).any()
+
+
+def test_a_sum_with_a_kink_has_no_hessian_at_a_cluster_there():
+    nuclear = lambda a: jnp.sum(jnp.abs(jnp.linalg.eigvalsh(a)))
+    assert np.isnan(jax.jit(sj.hessian(nuclear))(np.zeros((2, 2)))).any()

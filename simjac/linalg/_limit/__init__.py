@@ -8,7 +8,7 @@ done from two sides, in two bases. Where the two limits differ, there is no deri
 `rewrite` gives each decomposition knobs, `widen` is what they do, `rules` differentiates the
 result, `search` finds the limit, and `driver` keeps all that in force under transformations.
 `reach` and `calibrate` say how wide a gap must be, and `unreached` refuses where there can be no
-knobs.
+knobs. `alike` finds the programs that need none.
 """
 
 from simjac._engine.extend import Restater, defrestater

@@ -5,6 +5,7 @@ move from that, so the whole program moves along a smooth path. What nothing rea
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -17,8 +18,9 @@ from jax.extend.core import Literal
 from jax.interpreters import partial_eval
 
 from simjac._common.primitives import standard_promotion
-from simjac._engine.extend import closed, differentials, jaxprs, walk
-from simjac.linalg._limit import reach
+from simjac._engine.extend import closed, differentials, jaxprs, shards, walk
+from simjac.linalg._decompose import decompose
+from simjac.linalg._limit import alike, reach
 from simjac.linalg._limit.accuracy import Accuracy, Knobs, Survey, merged
 from simjac.linalg._limit.rules import named_p
 from simjac.linalg._limit.sites import (
@@ -50,7 +52,7 @@ class Needs:
 def _is_small_series(eqn: Any) -> bool:
     if eqn.primitive is not series_p or eqn.params["program"].is_derivative:
         return False
-    names = "matrix_function", "spectral_sum", "projector", "polar"
+    names = "matrix_function", "spectral_sum", "spectral_product", "projector", "polar"
     matrix = eqn.invars[0].aval
     return eqn.params["program"].name in names and is_small(matrix) and matrix.shape[-2] <= SMALL
 
@@ -87,6 +89,12 @@ def _pairs(values: Sequence[Value]) -> list[tuple[Any, Any]]:
     return [(value.moved, value.still if is_float(value) else None) for value in values]
 
 
+def _finished(results: list[Value]) -> list[Value]:
+    if any(value.each for value in results):
+        raise alike.NotAlike
+    return results
+
+
 def _values(pairs: Sequence[tuple[Any, Any]], sources: int) -> list[Value]:
     return [Value(moved, 0 if base is None else sources, base) for moved, base in pairs]
 
@@ -99,12 +107,14 @@ class _Scope:
         extra: the differentiations that JAX has already applied to it, less those that a custom
             rule round it has used up.
         has_guards: JAX has differentiated `sj.linalg.eigh` in it, which must keep its guard.
+        is_alike: the program is taken to treat all eigenvalues alike, until it proves not to.
     """
 
     knobs: Array
     steps: Steps
     needs: Needs
     has_guards: bool
+    is_alike: bool
     extra: int = 0
     sites: list[Site] = field(default_factory=list)
     surveys: list[Array] = field(default_factory=list)
@@ -122,7 +132,7 @@ class _Scope:
         """Runs it in a scope of its own, from which no tracer can leak."""
         scope = replace(self, sites=[], surveys=[], **changes)
         results = scope.run(closed(function), [Value(x.moved, x.sources, x.base) for x in args])
-        return results, scope.survey()
+        return _finished(results), scope.survey()
 
     def run(self, function: Any, args: Sequence[Value], used: Any = None) -> list[Value]:
         jaxpr = function.jaxpr
@@ -144,8 +154,10 @@ class _Scope:
         name, order = eqn.primitive.name, self._order(args)
         is_wanted = bool(order) and is_spectral(eqn)
         body = jaxprs.call_body(eqn)
-        if body is not None and (is_wanted or any(x.power for x in args)):
+        if body is not None and (is_wanted or any(x.power or x.each for x in args)):
             return self.run(body, args, used)
+        if any(x.each for x in args):
+            return self._alike(eqn, args)
         if not is_wanted:
             return self._plain(eqn, args)
         if is_decomposition(eqn) and not (self.has_guards and is_ours(eqn)):
@@ -188,12 +200,30 @@ class _Scope:
         if order < 1:
             return self._plain(eqn, args)
         found = Decomposition(eqn, args, has_vectors)
+        if self.is_alike and (order > 1 or has_vectors or is_ours(eqn)):
+            return self._eigenvalues(found)
         results, site = found.restated(self.knobs, order - (not has_vectors))
         if site is not None:
             self.sites.append(site)
             self.needs.accuracies.append(site.accuracy)
             self.needs.raises |= is_ours(eqn) and eqn.params["program"].about[1] == "raise"
         return results
+
+    def _apply(self, fun: Callable[..., Any], args: Sequence[Value]) -> list[Value]:
+        return self.run(closed(jax.make_jaxpr(fun)(*[x.moved for x in args])), args)
+
+    def _eigenvalues(self, found: Decomposition) -> list[Value]:
+        if self.extra or not (matrices := found.small_matrices):
+            raise alike.NotAlike
+        spectrum = self._apply(lambda a, b=None: decompose("eigvalsh", a, b), matrices)
+        each = alike.Each([*matrices, *spectrum], tuple(range(spectrum[0].moved.ndim)))
+        return [Value(None, sources_of(matrices), each=each) for _ in found.eqn.outvars]
+
+    def _alike(self, eqn: Any, args: Sequence[Value]) -> list[Value]:
+        if (each := args[0].each) and alike.is_reduction(eqn, each):
+            operands = [*each.source, *(value for value, _ in each.parameters)]
+            return self._apply(partial(alike.reduced, eqn, each), operands)
+        return [Value(None, sources_of(args), each=alike.follow(eqn, [x.each or x for x in args]))]
 
     def _cond(self, eqn: Any, args: Sequence[Value]) -> list[Value]:
         def branch(jaxpr: Any) -> Callable[[], Any]:
@@ -284,7 +314,7 @@ class _Scope:
             own += [Value(x, sources_of(args) if is_backward else 0) for x in vectors]
             # The rule uses up one differentiation, and its equations bear the mark of that one.
             guards = self.has_guards or _has_guards(rule)
-            changes = dict(knobs=knobs, extra=self.extra - 2, has_guards=guards)
+            changes = dict(knobs=knobs, extra=self.extra - 2, has_guards=guards, is_alike=False)
             results, survey = self._inner(rule, own, **changes)
             return [x.moved for x in results], survey
 
@@ -329,12 +359,21 @@ class _Scope:
 
 def with_knobs(function: Any, steps: Steps) -> tuple[Any, Needs]:
     """The function with the knobs as a last operand, and the survey as a last result."""
+    if not shards.types_in(function.jaxpr):
+        with suppress(alike.NotAlike):
+            return _restated(function, steps, is_alike=True)
+    return _restated(function, steps, is_alike=False)
+
+
+def _restated(function: Any, steps: Steps, is_alike: bool) -> tuple[Any, Needs]:
     needs, has_guards = Needs(), _has_guards(function)
 
     def restated(*args: Any) -> list[Any]:
-        scope = _Scope(args[-1], steps, needs, has_guards)
+        scope = _Scope(args[-1], steps, needs, has_guards, is_alike)
         results = scope.run(function, [Value(x, 1 << i) for i, x in enumerate(args[:-1])])
-        return [*(x.moved for x in results), lax.stop_gradient(scope.survey())]
+        if is_alike and needs.accuracies:  # the knobs would move the rest, and not the sums
+            raise alike.NotAlike
+        return [*(x.moved for x in _finished(results)), lax.stop_gradient(scope.survey())]
 
     knobs = jax.ShapeDtypeStruct((len(Knobs._fields),), jnp.result_type(float))
     with standard_promotion():

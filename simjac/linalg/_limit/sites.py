@@ -12,6 +12,7 @@ from simjac._engine.extend import jaxprs
 from simjac.linalg._clusters import tolerances
 from simjac.linalg._decompose import decompose
 from simjac.linalg._limit.accuracy import Accuracy, Survey
+from simjac.linalg._limit.alike import Each
 from simjac.linalg._limit.reach import Power, log_size
 from simjac.linalg._limit.rules import attach
 from simjac.linalg._limit.widen import Factors, Form, gaps_of, widen
@@ -33,6 +34,7 @@ class Value:
         made: the primitive and the operands that it came from.
         power: how it depends on eigenvalues, for finding their reach.
         widened: the kind of decomposition that has widened its gaps, with any metric.
+        each: stands in for `moved`, while eigenvalues are treated alike.
     """
 
     moved: Any
@@ -41,6 +43,7 @@ class Value:
     made: tuple[Any, Sequence["Value"]] | None = None
     power: Power | None = None
     widened: Any = None
+    each: Each | None = None
 
     @property
     def still(self) -> Any:
@@ -145,6 +148,15 @@ class Decomposition(NamedTuple):
     def given(self) -> dict[str, Value]:
         names = self.eqn.params["program"].about[0] if is_ours(self.eqn) else "a"
         return dict(zip(names, self.operands))
+
+    @property
+    def small_matrices(self) -> list[Value]:
+        """The matrix and any metric, if only eigenvalues are read and a kernel finds them."""
+        if self.is_svd or self.has_vectors or not is_small(self.eqn.invars[0].aval):
+            return []
+        if is_ours(self.eqn):
+            return [self.given[name] for name in "ab" if name in self.given]
+        return list(filter(None, [_unsymmetrised(self.operands[0])]))
 
     def _factors(self, is_symmetrised: bool) -> Factors:
         eqn, a = self.eqn, lax.stop_gradient(self.operands[0].still)
