@@ -42,7 +42,8 @@ def _jax_times(function: Callable, x: jax.Array, product: float) -> dict[str, fl
     shape, x, times = x.shape, x.ravel(), {}
     reverse = rows < x.size
     total = min(rows, x.size)
-    count = min(max(int(SECONDS_FOR_A_PEER / product) // CHUNKS[-1], 1) * CHUNKS[-1], total)
+    chunks = CHUNKS[: 1 if product > 0.05 else None]
+    count = min(max(int(SECONDS_FOR_A_PEER / product) // chunks[-1], 2) * chunks[-1], total)
     count = min(count, max(2**25 // max(rows, x.size), CHUNKS[-1]))
 
     def mapped(x, chunk):
@@ -50,7 +51,7 @@ def _jax_times(function: Callable, x: jax.Array, product: float) -> dict[str, fl
         unit = lambda i: linear(jnp.float64(jnp.arange(total) == i))
         return lax.map(unit, jnp.arange(count), batch_size=chunk if chunk > 1 else None)
 
-    for chunk in CHUNKS[: 1 if product > 0.05 else None]:
+    for chunk in chunks:
         run = jax.jit(lambda x, chunk=chunk: mapped(x, chunk))
         name = f"{'~' * (count < total)}`lax.map` by {chunk}"
         times[name] = _timed(lambda run=run: run(x))[2] * total / count

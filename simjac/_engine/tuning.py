@@ -75,6 +75,10 @@ SWEEP_MARGIN = 1.2
 LEAST_ELIMINATION_NS, LEAST_TABLE_BYTES, TABLES_PER_ENTRY = 300_000, 2**28, 4
 SAMPLED_COLUMNS = 32
 CHUNK_BYTES, CHUNK_COLUMNS = 2**19, (32, 256)  # of one vertex; the fewest and most at a time
+# A cluster of columns: the bytes of one of its rows, and the time that a matrix entry takes for it.
+CLUSTER_BYTES, CLUSTER_ENTRY_TIME = 128, 1.6
+LEAST_CLUSTERED_NS = 5e6  # of a coloured sweep, to be worth planning clusters
+SAMPLED_ROWS, MOST_WORKERS = 64, 64
 # With fewer entries in a scan's body, or fewer columns, XLA's own loop is quicker.
 MIN_SWEPT_BODY, MIN_SWEPT_COLUMNS = 128, 8
 MAX_SWEPT_LAYER = 64 * 64  # entries of a matrix, past which XLA's product is quicker

@@ -172,11 +172,11 @@ def product_over(
         differences = _differences(*restore(values), spectrum.w, order)
         e, _ = _standard_form(spectrum, matrices, order.matrices)
         inner = _in_eigenbasis(differences, e, order.matrices)
-        sign = lambda own: (-1) ** sum(i > j for i, j in combinations(own, 2))
-        entries = lambda own: (inner[i, j] for i, j in enumerate(own))
-        return [
-            sum(math.prod(entries(own), start=sign(own)) for own in permutations(range(len(e))))
-        ]
+        total = jnp.zeros((), dtype)
+        for own in permutations(range(len(e))):
+            sign = (-1) ** sum(i > j for i, j in combinations(own, 2))
+            total += math.prod((inner[i, j] for i, j in enumerate(own)), start=sign)
+        return [total]
 
     others = [*frozen, *_for_each_matrix(given[0], closure)]
     return expand("spectral_product", series, given, others, [((), dtype)], about=key)[0]

@@ -13,7 +13,7 @@ from jax import lax
 import simjac as sj
 from benchmarks import cliff_programs
 from simjac._engine import cache, tuning
-from simjac._engine.passes.sweep import colouring
+from simjac._engine.passes.sweep import colouring, local
 from simjac._engine.passes.sweep.floor import Floor
 
 normal = cliff_programs.normal
@@ -145,6 +145,53 @@ def test_a_sum_over_waves_is_two_matrix_products():
     check_hessian(f, x)
     plan = sj.explain(f, x, derivative="hessian")
     assert not plan.fallbacks and not plan.colours
+
+
+def passing(root, x, w):
+    """Two layers on a ring whose atoms are numbered at random, with a weight on either side."""
+    ring = np.random.default_rng(0).permutation(len(x))
+    i, j = np.tile(ring, 2), np.r_[np.roll(ring, 1), np.roll(ring, -1)]
+    h = root(x[:, None] * np.linspace(1, 2, 18))
+    h = jnp.tanh(jax.ops.segment_sum(h[j] * jnp.cos(x[i])[:, None], i, len(x)) @ w)
+    h = jnp.sin(normal(21, 68) / 8 @ h.T).T
+    return jax.ops.segment_sum(h[j], i, len(x))[:, :2] + x[:, None]
+
+
+@pytest.fixture
+def clusters(monkeypatch):
+    """Plans made meanwhile sweep clusters of columns."""
+    calls, sweep = [], local.clusters.sweep
+    monkeypatch.setattr(tuning, "LEAST_CLUSTERED_NS", 0)
+    monkeypatch.setattr(tuning, "CLUSTER_ENTRY_TIME", 0)
+    monkeypatch.setattr(local.clusters, "sweep", lambda *a: calls.append(a) or sweep(*a))
+    yield
+    assert calls
+
+
+@pytest.mark.parametrize("route", ["columns"], indirect=True)
+def test_clusters_keep_masks_and_infinities_apart(route, clusters):
+    x, w = jnp.linspace(-0.2, 1, 50), normal(18, 68) / 4
+    masked_root = lambda x: jnp.where(x > 0, jnp.sqrt(x), 0.0)
+    expected = jax.jit(jax.jacfwd(lambda x: passing(safe_root, x, w)))(x).reshape(100, 50)
+    assert_close(
+        summed(sj.jacobian(lambda x: passing(masked_root, x, w), sparse=True)(x)), expected
+    )
+
+    # The last atom's slope is infinite, and its value is as before.
+    steep = lambda y: masked_root(y).at[-1].add(jnp.sqrt(y[-1] - np.linspace(1, 2, 18)))
+    found = summed(sj.jacobian(lambda x: passing(steep, x, w), sparse=True)(x))
+    assert_close(found[:, :-1], expected[:, :-1])
+    assert not np.isfinite(found[:, -1]).all()
+
+
+@pytest.mark.parametrize("route", ["columns"], indirect=True)
+def test_clusters_of_two_arguments_can_be_differentiated(route, clusters):
+    args, w = tuple(jnp.float32(normal(2, 40))), np.float32(normal(18, 68) / 4)
+    g = lambda a, b: passing(jnp.sin, a * b, w)
+    ours = lambda *a: sum(jnp.sum(m.data**2) for m in sj.jacobian(g, (0, 1), sparse=True)(*a))
+    theirs = lambda *a: sum(jnp.sum(m**2) for m in jax.jacfwd(g, (0, 1))(*a))
+    found, expected = (jax.jit(jax.value_and_grad(own))(*args) for own in (ours, theirs))
+    jax.tree.map(functools.partial(assert_close, tolerance=1e-4), found, expected)
 
 
 def test_a_network_on_descriptors():

@@ -22,7 +22,10 @@ _SMOOTH = frozenset(
     "mul neg pow rsqrt sin sinh sqrt square sub".split()
 )
 _MOST_OPERATIONS = 100  # in one function, which a series repeats many times
-_REDUCTIONS = {"reduce_sum": (sum_over, jnp.sum), "reduce_prod": (product_over, jnp.prod)}
+_REDUCTIONS: dict[str, tuple[Any, Any]] = {
+    "reduce_sum": (sum_over, jnp.sum),
+    "reduce_prod": (product_over, jnp.prod),
+}
 
 
 class NotAlike(Exception):

@@ -9,6 +9,7 @@ A call's last operands are the kernel's tables, source and program. The program,
 A step calls `function(frame, begin, end, arguments)`: one of _STEPS, or a loop of the kernel.
 """
 
+import sys
 from functools import cache
 from typing import Any
 
@@ -26,6 +27,8 @@ HEADER_WORDS = 3
 FIRST_LOOP = len(_STEPS)
 STEP_PARAMETERS = ("ptr", "i64", "i64", "ptr")
 _MADV_HUGEPAGE = 14
+# A result this large is often fresh memory, whose small pages cost more to fault in than to write.
+_HUGE_BYTES = 2**22
 _SPINS = 200_000  # about 0.1 ms
 
 # A job is on the heap, because a worker may first look at it after the call has returned.
@@ -34,6 +37,11 @@ _JOB = {"claimed": 0, "finished": 8, "holders": 16, "tasks": 24, "frame": 32, "f
 
 def number_of(name: str, dtype: Any) -> int:
     return _STEPS.index(f"{name}_{stored(dtype)}")
+
+
+def wants_advice(size: int) -> bool:
+    """Whether to start with the step ADVISE, for a result of this many bytes."""
+    return sys.platform == "linux" and size >= _HUGE_BYTES
 
 
 def row_offset(lane: Value, columns: Value | int, width: Value | int) -> Value:

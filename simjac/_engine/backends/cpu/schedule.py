@@ -9,7 +9,6 @@ number of threads, so results repeat bit for bit. Each output is kept safe in on
 """
 
 import itertools
-import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -33,8 +32,6 @@ _MOST_COPIED_ENTRIES = 2**25
 _MOST_ROUNDINGS = 100
 # XLA lays copies end to end. These spare entries keep those of a round size in other cache sets.
 _STAGGER = 16
-# A result this large is often fresh memory, whose small pages cost more to fault in than to write.
-_HUGE_MEBIBYTES = 4
 
 
 class Step(NamedTuple):
@@ -195,10 +192,9 @@ class _Planner:
 
     def _program(self, phases: list[list[list[Step]]]) -> np.ndarray:
         """Each phase is a list of tasks, which start once the phase before it has finished."""
-        mebibytes = [buffer.size * buffer.dtype.itemsize >> 20 for buffer in self.outputs]
-        if sys.platform == "linux":
-            large = [(slot, size) for slot, size in enumerate(mebibytes) if size >= _HUGE_MEBIBYTES]
-            phases = [[[Step(runtime.ADVISE, slot, size, 0) for slot, size in large]], *phases]
+        sizes = enumerate(buffer.size * buffer.dtype.itemsize for buffer in self.outputs)
+        large = [(slot, size >> 20) for slot, size in sizes if runtime.wants_advice(size)]
+        phases = [[[Step(runtime.ADVISE, slot, size, 0) for slot, size in large]], *phases]
         tasks: list[tuple[int, int, int]] = []
         for phase in phases:
             earlier = len(tasks)

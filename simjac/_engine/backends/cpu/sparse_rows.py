@@ -31,6 +31,14 @@ def _is_masked(value: Value) -> Value:
     return bits.compare("eq", -(2 ** (int(bits.scalar[1:]) - 1)))
 
 
+def plus_product(total: Value, factor: Value, x: Value, is_careful: bool) -> Value:
+    product = factor.splat(x.width) * x
+    if not is_careful:
+        return total + product
+    # Adding zero clears the sign of a product that is zero.
+    return _is_masked(factor).select(total, _is_masked(x).select(total, total + (product + 0)))
+
+
 def _added(
     total: Value, row: Value, matrix: Sequence[Value], first: Value, step: Value, is_careful: bool
 ) -> Value:
@@ -41,13 +49,7 @@ def _added(
         factor = values.at(entry, scalar).load(scalar)
         source = indices.at(entry, "i32").load("i32").long()
         x = first.at(source * step, scalar).load(scalar, total.width)
-        product = factor.splat(total.width) * x
-        if not is_careful:
-            return before + product
-        # Adding zero clears the sign of a product that is zero.
-        return _is_masked(factor).select(
-            before, _is_masked(x).select(before, before + (product + 0))
-        )
+        return plus_product(before, factor, x, is_careful)
 
     begin, end = words(starts.at(row, "i32"), 2)
     return code.fold(begin, end, total, add)

@@ -7,6 +7,7 @@ large, first from a sample of its pattern and then from the whole.
 import functools
 import itertools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +21,7 @@ from simjac._engine.passes.join.coarse import CoarseGraph
 from simjac._engine.passes.join.matrix import Dense, Entry, Matrix, collect
 from simjac._engine.passes.join.storage import SPARSE_BYTES, count
 from simjac._engine.passes.sweep import colouring, run, sets
+from simjac._engine.passes.sweep.local import Local
 from simjac._engine.passes.sweep.reach import Insides, Reach
 from simjac._engine.passes.sweep.route import Route
 from simjac._engine.passes.sweep.sets import Exhausted, Sets, Unions
@@ -97,8 +99,10 @@ class Floor:
         routes = map(self._routes.get, (False, True))
         return [route.time(self._is_native) if route else math.inf for route in routes]
 
-    def _reach(self, columns: np.ndarray, looks_inside: bool = True) -> Sets:
-        """The pattern, where each entry of the sources stands for one of `columns`, or none."""
+    def _reach(
+        self, columns: np.ndarray, ends: Sequence[Buffer], looks_inside: bool = True
+    ) -> list[Sets]:
+        """Their patterns, where each entry of the sources stands for one of `columns`, or none."""
         graph, width = self._graph, int(columns.max()) + 1
         uncoloured = min(self._times[0] * self._width, self._times[1] * self._height)
         work = tuning.LEAST_PATTERN_WORK + tuning.PATTERN_WORK_PER_NS * uncoloured
@@ -109,11 +113,11 @@ class Floor:
         is_few = min(self._height, self._width) <= tuning.CHUNK_COLUMNS[0]
         looks_inside = looks_inside and (self._request.sparse or not is_few)
         reach = Reach(self._insides, unions, looks_inside)
-        return reach.of_graph(graph, seeds, [graph.sink], width)[0].compact()
+        return [own.compact() for own in reach.of_graph(graph, seeds, ends, width)]
 
     def _whole(self, looks_inside: bool) -> Sets | None:
         try:
-            return self._reach(np.arange(self._width), looks_inside)
+            return self._reach(np.arange(self._width), [self._graph.sink], looks_inside)[0]
         except Exhausted:
             return None
 
@@ -147,7 +151,7 @@ class Floor:
         columns = np.full(self._width, -1)
         columns[np.random.default_rng(0).choice(self._width, size, replace=False)] = range(size)
         try:
-            entries = self._reach(columns).size * self._width / size
+            entries = self._reach(columns, [self._graph.sink])[0].size * self._width / size
         except Exhausted:
             entries = self._height * self._width
         colours = max(entries / self._height, 1), max(entries / self._width, 1)
@@ -171,10 +175,11 @@ class Floor:
     @functools.cached_property
     def _choices(self) -> tuple[np.ndarray, np.ndarray]:
         """The rows, longest first; and the least time if the first k of them go in reverse."""
-        (ids, table), counts = self._pattern, self._pattern.counts
-        order = np.argsort(-counts, kind="stable")
-        repeats = np.bincount(ids, minlength=table.shape[0]).repeat(np.diff(table.indptr))
-        tallest = np.bincount(table.indices, repeats).max(initial=0)
+        counts = self._pattern.counts
+        order, tallest = (
+            np.argsort(-counts, kind="stable"),
+            self._pattern.column_counts.max(initial=0),
+        )
         columns, rows = np.pad(counts[order], (0, 1)), np.arange(len(order) + 1.0)
         rows[-1] = tallest
         times = np.add(*(np.where(n > 0, t, 0) * n for t, n in zip(self._times, (columns, rows))))
@@ -208,10 +213,25 @@ class Floor:
             self._storage.check(self._pattern.size, 2 * INDEX.itemsize + 8, what="The result")
         found = [Matrix((self._height, source.size)) for source in self._graph.sources]
         for own in self._passes:
-            buffer = self._add_sweep(own)
+            local = self._local(own)
+            buffer = self._add_sweep(own, local)
             for matrix, start in zip(found, self._starts):
-                self._read(own, buffer, matrix, start)
+                self._read(own, local, buffer, matrix, start)
         return found
+
+    def _local(self, own: _Pass) -> Local | None:
+        """Clusters in place of the colours, if they are quicker."""
+        route, time = own.route, own.total * self._times[False]
+        if not (self._is_native and self._request.sparse and route.is_chain) or route.reverse:
+            return None
+        if len(self._passes) > 1 or time < tuning.LEAST_CLUSTERED_NS or not self._true_pattern:
+            return None
+        try:
+            local = Local(route, self._pattern, self._reach)
+        except Exhausted:
+            return None
+        fits = local.scratch + local.size * local.dtype.itemsize < self._request.memory_limit / 4
+        return local if fits and local.time * tuning.SWEEP_MARGIN < time else None
 
     def _chunk(self, route: Route, total: int) -> int:
         """The columns of one sweep should stay in cache, and must fit in memory."""
@@ -222,11 +242,12 @@ class Floor:
         chunk = math.ceil(total / math.ceil(total / min(wanted, room)))
         return sparse_rows.padded(chunk) if self._is_native else chunk
 
-    def _add_sweep(self, own: _Pass) -> Buffer:
-        graph, route, dtype = self._graph, own.route, self._storage.algebra.dtype
+    def _add_sweep(self, own: _Pass, local: Local | None) -> Buffer:
+        graph, route, dtype = self._graph, (local or own).route, self._storage.algebra.dtype
         starts, ends = (graph.sources, [graph.sink])[:: -1 if route.reverse else 1]
-        size, chunk = sum(end.size for end in ends) * own.total, self._chunk(route, own.total)
+        size = local.size if local else sum(end.size for end in ends) * own.total
         self._storage.check(size, dtype.itemsize)
+        chunk = self._chunk(route, own.total)
         sweep = functools.partial(run.in_chunks, route, starts, ends, own.colours, chunk)
         call = Call(
             functools.partial(sweep, False),
@@ -236,10 +257,15 @@ class Floor:
             native=functools.partial(sweep, True),
             scratch=(chunk * route.held + route.history) * dtype.itemsize,
         )
+        if local:
+            call.fun = lambda *args: [local.from_colours(own.colours, *sweep(False, *args))]
+            call.native, call.scratch = local.native, local.scratch
         self._storage.program.sweeps.append((own.total, route.reverse))
         return self._storage.program.add_call(call)[0]
 
-    def _read(self, own: _Pass, buffer: Buffer, matrix: Matrix, start: int) -> None:
+    def _read(
+        self, own: _Pass, local: Local | None, buffer: Buffer, matrix: Matrix, start: int
+    ) -> None:
         """Adds to `matrix`, whose columns begin at `start`, the entries that a sweep found."""
         storage, end = self._storage, start + matrix.shape[1]
         ids, table = self._pattern.rows(own.rows).compact()
@@ -250,7 +276,7 @@ class Floor:
         columns = np.flatnonzero(np.bincount(part.table.indices))
         used = own.colours[rows if own.route.reverse else start + columns]
         is_full = part.size == len(rows) * len(columns) or not self._request.sparse
-        if is_full and len(used) == np.count_nonzero(own.colours >= 0) == own.total:
+        if is_full and not local and len(used) == np.count_nonzero(own.colours >= 0) == own.total:
             ends = start + columns if own.route.reverse else rows
             block = Dense(rows, columns, self._cut(buffer, own.total, ends, used))
             matrix.dense.append(block._replace(by_columns=own.route.reverse))
@@ -258,7 +284,9 @@ class Floor:
         storage.check(part.size)
         entries = part.table.sorted_indices()[part.ids]
         rows, columns = own.rows.astype(INDEX).repeat(part.counts), entries.indices
-        if own.route.reverse:
+        if local:
+            at = local.places(rows, start + columns)
+        elif own.route.reverse:
             at = (start + columns) * own.total + own.colours[rows]
         else:
             at = rows * own.total + own.colours[start + columns]

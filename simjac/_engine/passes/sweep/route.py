@@ -1,5 +1,6 @@
 """The steps that take columns through a coarse graph, and what they cost."""
 
+import copy
 import functools
 import math
 from collections.abc import Iterator, Sequence
@@ -21,7 +22,7 @@ from simjac._engine.passes.sweep.reach import Insides
 
 
 class Factor(NamedTuple):
-    """A matrix that takes `source`. Its indices are a buffer, or constant and sorted by row."""
+    """A matrix that takes `source`. Its indices are a buffer, or constant and sorted."""
 
     source: Buffer
     values: Buffer
@@ -112,7 +113,15 @@ class Route:
     ) -> None:
         self.graph, self.reverse, self._insides = graph, reverse, insides
         self._is_narrow = sum(b.size for b in starts) < least_columns
-        self._path = list(self._walked(set(starts)))
+        self._path, self._is_by_columns = list(self._walked(set(starts))), False
+
+    def by_columns(self) -> "Route":
+        """The same, with the entries of its factors sorted by column."""
+        other = copy.copy(self)
+        other._is_by_columns = True
+        for name in ("steps", "needs"):
+            vars(other).pop(name, None)
+        return other
 
     def _walked(self, reached: set[Buffer]) -> Iterator[_Edges | Application]:
         edges = self.graph.edges
@@ -146,6 +155,24 @@ class Route:
     @property
     def applications(self) -> list[Application]:
         return [step for step in self._path if isinstance(step, Application)]
+
+    @property
+    def is_chain(self) -> bool:
+        """Whether every step is a matrix whose pattern is known."""
+        return self.graph.is_static and all(step.layer for step in self.applications)
+
+    @property
+    def links(self) -> list[tuple[Buffer, Buffer, int]]:
+        """Of a chain: the source, the target and the number of entries of each matrix."""
+        found = []
+        for step in self._path:
+            if isinstance(step, _Edges):
+                found += [(b, step.target, count(m.groups)) for b, m in step.matrices.items()]
+            else:
+                assert step.layer
+                (source,), (target,) = step.sources, step.targets
+                found.append((source, target, source.size * step.layer.height))
+        return found
 
     @property
     def is_possible(self) -> bool:
@@ -215,13 +242,17 @@ class Route:
             if _is_identity(storage, matrix):
                 product.copied.append(source)
                 continue
-            if static := [group for group in matrix.groups if group.is_static]:
-                product.factors.append(
-                    Factor(source, *assembly.by_rows(storage, static, source.size))
-                )
+            static = [group for group in matrix.groups if group.is_static]
+            if static and self._is_by_columns:
+                turned = [group.transposed() for group in static]
+                values, indices = assembly.by_rows(storage, turned, target.size)
+                product.factors.append(Factor(source, values, indices[:, ::-1]))
+            elif static:
+                values, indices = assembly.by_rows(storage, static, source.size)
+                product.factors.append(Factor(source, values, indices))
             if traced := [group for group in matrix.groups if not group.is_static]:
-                indices = storage.listed_indices(traced, matrix.shape)
-                product.factors.append(Factor(source, storage.listed(traced, True), indices))
+                listed = storage.listed_indices(traced, matrix.shape)
+                product.factors.append(Factor(source, storage.listed(traced, True), listed))
         return product
 
     @functools.cached_property

@@ -176,20 +176,25 @@ def _application(step: Application, known: Known, reverse: bool, is_native: bool
     return apply
 
 
-def _layer(step: Application, known: Known) -> Step:
-    call, (source,), (target,) = step.about.call, step.sources, step.targets
-    assert step.layer and call.equation
-    blocks, depth, height, _, side, is_flipped = step.layer
-    matrix = call.equation.constants[side]
+def layer_matrix(step: Application, known: Known, dtype: Any) -> Any:
+    assert step.layer and (equation := step.about.call.equation)
+    _, depth, height, _, side, is_flipped = step.layer
+    matrix = equation.constants[side]
     if matrix is None:
-        matrix = known[call.inputs[call.equation.ends[0].index(side)]]
-    matrix = matrix.reshape(depth, height).T if is_flipped else matrix
+        matrix = known[step.about.call.inputs[equation.ends[0].index(side)]]
+    matrix = matrix.reshape(depth, height).T if is_flipped else matrix.reshape(height, depth)
+    return masked.unsigned(jnp.asarray(matrix, dtype))
+
+
+def _layer(step: Application, known: Known) -> Step:
+    assert step.layer
+    (source,), (target,), (blocks, depth, height, *_) = step.sources, step.targets, step.layer
     starts, columns = depth * np.arange(height + 1), np.tile(np.arange(depth), height)
 
     def apply(found: Columns, careful: Any) -> Any:
         if (x := found.get(source)) is None:
             return []
-        values = masked.unsigned(jnp.ravel(matrix).astype(x.dtype))
+        values = layer_matrix(step, known, x.dtype).reshape(-1)
         term = starts.astype(INDEX), columns.astype(INDEX), values, x.reshape(blocks * depth, -1)
         return [(target, sparse_rows.multiply([term], careful, blocks).reshape(target.size, -1))]
 

@@ -30,6 +30,12 @@ class Sets(NamedTuple):
     def size(self) -> int:
         return int(self.counts.sum(dtype=np.int64))
 
+    @property
+    def column_counts(self) -> np.ndarray:
+        ids, table = self
+        repeats = np.bincount(ids, minlength=table.shape[0]).repeat(np.diff(table.indptr))
+        return np.bincount(table.indices, repeats, table.shape[1])
+
     def rows(self, at: Any) -> "Sets":
         return Sets(self.ids[at], self.table)
 
