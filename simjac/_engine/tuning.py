@@ -57,6 +57,7 @@ MIN_MIRRORED_ENTRIES = 20_000  # saved, to be worth a second loop
 FILL_RATIO = 4  # pairs joined for each entry, from which an operation is said to fill in
 MAX_REPEATS = 4  # traced entries for each place in the matrix, past which it is summed densely
 FEW_SHARED_BLOCKS = 1 / 8  # if no more are shared, the rest go straight to the result
+FAR_FROM_DIAGONAL = 1 / 8  # of the matrix: where most blocks lie if a mesh is numbered at random
 # Costs count additions of a short vector to memory.
 SHORT_VECTOR = 4
 BLOCK_COPY_COST = 1.5

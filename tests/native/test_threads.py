@@ -13,6 +13,7 @@ from native.harness import run
 from native.random_kernels import interpret
 
 from simjac._engine.backends.cpu import compile_kernel
+from simjac._engine.backends.cpu.owners import sorted_by_place
 from simjac._engine.backends.cpu.runs import lay_out
 from simjac._engine.backends.cpu.schedule import _STAGGER, schedule
 from simjac._engine.ir.builder import Builder
@@ -21,11 +22,13 @@ from simjac._engine.ir.nodes import INDEX, Buffer
 
 LANES, WIDTH = 200_003, 3
 LANE = np.arange(LANES)
+SHUFFLED = np.random.default_rng(0).permutation(LANES)
 # The row that each lane adds into, for each store of the kernel.
 ROWS = {
     "disjoint": [LANE],
     "copies": [LANE * 7919 % 101],
     "slabs": [LANE // 2, (LANE // 2 + 40) % (LANES // 2)],
+    "shuffled slabs": [SHUFFLED // 2, SHUFFLED // 2 + 40],
     "slabs and exclusive": [2 * LANE, LANE // 3 * 6 + 1],
 }
 
@@ -52,7 +55,7 @@ def digest():
 @pytest.mark.parametrize("name", ROWS)
 def test_division(name, cpu):
     kernel, arrays = scatter(name)
-    layout = lay_out(kernel.loops[0], 32)
+    layout = lay_out(sorted_by_place(kernel.loops[0]), 32)
     plan = schedule(kernel, [layout])
     assert plan.program[2] > 1  # tasks that run together
     assert bool(plan.scratch) == (name == "copies")

@@ -10,7 +10,7 @@ import numpy as np
 
 from simjac._engine.backends.cpu import dispatch, heap, runtime
 from simjac._engine.backends.cpu.loop import write_loop
-from simjac._engine.backends.cpu.owners import by_owner
+from simjac._engine.backends.cpu.owners import by_owner, sorted_by_place
 from simjac._engine.backends.cpu.runs import lay_out
 from simjac._engine.backends.cpu.schedule import schedule
 from simjac._engine.backends.llvm import host
@@ -54,7 +54,7 @@ class _Launch:
 
 
 def _compile(kernel: Kernel, target: host.Target) -> Call:
-    loops = [loop for loop in kernel.loops if loop.stores]
+    loops = [sorted_by_place(loop) for loop in kernel.loops if loop.stores]
     loops = [own for loop in loops for own in by_owner(loop, target.vector_bytes // 8)]
     layouts = [lay_out(loop, target.vector_bytes) for loop in loops]
     plan = schedule(kernel, layouts)

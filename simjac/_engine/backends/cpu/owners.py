@@ -1,9 +1,10 @@
-"""Repeats a cheap loop in another order, so that each copy writes its rows one after another.
+"""Sorts the lanes of a loop by where they write, and repeats a cheap loop in more than one order.
 
 A pair adds a block to the rows of both its atoms, and only one of the two can be in order. Writing
 the other at scattered places of a large result can cost more than computing the pair again.
 """
 
+import functools
 from collections import defaultdict
 
 import numpy as np
@@ -22,6 +23,23 @@ _NEARBY_LANES = 256
 Place = tuple[Buffer, Node]
 
 
+def sorted_by_place(loop: Loop) -> Loop:
+    """With lanes together that write near each other, if that ends a scatter over an output."""
+    places = dict.fromkeys((s.buffer, s.index) for s in loop.stores if s.index.op == "table")
+    large = [at for at in places if _bytes(at[0]) > _CACHED_BYTES]
+    share = lambda lanes: np.mean([_spread(at, lanes) / _bytes(at[0]) for at in large])
+    if not large or loop.lanes < 4 * _NEARBY_LANES or (before := share(None)) < 1 / 2:
+        return loop
+    # As unsigned numbers, those of dropped stores come last.
+    firsts = [index.data.view(np.uint32) for buffer, index in large if buffer is large[0][0]]
+    lanes = np.argsort(functools.reduce(np.minimum, firsts), kind="stable")
+    return Loop(loop.lanes, _reordered(loop.stores, lanes)) if share(lanes) < before / 2 else loop
+
+
+def _bytes(buffer: Buffer) -> int:
+    return buffer.size * buffer.dtype.itemsize
+
+
 def by_owner(loop: Loop, width: int) -> list[Loop]:
     """Loops that make the same stores. `width` is the number of lanes in a vector."""
     groups: dict[Place, list[Store]] = defaultdict(list)
@@ -29,7 +47,7 @@ def by_owner(loop: Loop, width: int) -> list[Loop]:
         groups[store.buffer, store.index].append(store)
     groups = {at: own for at, own in groups.items() if at[1].op == "table"}
     lengths = {at: len({store.offset for store in own}) for at, own in groups.items()}
-    is_large = lambda buffer: buffer.size * buffer.dtype.itemsize > _CACHED_BYTES
+    is_large = lambda buffer: _bytes(buffer) > _CACHED_BYTES
     again = (costs.work(loop) + costs.loads(loop, width)) / width
     if sum(is_large(buffer) for buffer, _ in lengths) * _SCATTER_CYCLES <= again:
         return [loop]
@@ -66,11 +84,12 @@ def by_owner(loop: Loop, width: int) -> list[Loop]:
     ]
 
 
-def _spread(at: Place) -> float:
+def _spread(at: Place, lanes: np.ndarray | None = None) -> float:
     """The usual distance in bytes between the places of lanes that run at about the same time."""
     buffer, table = at[0], at[1].data
     starts = np.linspace(0, max(len(table) - _NEARBY_LANES, 0), 9, dtype=int)
-    windows = (table[start : start + _NEARBY_LANES].clip(0) for start in starts)
+    cuts = (slice(start, start + _NEARBY_LANES) for start in starts)
+    windows = (table[cut if lanes is None else lanes[cut]].clip(0) for cut in cuts)
     return float(np.median(list(map(np.ptp, windows)))) * buffer.dtype.itemsize
 
 

@@ -10,6 +10,7 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import scipy.sparse
 
 from simjac._engine import tuning
 from simjac._engine.ir.nodes import INDEX
@@ -69,7 +70,26 @@ def summed_first(
             placements
         ):
             return placements, []
+        if (ranks := _row_ranks(pattern)) is not None:
+            for own in families:
+                own.blocks = own.blocks[np.argsort(ranks[pattern.rows[own.blocks]], kind="stable")]
     return direct, [placement for family in families for placement in _summed(storage, family)]
+
+
+def _row_ranks(pattern: Pattern) -> np.ndarray | None:
+    """Numbers for the rows that are near for neighbours, unless their own are.
+
+    With the slots in that order, a lane adds to a short stretch, and threads can share the work.
+    """
+    rows, columns = pattern.rows, pattern.columns
+    height, width = int(rows[-1]) + 1, int(columns.max()) + 1
+    if np.median(np.abs(rows / height - columns / width)) < tuning.FAR_FROM_DIAGONAL:
+        return None
+    from scipy.sparse.csgraph import reverse_cuthill_mckee  # slow to import
+
+    entries = np.ones(len(rows), bool), (rows, height + columns)
+    graph = scipy.sparse.csr_array(entries, shape=(height + width,) * 2)
+    return np.argsort(reverse_cuthill_mckee(graph))[:height]
 
 
 def _writes(blocks: Sequence[np.ndarray]) -> np.ndarray:
@@ -104,7 +124,7 @@ def _families(pattern: Pattern, placements: Sequence[Placement]) -> list[_Family
 def _summed(storage: Storage, family: _Family) -> list[Placement]:
     """Adds the family up, and returns placements that load the sums."""
     nodes, algebra, cells, blocks = storage.nodes, storage.algebra, family.cells, family.blocks
-    slots = np.empty(blocks[-1] + 1, INDEX)
+    slots = np.empty(blocks.max() + 1, INDEX)
     slots[blocks] = np.arange(len(blocks))
     mirrors, terms = np.empty_like(blocks), []
     for part in family.parts:
