@@ -77,19 +77,21 @@ def summed_first(
 
 
 def _row_ranks(pattern: Pattern) -> np.ndarray | None:
-    """Numbers for the rows that are near for neighbours, unless their own are.
+    """Numbers for the rows that are near for neighbours, if their own are much worse.
 
     With the slots in that order, a lane adds to a short stretch, and threads can share the work.
     """
     rows, columns = pattern.rows, pattern.columns
     height, width = int(rows[-1]) + 1, int(columns.max()) + 1
-    if np.median(np.abs(rows / height - columns / width)) < tuning.FAR_FROM_DIAGONAL:
+    if (before := np.median(np.abs(rows / height - columns / width))) < tuning.FAR_FROM_DIAGONAL:
         return None
     from scipy.sparse.csgraph import reverse_cuthill_mckee  # slow to import
 
     entries = np.ones(len(rows), bool), (rows, height + columns)
     graph = scipy.sparse.csr_array(entries, shape=(height + width,) * 2)
-    return np.argsort(reverse_cuthill_mckee(graph))[:height]
+    ranks = np.argsort(reverse_cuthill_mckee(graph))
+    after = np.median(np.abs(ranks[rows] - ranks[height + columns])) / len(ranks)
+    return ranks[:height] if after < before / 3 else None
 
 
 def _writes(blocks: Sequence[np.ndarray]) -> np.ndarray:
