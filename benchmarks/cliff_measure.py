@@ -62,16 +62,27 @@ def _jax_times(function: Callable, x: jax.Array, product: float) -> dict[str, fl
     return times
 
 
+def _product(problem: Problem) -> tuple[Any, Any, float]:
+    """A vector, its product, and the seconds for that."""
+    function, v = differentiated(problem), cliff_programs.normal(*problem.x.shape, 1)[..., 0]
+    product, v = jax.jit(lambda x, v: jax.jvp(function, (x,), (v,))[1]), jnp.asarray(v)
+    expected, _, seconds = _timed(lambda: product(problem.x, v))
+    return v, expected, seconds
+
+
 def matrix(made: Any) -> dict[str, Any]:
     problem = Problem(*made)
     job = next(peers.simjac("", problem, "auto"))
     data, setup, seconds = _timed(job.call)
     figures = dict(entries=data.size, setup=setup, seconds=seconds, peak=peak_bytes())
-    function, v = differentiated(problem), cliff_programs.normal(*problem.x.shape, 1)[..., 0]
-    product, v = jax.jit(lambda x, v: jax.jvp(function, (x,), (v,))[1]), jnp.asarray(v)
-    expected, _, figures["product"] = _timed(lambda: product(problem.x, v))
+    v, expected, figures["product"] = _product(problem)
     _verify(job.answer(data) @ np.ravel(v), np.ravel(expected))
-    return figures | {"peers": _jax_times(function, problem.x, figures["product"])}
+    return figures
+
+
+def products(made: Any) -> dict[str, Any]:
+    problem = Problem(*made)
+    return _jax_times(differentiated(problem), problem.x, _product(problem)[2])
 
 
 def asdex(made: Any) -> dict[str, Any]:
@@ -96,5 +107,5 @@ def training(made: Any) -> dict[str, Any]:
 if __name__ == "__main__":
     jax.config.update("jax_enable_x64", True)
     kind, name, size = sys.argv[1:]
-    measure = {own.__name__: own for own in (matrix, asdex, training)}[kind]
+    measure = {own.__name__: own for own in (matrix, products, asdex, training)}[kind]
     print(json.dumps(measure(getattr(cliff_programs, name)(int(size)))))

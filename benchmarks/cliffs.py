@@ -9,6 +9,7 @@ Each program has a process of its own. This module imports no JAX, whose memory 
 
 import argparse
 import json
+import os
 import sys
 
 from benchmarks.__main__ import python
@@ -36,14 +37,18 @@ TRAINING = {"message_training": (6, 13), "descriptor_training": (8, 17)}
 
 
 def measured(job: str, name: str, size: int) -> dict:
-    worked, text = python("-m", "benchmarks.cliff_measure", job, name, str(size))
+    # With no thread to spare, jaxlib 0.10.2 deadlocks in its own batches of LAPACK calls.
+    spare = job == "products" and name in ("arm", "cholesky_batch")
+    threads = {"PJRT_NPROC": str((os.cpu_count() or 1) + 6)} if spare else {}
+    worked, text = python("-m", "benchmarks.cliff_measure", job, name, str(size), **threads)
     return json.loads(text.splitlines()[-1]) if worked else {"failure": text[:200]}
 
 
 def matrix_row(name: str, size: int, with_asdex: bool) -> list[str]:
     if "failure" in (own := measured("matrix", name, size)):
         return [own["failure"]]
-    peers = own["peers"]
+    if "failure" in (peers := measured("products", name, size)):
+        return [f"JAX's products: {peers['failure']}"]
     if with_asdex and "seconds" in (coloured := measured("asdex", name, size)):
         peers["asdex"] = coloured["seconds"]
     best = min(peers, key=peers.get)

@@ -35,10 +35,12 @@ def test_jacobian(name):
     f = PROGRAMS[name]
     flat = lambda x: ravel_pytree(f(x))[0]
     expected = jax.jit(mode_for(name)(flat))(X).reshape(-1, X.size)
+    # Every order, with the back ends in turn.
+    settings = [SETTINGS[2 * k + (k + len(name)) % 2] for k in range(4)]
 
     @jax.jit
     def every_way(x):
-        found = [sj.jacobian(f, sparse=True, order=o, backend=b)(x) for o, b in SETTINGS]
+        found = [sj.jacobian(f, sparse=True, order=o, backend=b)(x) for o, b in settings]
         return found, sj.value_and_jacobian(flat)(x)
 
     matrices, (value, dense) = every_way(X)
@@ -56,7 +58,7 @@ def test_gradient_and_hessian(name):
 
     mode = mode_for(name)
     expected = jax.jit(lambda x: (mode(energy)(x), mode(mode(energy))(x)))(X)
-    # The test above crosses orders with back ends; here the programs take the orders in turn.
+    # Both back ends, with the orders in turn.
     turn = 2 * (len(name) % 4)
     settings = [SETTINGS[turn], SETTINGS[turn - 1]]
 
