@@ -124,6 +124,21 @@ def test_hessians_hold_at_any_scale(dtype, scale):
         assert_close(np.float64(found) * size, expected, 100 * np.finfo(dtype).eps)
 
 
+def test_hessians_hold_in_any_units():
+    """In float32, the square of either unit is out of range. No term depends on the unit."""
+
+    def f(a, unit):
+        x = jnp.linalg.solve(a * unit, unit * a[..., :1] ** 2)
+        lower = jnp.tril(lax.linalg.lu(a * unit)[0], -1)
+        logarithms = [jnp.linalg.slogdet(a[..., :n, :n] * unit)[1].sum() for n in (2, 3)]
+        return jnp.sum(jnp.sin(x)) + jnp.sum(lower**2) + sum(logarithms)
+
+    a, hessian = positive(needing_pivots(3, 16)), jax.jit(sj.hessian(f))
+    expected = jax.jit(jax.hessian(f))(a[0], 1.0)
+    for unit in np.float32([1e24, 1e-24]):
+        assert_close(hessian(np.float32(a), unit)[0, :, :, 0], expected, 1e-4)
+
+
 def test_a_batch_of_exponentials_is_one_kernel():
     a = needing_pivots(2, 32) * np.geomspace(1e-3, 30, 32)[:, None, None]
     f = lambda a: jnp.sum(jnp.sin(expm(a - a.mT) * a))

@@ -63,6 +63,27 @@ class Factoriser:
             size, found = self._times(size, step(bits)), self._times(found, step(bits * power))
         return found
 
+    def _in_range(self, entries: Matrix) -> tuple[Matrix, Node]:
+        """The entries times the scale of the one that is nearest to 1 in size; and that size.
+
+        Elimination may multiply the partials of two pivots, whose own scales then do not help.
+        """
+        apply, const = self._apply, self._const
+        sizes = [apply("abs", x) for x in dict.fromkeys(entries.flat) if not equals(x, 0)]
+        least, most = const(np.inf), const(0)
+        for size in sizes:
+            is_less = apply("lt", size, least, data=HARMLESS)
+            is_less = apply("and", is_less, apply("gt", size, const(0), data=HARMLESS))
+            least = apply("select", is_less, size, least)
+            most = apply("select", apply("gt", size, most, data=HARMLESS), size, most)
+        size = apply("select", apply("gt", least, const(1), data=HARMLESS), least, const(1))
+        size = apply("select", apply("lt", most, const(1), data=HARMLESS), most, size)
+        return self._each_times(entries, self._scale(size, 1)), size
+
+    def _each_times(self, entries: Matrix, factor: Node) -> Matrix:
+        scaled = [x if equals(x, 0) else self._times(x, factor) for x in entries.flat]
+        return np.array(scaled, object).reshape(entries.shape)
+
     def _over(self, a: Node, b: Node) -> Node:
         scale = self._scale(b, 1)
         return self._apply("div", self._times(a, scale), self._times(b, scale))
@@ -124,7 +145,10 @@ class Factoriser:
         return column[:, 0]
 
     def lu(self, a: Matrix) -> list[Any]:
+        a, size = self._in_range(a)
         factors, pivots = self.factored(a)
+        upper = self._each_times(factors, self._scale(size, -1))
+        factors = np.where(np.tri(len(a), k=-1), factors, upper)
         order = self._permuted([self._nodes.const(i, INDEX) for i in range(len(a))], pivots)
         return [factors, pivots, order]
 
@@ -138,13 +162,16 @@ class Factoriser:
         return x
 
     def solved(self, a: Matrix, b: Vector) -> Vector:
+        (a, size_a), (b, size_b) = self._in_range(a), self._in_range(b)
         factors, pivots = self.factored(a)
         forward = self.substituted(factors, self._permuted(list(b), pivots), True, True)
-        return self.substituted(factors, forward, False)
+        unit = self._times(self._scale(size_a, 1), self._scale(size_b, -1))
+        return self._each_times(self.substituted(factors, forward, False), unit)
 
     def cholesky(self, matrix: Matrix) -> Matrix:
         """From the lower triangle. It is all NaN unless that is of a positive definite matrix."""
-        a, flag = matrix.copy(), self._const(1)
+        a, size = self._in_range(np.where(np.tri(len(matrix)), matrix, self._const(0)))
+        flag = self._scale(size, -0.5)
         for j, row in enumerate(a):
             for i in range(j, len(a)):
                 for k in range(j):
@@ -171,8 +198,10 @@ class Factoriser:
         ]
 
     def slogdet(self, a: Matrix) -> list[Node]:
+        a, size = self._in_range(a)
         apply, diagonal = self._apply, self._diagonal(a)
         logarithms = [apply("log", apply("abs", x)) for x in diagonal]
+        logarithms.append(self._times(self._const(len(a)), apply("log", self._scale(size, -1))))
         sign = self._times(*(apply("sign", x) for x in diagonal))
         return [sign, functools.reduce(functools.partial(apply, "add"), logarithms)]
 

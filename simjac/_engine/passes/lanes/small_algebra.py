@@ -26,7 +26,10 @@ Results = Sequence[Value] | None
 # Plans JAX code on the operands of the equation.
 Inline = Callable[[Callable[..., Any]], Sequence[Value]]
 
-_DETERMINANTS = {"_det": "det", "_det_2x2": "det", "_det_3x3": "det", "_slogdet_lu": "slogdet"}
+_DETERMINANTS = {
+    **dict.fromkeys(("_det", "_det_2x2", "_det_3x3"), "det"),
+    **dict.fromkeys(("_slogdet_lu", "_slogdet_small"), "slogdet"),
+}
 
 
 def _is_real(eqn: Any) -> bool:
@@ -170,7 +173,8 @@ def determinant(s: Scalariser, eqn: Any, args: Sequence[Value]) -> Results:
     if [given.shape[axis] for axis in order[len(batch) :] if given.shape[axis] > 1] != [size] * 2:
         return None
     stacked = lambda a: a.transpose(order).reshape(*out.shape, size, size)
-    if _pays(s, eqn, size, given.size) or (kind == "det" and size <= determinants.EXPANDED):
+    # JAX's rule for a 2 x 2 `slogdet` squares the determinant, which may leave the range of floats.
+    if _pays(s, eqn, size, given.size) or size <= (determinants.EXPANDED if kind == "det" else 2):
         fun = (lambda f, a: [f.det(a)]) if kind == "det" else Factoriser.slogdet
         return _each(s, fun, rearranged(_grid(s, args[0]), stacked))
     if kind == "slogdet":
