@@ -53,6 +53,8 @@ MATMUL_SPEEDUP = 32  # roughly, over a gather and a scatter, for each multiplica
 MAX_UNROLLED_CORE = 32
 # Forming an operator's blocks leads to a sparse product, which costs more than a few applications.
 SPARE_APPLICATIONS = 4
+# A scan takes columns one by one if a step takes the first time, and all of it under the second.
+LONE_STEP_NS, MAX_LONE_NS = 2000, 2e7
 MIN_MIRRORED_ENTRIES = 20_000  # saved, to be worth a second loop
 FILL_RATIO = 4  # pairs joined for each entry, from which an operation is said to fill in
 MAX_REPEATS = 4  # traced entries for each place in the matrix, past which it is summed densely
@@ -76,6 +78,7 @@ SWEEP_MARGIN = 1.2
 LEAST_ELIMINATION_NS, LEAST_TABLE_BYTES, TABLES_PER_ENTRY = 300_000, 2**28, 4
 SAMPLED_COLUMNS = 32
 CHUNK_BYTES, CHUNK_COLUMNS = 2**19, (32, 256)  # of one vertex; the fewest and most at a time
+TURNED_COLUMNS = 8  # with more, the transposes round each operation miss the cache
 # A cluster of columns: the bytes of one of its rows, and the time that a matrix entry takes for it.
 CLUSTER_BYTES, CLUSTER_ENTRY_TIME = 128, 1.6
 LEAST_CLUSTERED_NS = 5e6  # of a coloured sweep, to be worth planning clusters
@@ -109,6 +112,7 @@ class Budget(NamedTuple):
     hidden: int = SHORT  # the widest layer that is written out between two narrow ones
     weighted: int = 0  # entries in a moving matrix whose product with a vector is a sum of lanes
     shifts: float = math.inf  # places at which one value too heavy to inline may read another
+    weights: float = math.inf  # inputs that all rows of a wide, written-out layer may share
     layers: bool = True  # whether a wide layer may be written out
     # Edge products in all graphs, past which they would compile for too long.
     breadth: float = 30_000
@@ -126,7 +130,7 @@ class Budget(NamedTuple):
 BUDGETS = {
     **dict.fromkeys(("value", "jvp", "grad"), Budget(inlined=12)),
     "jacobian": Budget(inlined=1500, product=1536, weighted=2**23, shifts=8, spreads=True),
-    "hessian": Budget(inlined=500, product=1536, weighted=2**23, shifts=8, spreads=True),
+    "hessian": Budget(500, product=1536, weighted=2**23, shifts=8, spreads=True, weights=100),
 }
 MAX_HIDDEN, MAX_SWEPT = 64, 60_000  # for a matrix on the native back end
 # What changes once a small matrix has been written out entry by entry, so that it stays so.

@@ -194,6 +194,36 @@ def test_clusters_of_two_arguments_can_be_differentiated(route, clusters):
     jax.tree.map(functools.partial(assert_close, tolerance=1e-4), found, expected)
 
 
+def test_a_hessian_by_the_weights_of_a_wide_network_uses_matrix_products():
+    inputs, layer = normal(20, 9), lambda h, w: jnp.tanh(h @ w.reshape(-1, 12))
+    f = lambda w: jnp.sum(layer(layer(inputs, w[:108]), w[108:]) ** 2)
+    check_hessian(f, x := jnp.asarray(normal(252) / 3))
+    assert sj.explain(f, x, derivative="hessian").fallbacks
+
+
+def test_a_scan_with_long_steps_and_traced_indices():
+    """A batch of hidden Markov chains, whose columns go through one by one."""
+    seen = np.random.default_rng(0).integers(3, size=(20, 100))
+
+    def f(x):
+        moves, signs = x[:16].reshape(4, 4), x[16:].reshape(3, 4)
+        step = lambda a, y: (jax.nn.logsumexp(a[:, None] + moves, 2) + signs[y], None)
+        return jnp.sum(jnp.sin(lax.scan(step, jnp.zeros((100, 4)), seen)[0]))
+
+    check_hessian(f, jnp.asarray(normal(28)))
+
+
+@pytest.mark.parametrize("route", ["columns"], indirect=True)
+def test_a_sweep_of_transforms_keeps_a_masked_batch_element_out(route):
+    def f(root, x):
+        spectra = jnp.abs(jnp.fft.fft(root(x.reshape(4, 6)) + 1))
+        return jnp.where(x[::6, None] > 0, spectra, 0)
+
+    x = jnp.linspace(-0.3, 1, 24).at[:6].set(0)
+    found = sj.jacobian(functools.partial(f, jnp.sqrt))(x)
+    assert_close(found, jax.jit(jax.jacfwd(functools.partial(f, safe_root)))(x))
+
+
 def test_a_network_on_descriptors():
     f, x, _ = cliff_programs.descriptors(5)
     assert np.count_nonzero(check_hessian(f, x)) == sj.explain(f, x, derivative="hessian").nnz

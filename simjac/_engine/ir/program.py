@@ -104,6 +104,7 @@ class Call:
         native: the same as `fun`, with native kernels.
         scratch: the bytes that it holds while it runs.
         ignored: inputs whose values make no difference.
+        is_one_operation: it holds no code of its own, as a loop does.
     """
 
     fun: Callable[..., Sequence[Any]]
@@ -124,6 +125,7 @@ class Call:
     native: Callable[..., Sequence[Any]] | None = None
     scratch: int = 0
     ignored: Sequence[int] = ()
+    is_one_operation: bool = False
 
     @functools.cached_property
     def directions(self) -> dict[Any, tuple[bool, bool]]:

@@ -14,6 +14,8 @@ from simjac._engine.ir.nodes import Buffer
 from simjac._engine.ir.program import Call, Layout, Linearisation, Program, Term
 from simjac._engine.jaxpr import differentials, jaxprs
 
+_PRODUCTS = "dot_general", "conv_general_dilated"
+
 
 def _spec(buffer: Buffer) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct((buffer.size,), buffer.dtype)
@@ -54,6 +56,21 @@ def _probed(about: Linearisation) -> tuple[bool, bool]:
     return not complaints[0], not complaints[1]
 
 
+def _goes_alone(about: Linearisation) -> bool:
+    """Whether it is a loop that takes one column at a time soonest.
+
+    Its steps are long enough without a batch, which would push a pullback's history out of the
+    cache, and which XLA sums slowly along short axes. Matrix products do gain from one.
+    """
+    call = about.call
+    if not (call.equation and (eqn := call.equation.eqn).primitive.name == "scan"):
+        return False
+    holds = functools.partial(jaxprs.contains, jaxprs.closed(eqn.params["jaxpr"]).jaxpr)
+    is_long = tuning.LONE_STEP_NS * eqn.params["length"] <= call.work < tuning.MAX_LONE_NS
+    gains = (call.equation.is_pulled or holds({"reduce_sum"})) and not holds(_PRODUCTS)
+    return is_long and gains and directions(about)[1]
+
+
 def on_columns(
     about: Linearisation, known: Sequence[Any], reverse: bool
 ) -> Callable[[Sequence[Any]], list[Any]]:
@@ -74,6 +91,12 @@ def on_columns(
         typed = [stacks[i].astype(sources[i].dtype) for i in moving]
         if len(typed[0]) == 1:
             return [result[None] for result in one([stack[0] for stack in typed])]
+        if _goes_alone(about):
+            if pullback is not None:
+                return list(jax.lax.map(one, typed))
+            part = differentials.restricted(fun, primals, moving)
+            linear = jax.linearize(part, *[primals[i] for i in moving])[1]
+            return list(jax.lax.map(lambda vectors: linear(*vectors), typed))
         try:
             return list(jax.vmap(one)(typed))
         except RuntimeError:  # a primitive or a callback with no batching rule
@@ -168,8 +191,7 @@ def pullback(program: Program, about: Linearisation, adjoints: Sequence[Buffer])
         given = [n for n, buffer in zip(ins, call.inputs) if not buffer.linear]
         ends = given + [outs[i] for i in about.kept], [ins[i] for i in about.moving]
         equation = equation._replace(ends=ends, is_pulled=True)
-    names = "dot_general", "conv_general_dilated"
-    is_linear = len(about.moving) == 1 and equation and equation.eqn.primitive.name in names
+    is_linear = len(about.moving) == 1 and equation and equation.eqn.primitive.name in _PRODUCTS
     shares = reversible and not call.fusable and len(known) == len(call.inputs)
     return Call(
         pull,
@@ -184,4 +206,5 @@ def pullback(program: Program, about: Linearisation, adjoints: Sequence[Buffer])
         equation=equation,
         ignored=about.moving if is_linear and len(known) == len(call.inputs) else (),
         work=call.work * (3 if reversible else sum(buffer.size for buffer in outputs)),
+        is_one_operation=call.is_one_operation,
     )

@@ -170,7 +170,8 @@ class Factoriser:
 
     def cholesky(self, matrix: Matrix) -> Matrix:
         """From the lower triangle. It is all NaN unless that is of a positive definite matrix."""
-        a, size = self._in_range(np.where(np.tri(len(matrix)), matrix, self._const(0)))
+        zero: Any = self._const(0)
+        a, size = self._in_range(np.where(np.tri(len(matrix)), matrix, zero))
         flag = self._scale(size, -0.5)
         for j, row in enumerate(a):
             for i in range(j, len(a)):

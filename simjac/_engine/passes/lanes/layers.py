@@ -1,8 +1,10 @@
-"""Two kinds of matrix product for which the size alone does not say whether to write them out."""
+"""Kinds of matrix product for which the size alone does not say whether to write them out."""
 
 import math
 from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 from simjac._engine import tuning
 from simjac._engine.ir.nodes import Node, reachable
@@ -31,6 +33,31 @@ def _is_pooled(s: Scalariser, load: Node) -> bool:
 
 
 def is_best_whole(s: Scalariser, eqn: Any, args: Sequence[Any]) -> bool:
+    return _is_on_pooled(s, eqn, args) or _is_on_shared(s, eqn, args)
+
+
+def _is_on_shared(s: Scalariser, eqn: Any, args: Sequence[Any]) -> bool:
+    """A wide layer of a network whose weights move. Its rows all read the same earlier weights.
+
+    Each lane would add a whole dense Hessian, where matrix products sum over the rows at once.
+    """
+    (summed, batch), moving = eqn.params["dimension_numbers"], [_moving(s, arg) for arg in args]
+    if batch[0] or not all(moving) or s.budget.weights == math.inf:
+        return False
+    side = eqn.invars[1].aval.size > eqn.invars[0].aval.size
+    if eqn.invars[not side].aval.size < tuning.WIDE_LAYER:
+        return False
+    shape = eqn.invars[side].aval.shape
+    rows = math.prod(n for axis, n in enumerate(shape) if axis not in summed[side])
+    shared = 0
+    for node in reachable(moving[side] if rows > tuning.SHORT else ()):
+        if node.op == "load" and node.active and node.args[0].is_static:
+            places = len(np.unique(node.args[0].data))
+            shared += places * (not node.lanes or node.lanes >= rows * places)
+    return shared > s.budget.weights
+
+
+def _is_on_pooled(s: Scalariser, eqn: Any, args: Sequence[Any]) -> bool:
     """A wide layer on the results of sums or calls, as on an atom's descriptors.
 
     Its lanes would have as many inputs as it has, so they would save no work, and compile slowly.

@@ -73,10 +73,13 @@ def _has_rules(eqn: Any) -> bool:
     return any(e.primitive.name in jaxprs.CUSTOM_CALLS for e in jaxprs.nested_equations(eqn))
 
 
+def _holds_code(eqn: Any) -> bool:
+    return any(own is not eqn for own in jaxprs.nested_equations(eqn))
+
+
 def _decides(eqn: Any) -> bool:
     """Whether it gives an index or a boolean, or holds code, which might use one."""
-    holds_code = any(own is not eqn for own in jaxprs.nested_equations(eqn))
-    return holds_code or not all(jaxprs.is_inexact(var.aval) for var in eqn.outvars)
+    return _holds_code(eqn) or not all(jaxprs.is_inexact(var.aval) for var in eqn.outvars)
 
 
 def _layouts(eqn: Any, moving: Sequence[int], counts: Sequence[int]) -> list[Layout]:
@@ -156,6 +159,7 @@ def call(
             factors(eqn) if eqn.primitive.name == "dot_general" and counts == [1, 1, 1] else (),
             equation=Equation(eqn, constants, moving, ends) if is_plain else None,
             work=_work(eqn),
+            is_one_operation=not _holds_code(eqn),
         )
     )
     return [values.of_buffers(s, own, aval) for own, aval in zip(outputs, avals)]

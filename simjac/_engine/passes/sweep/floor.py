@@ -238,6 +238,8 @@ class Floor:
         size = self._storage.algebra.dtype.itemsize
         least, most = tuning.CHUNK_COLUMNS
         wanted = min(max(tuning.CHUNK_BYTES // (size * route.widest), least), most)
+        if self._is_native and route.is_mostly_turned:
+            wanted = tuning.TURNED_COLUMNS
         room = max(int(self._request.memory_limit / 8 / (size * route.held)), 1)
         chunk = math.ceil(total / math.ceil(total / min(wanted, room)))
         return sparse_rows.padded(chunk) if self._is_native else chunk

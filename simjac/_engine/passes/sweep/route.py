@@ -157,6 +157,14 @@ class Route:
         return [step for step in self._path if isinstance(step, Application)]
 
     @property
+    def is_mostly_turned(self) -> bool:
+        """Whether much of it is single operations of JAX's, which hold the columns first."""
+        own = [step for step in self.applications if not masked.is_product(step.about)]
+        turned = sum(target.size for step in own for target in step.targets)
+        others = sum(step.target.size for step in self._path if isinstance(step, _Edges))
+        return 4 * turned > others and all(step.about.call.is_one_operation for step in own)
+
+    @property
     def is_chain(self) -> bool:
         """Whether every step is a matrix whose pattern is known."""
         return self.graph.is_static and all(step.layer for step in self.applications)

@@ -58,7 +58,10 @@ def in_chunks(
     def attempt(state: Any) -> Any:
         result, done, careful = state
         first = jnp.minimum(done, max(total - chunk, 0))
-        columns = one(first, careful)
+        if route.is_mostly_turned:  # where masks cost more than a second copy of the code
+            columns = lax.cond(careful, lambda: one(first, np.True_), lambda: one(first, np.False_))
+        else:
+            columns = one(first, careful)
         is_sound = careful | jnp.isfinite(columns.sum())
         return put(result, columns, first), done + is_sound * INDEX.type(chunk), careful | ~is_sound
 
@@ -157,21 +160,29 @@ def _application(step: Application, known: Known, reverse: bool, is_native: bool
 
         return through
     values = [known[buffer] for buffer in calls.coefficients(call)]
-    is_product = masked.is_product(about)
-    if is_product:
+    if masked.is_product(about):
         exact, quick = (masked.of_product(about, values, reverse, 1, m) for m in (True, False))
     else:
-        turned = masked.of_call(about, values, reverse)
-        exact = lambda given: [y.T for y in turned([None if x is None else x.T for x in given])]
+        ways = masked.of_call, calls.on_columns
+        exact, quick = (_turned(way(about, values, reverse)) for way in ways)
 
     def apply(found: Columns, careful: Any) -> Any:
         given = [found.get(source) for source in step.sources]
         if all(x is None for x in given):
             return []
-        results = (
-            lax.cond(careful, exact, quick, given) if is_product and is_native else exact(given)
-        )
+        if is_native and masked.is_product(about):
+            results = lax.cond(careful, exact, quick, given)
+        else:
+            results = (quick if careful is np.False_ else exact)(given)
         return [(target, y) for target, y in zip(step.targets, results) if y is not None]
+
+    return apply
+
+
+def _turned(applied: masked.Applied) -> masked.Applied:
+    def apply(given: Sequence[Any]) -> list[Any]:
+        dtype = next(x.dtype for x in given if x is not None)
+        return [y.T.astype(dtype) for y in applied([None if x is None else x.T for x in given])]
 
     return apply
 
