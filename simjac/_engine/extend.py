@@ -7,8 +7,6 @@ from simjac._engine.elemental import elemental
 from simjac._engine.entry import Job
 from simjac._engine.jaxpr import differentials, jaxprs, shards, walk
 from simjac._engine.jaxpr.fingerprint import fingerprint
-from simjac._engine.jaxpr.jaxprs import closed
-from simjac._engine.jaxpr.shards import on_each_device, whole_batches
 from simjac._engine.limits import TooLargeError
 from simjac._engine.registry import Restater, Rule, defoperator, defrestater, register
 
@@ -18,7 +16,6 @@ __all__ = [
     "Rule",
     "TooLargeError",
     "cache",
-    "closed",
     "defoperator",
     "defrestater",
     "differentials",
@@ -29,10 +26,8 @@ __all__ = [
     "jacobian",
     "jaxprs",
     "load_llvm",
-    "on_each_device",
     "register",
     "shards",
     "value_and_grad",
     "walk",
-    "whole_batches",
 ]

@@ -10,7 +10,7 @@ from jax.core import ShapedArray
 from jax.scipy.linalg import solve_triangular
 
 from simjac._common.refusal import or_nan, report
-from simjac._engine.extend import defoperator, on_each_device
+from simjac._engine.extend import defoperator, shards
 from simjac.linalg._clusters import gaps, pair_scale, same_cluster, tolerances
 from simjac.linalg._jacobi import givens_q, jacobi_eigh
 from simjac.linalg._matrices import (
@@ -46,7 +46,7 @@ def decompose(
     names = tuple(name for name, x in given.items() if x is not None)
     frozen = jax.lax.stop_gradient([given[name] for name in names])
     bind = partial(decompose_p.bind, caller=caller, names=names, settle=settle)
-    return Spectrum(*on_each_device(bind, frozen, a.ndim - 2))
+    return Spectrum(*shards.on_each_device(bind, frozen, a.ndim - 2))
 
 
 def not_finite(x: Array) -> Array:

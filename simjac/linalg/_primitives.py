@@ -9,7 +9,7 @@ from jax import Array
 
 from simjac._common.operands import batch_first
 from simjac._common.primitives import define
-from simjac._engine.extend import whole_batches
+from simjac._engine.extend import shards
 
 
 def if_any(needed: Array, slow: Callable[[], Any], otherwise: Any, fused: bool) -> Any:
@@ -25,5 +25,5 @@ def define_on_batches(
 ) -> Any:
     """A primitive whose operands all have the same leading batch axes."""
     batch = lambda args, dims, **params: primitive.bind(*batch_first(args, dims), **params)
-    primitive: Any = define(name, evaluate, abstract, batch=whole_batches(batch), **rules)
+    primitive: Any = define(name, evaluate, abstract, batch=shards.whole_batches(batch), **rules)
     return primitive

@@ -10,7 +10,7 @@ from jax import Array
 from jax.core import Tracer, eval_jaxpr
 from jax.extend.core import jaxprs_in_params
 
-from simjac._engine.extend import closed, fingerprint, jaxprs
+from simjac._engine.extend import fingerprint, jaxprs
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ def capture(
         def call(x: Array, theta: Array) -> Array:
             unpacked = iter(unpack(theta))
             consts = [next(unpacked) if c is None else c for c in constants]
-            return jnp.asarray(closed(jaxpr)(*consts, x)[0], dtype)
+            return jnp.asarray(jaxprs.closed(jaxpr)(*consts, x)[0], dtype)
 
         return ScalarFunction(call, reverse_only), theta
 

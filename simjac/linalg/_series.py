@@ -19,7 +19,7 @@ from jax.interpreters import ad
 
 from simjac._common.operands import batch_first, replaced
 from simjac._common.primitives import define
-from simjac._engine.extend import defoperator, on_each_device, whole_batches
+from simjac._engine.extend import defoperator, shards
 
 
 class Order(NamedTuple):
@@ -82,7 +82,7 @@ def expand(
     for size in reversed(matrices[0].shape[:-2]):
         program = _mapped(program, size, 0)
     bind = partial(series_p.bind, program=program)
-    return on_each_device(bind, [*matrices, *others], matrices[0].ndim - 2)
+    return shards.on_each_device(bind, [*matrices, *others], matrices[0].ndim - 2)
 
 
 def _mapped(program: _Program, size: int, axes: Any) -> _Program:
@@ -164,7 +164,7 @@ series_p = define(
     lambda *avals, program: program.results,
     jvp=_jvp,
     transpose=_transpose,
-    batch=whole_batches(_batch),
+    batch=shards.whole_batches(_batch),
 )
 defoperator(
     series_p,

@@ -115,6 +115,14 @@ def test_a_rule_that_jax_derives_inside_a_loop():
     assert_near(sj.grad(partial(looped, weighted_inverse))(PAIRS), truth, 1e-8)
 
 
+def test_inside_a_shard_map_and_a_choice_of_platform():
+    mesh = jax.make_mesh((1,), ("i",), axis_types=(jax.sharding.AxisType.Auto,))
+    chosen = partial(lax.platform_dependent, cpu=weighted_inverse, default=jnp.trace)
+    own = lambda stack: lax.psum(chosen(stack[0]), "i")
+    f = jax.shard_map(own, mesh=mesh, in_specs=jax.P("i"), out_specs=jax.P())
+    assert_near(sj.grad(f)(PAIRS[None])[0], jax.jit(jax.grad(undecomposed))(PAIRS), 1e-8)
+
+
 def test_a_jitted_function_with_a_result_that_is_not_used():
     both = jax.jit(lambda a: (weighted_inverse(a), jnp.sin(a)))
     assert_near(sj.grad(lambda a: both(a)[0])(PAIRS), jax.jit(jax.grad(undecomposed))(PAIRS), 1e-8)
@@ -131,7 +139,9 @@ def test_one_vector_of_a_cluster_is_nan_with_the_cause():
     "f",
     [
         lambda a: weighted_inverse(a) if a[0, 0] > 0 else 0.0,
-        lambda a: lax.platform_dependent(a, cpu=weighted_inverse, default=weighted_inverse),
+        lambda a: lax.custom_linear_solve(
+            lambda x: x / weighted_inverse(a), 1.0, lambda f, b: b / f(1.0), symmetric=True
+        ),
     ],
     ids=["untraced", "unopened"],
 )

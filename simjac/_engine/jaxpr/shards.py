@@ -83,13 +83,17 @@ def whole_batches(rule: Callable[..., Sequence[Any]]) -> Callable[..., Any]:
     return batch
 
 
+def varied(x: Any, axes: Axes) -> Any:
+    """With the type of a value that varies along `axes` too."""
+    return lax.pcast(x, tuple(axes - varying([jax.typeof(x)])), to="varying") if axes else x
+
+
 def stripped(x: Any, axes: Axes) -> Any:
     """The plain value of x, in a program whose values vary along `axes`."""
     if not axes:
         return _replicated(x)
     # The transpose of this cast sums, over the devices, the cotangent of a shared value.
-    x = lax.pcast(_replicated(x), tuple(axes - varying([jax.typeof(x)])), to="varying")
-    return _mark_p.bind(x, axes=frozenset())
+    return _mark_p.bind(varied(_replicated(x), axes), axes=frozenset())
 
 
 def restored(x: Any, aval: Any, axes: Axes) -> Any:

@@ -18,7 +18,7 @@ from jax.interpreters import ad
 from simjac._common.operands import replaced
 from simjac._common.primitives import define, zero_tangent
 from simjac._common.refusal import nan_where, report
-from simjac._engine.extend import Job, defoperator, jaxprs, shards, whole_batches
+from simjac._engine.extend import Job, defoperator, jaxprs, shards
 from simjac.linalg._limit.accuracy import Accuracy, Knobs, Survey, merged
 from simjac.linalg._limit.calibrate import calibrated
 from simjac.linalg._limit.rewrite import LIMIT, Needs, Steps, is_spectral, with_knobs
@@ -264,7 +264,7 @@ limit_p: Any = define(
     jax.disable_jit(False)(_abstract),
     jvp=_jvp,
     transpose=_transpose,
-    batch=whole_batches(_batch),
+    batch=shards.whole_batches(_batch),
     lowered={None: jax.disable_jit(False)(_lowered)},
     has_effects=True,
 )

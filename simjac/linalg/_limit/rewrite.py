@@ -18,7 +18,7 @@ from jax.extend.core import Literal
 from jax.interpreters import partial_eval
 
 from simjac._common.primitives import standard_promotion
-from simjac._engine.extend import closed, differentials, jaxprs, shards, walk
+from simjac._engine.extend import differentials, jaxprs, shards, walk
 from simjac.linalg._decompose import decompose
 from simjac.linalg._limit import alike, reach
 from simjac.linalg._limit.accuracy import Accuracy, Knobs, Survey, merged
@@ -99,6 +99,11 @@ def _values(pairs: Sequence[tuple[Any, Any]], sources: int) -> list[Value]:
     return [Value(moved, 0 if base is None else sources, base) for moved, base in pairs]
 
 
+def _varied(survey: Array, eqn: Any) -> Array:
+    """Under `shard_map`, with one type for all branches and all steps of the equation."""
+    return shards.varied(survey, shards.varying(shards.types_of(eqn)))
+
+
 @dataclass
 class _Scope:
     """The code of one function, branch or loop body.
@@ -131,7 +136,8 @@ class _Scope:
     def _inner(self, function: Any, args: Sequence[Value], **changes: Any) -> tuple[Any, Array]:
         """Runs it in a scope of its own, from which no tracer can leak."""
         scope = replace(self, sites=[], surveys=[], **changes)
-        results = scope.run(closed(function), [Value(x.moved, x.sources, x.base) for x in args])
+        operands = [Value(x.moved, x.sources, x.base) for x in args]
+        results = scope.run(jaxprs.closed(function), operands)
         return _finished(results), scope.survey()
 
     def run(self, function: Any, args: Sequence[Value], used: Any = None) -> list[Value]:
@@ -170,9 +176,8 @@ class _Scope:
             return self._plain(eqn, args, lambda *own: list(map(name_it, series(*own))))
         if name in jaxprs.CUSTOM_CALLS:
             return self._custom(eqn, args) if order + self.extra > 0 else self._plain(eqn, args)
-        opened = {"scan": self._scan, "cond": self._cond, "while": self._while, LIMIT: self._limit}
-        if name in opened and not eqn.params.get("branches_platforms"):
-            return opened[name](eqn, args)
+        if opened := _OPENED.get(name):
+            return opened(self, eqn, args)
         return self._plain(checked(eqn, self.extra), args)
 
     def _plain(self, eqn: Any, args: Sequence[Value], fun: Any = None) -> list[Value]:
@@ -210,7 +215,7 @@ class _Scope:
         return results
 
     def _apply(self, fun: Callable[..., Any], args: Sequence[Value]) -> list[Value]:
-        return self.run(closed(jax.make_jaxpr(fun)(*[x.moved for x in args])), args)
+        return self.run(jaxprs.closed(jax.make_jaxpr(fun)(*[x.moved for x in args])), args)
 
     def _eigenvalues(self, found: Decomposition) -> list[Value]:
         if self.extra or not (matrices := found.small_matrices):
@@ -229,11 +234,16 @@ class _Scope:
         def branch(jaxpr: Any) -> Callable[[], Any]:
             def taken() -> Any:
                 results, survey = self._inner(jaxpr, args[1:])
-                return _pairs(results), survey
+                return _pairs(results), _varied(survey, eqn)
 
             return taken
 
-        pairs, survey = lax.switch(args[0].moved, list(map(branch, eqn.params["branches"])))
+        branches = list(map(branch, eqn.params["branches"]))
+        if platforms := eqn.params.get("branches_platforms"):
+            named = {name: b for own, b in zip(platforms, branches) for name in own or ["default"]}
+            pairs, survey = lax.platform_dependent(**named)
+        else:
+            pairs, survey = lax.switch(args[0].moved, branches)
         self.surveys.append(survey)
         return _values(pairs, sources_of(args))
 
@@ -256,7 +266,7 @@ class _Scope:
     def _while(self, eqn: Any, args: Sequence[Value]) -> list[Value]:
         start, sources = eqn.params["cond_nconsts"], sources_of(args)
         stop = start + eqn.params["body_nconsts"]
-        test = closed(eqn.params["cond_jaxpr"])
+        test = jaxprs.closed(eqn.params["cond_jaxpr"])
         # The loop takes as many steps as at zero knobs, so that its result is smooth in them.
         going = lambda state: test.typed(
             *[x.still for x in (*args[:start], *_values(state[0], sources))]
@@ -272,10 +282,29 @@ class _Scope:
                 pairs = jax.tree.map(keep, pairs, state[0])
             return pairs, merged(jnp.stack([state[1], survey]))
 
-        first = _pairs(args[stop:]), Survey().packed()
+        first = _pairs(args[stop:]), _varied(Survey().packed(), eqn)
         last, survey = lax.while_loop(lambda state: jnp.any(going(state)), step, first)
         self.surveys.append(survey)
         return _values(last, sources)
+
+    def _shard_map(self, eqn: Any, args: Sequence[Value]) -> list[Value]:
+        params, axes = eqn.params, eqn.params["newly_manual_axes"]
+
+        def on_device(knobs: Array, pairs: Any) -> Any:
+            own = [Value(moved, x.sources, base) for x, (moved, base) in zip(args, pairs)]
+            results, survey = self._inner(params["jaxpr"], own, knobs=knobs)
+            return _pairs(results), survey[None]
+
+        pairs, surveys = jax.shard_map(
+            on_device,
+            mesh=params["mesh"],
+            in_specs=(jax.P(), list(params["in_specs"])),
+            out_specs=(list(params["out_specs"]), jax.P(tuple(sorted(axes)))),
+            axis_names=axes,
+            check_vma=params["check_vma"],
+        )(self.knobs, [(x.moved, x.base) for x in args])
+        self.surveys.append(surveys)
+        return _values(pairs, sources_of(args))
 
     def _limit(self, eqn: Any, args: Sequence[Value]) -> list[Value]:
         """An inner derivative shares our knobs, which keeps the outer one sparse."""
@@ -319,7 +348,7 @@ class _Scope:
             return [x.moved for x in results], survey
 
         operands = [(x.moved, x.base) for x in args]
-        traced = closed(jax.make_jaxpr(restated)(self.knobs, operands, vectors))
+        traced = jaxprs.closed(jax.make_jaxpr(restated)(self.knobs, operands, vectors))
         if len(self.needs.accuracies) == before:
             return self._plain(eqn, args)
         size = len(traced.jaxpr.outvars)
@@ -357,6 +386,15 @@ class _Scope:
         return results
 
 
+_OPENED = {
+    "cond": _Scope._cond,
+    "scan": _Scope._scan,
+    "while": _Scope._while,
+    "shard_map": _Scope._shard_map,
+    LIMIT: _Scope._limit,
+}
+
+
 def with_knobs(function: Any, steps: Steps) -> tuple[Any, Needs]:
     """The function with the knobs as a last operand, and the survey as a last result."""
     if not shards.types_in(function.jaxpr):
@@ -377,5 +415,6 @@ def _restated(function: Any, steps: Steps, is_alike: bool) -> tuple[Any, Needs]:
 
     knobs = jax.ShapeDtypeStruct((len(Knobs._fields),), jnp.result_type(float))
     with standard_promotion():
-        traced = closed(jax.make_jaxpr(restated)(*[v.aval for v in function.jaxpr.invars], knobs))
+        avals = [var.aval for var in function.jaxpr.invars]
+        traced = jaxprs.closed(jax.make_jaxpr(restated)(*avals, knobs))
     return _pruned(traced, [True] * len(traced.jaxpr.outvars)), needs

@@ -13,7 +13,7 @@ from jax.core import ShapedArray
 from jax.interpreters import ad
 
 from simjac._common.primitives import identity
-from simjac._engine.extend import Rule, on_each_device, register
+from simjac._engine.extend import Rule, register, shards
 from simjac.linalg._clusters import gaps
 from simjac.linalg._matrices import SMALL, adjoint, diagonal, diagonal_matrix, matmul, on_diagonal
 from simjac.linalg._primitives import define_on_batches
@@ -119,4 +119,4 @@ def attach(
     a = matrices[0]
     primitive = _small_p if fuses and max(a.shape[-2:]) <= SMALL else _large_p
     bind = partial(primitive.bind, svd=len(bases) == 2, is_real=not jnp.iscomplexobj(a))
-    return on_each_device(bind, [slope, offset, w, *bases, *matrices], w.ndim - 1)
+    return shards.on_each_device(bind, [slope, offset, w, *bases, *matrices], w.ndim - 1)

@@ -1,7 +1,7 @@
 """JAX's decompositions where no knob can reach them: a derivative that a gap spoils is NaN.
 
-That is inside a call that `rewrite` cannot open, such as a linear solve or a `shard_map`, and in a
-function that cannot be traced.
+That is inside a call that `rewrite` cannot open, such as a linear solve, and in a function that
+cannot be traced.
 """
 
 from collections.abc import Callable

@@ -11,7 +11,7 @@ from jax.core import ShapedArray
 
 from simjac._common.operands import batch_first
 from simjac._common.primitives import define
-from simjac._engine.extend import defoperator, on_each_device, whole_batches
+from simjac._engine.extend import defoperator, shards
 from simjac.linalg._clusters import tolerances
 from simjac.linalg._decompose import solve
 from simjac.linalg._jacobi import givens_q
@@ -198,7 +198,7 @@ def _fused(knobs: Any, w: Any, scale: Any, v: Any, *rest: Any, form: Form) -> An
     )
 
 
-widen_p: Any = define("widen_gaps", _evaluate, _abstract, batch=whole_batches(_batch))
+widen_p: Any = define("widen_gaps", _evaluate, _abstract, batch=shards.whole_batches(_batch))
 defoperator(widen_p, lambda form: None, expand=_fused)
 
 
@@ -216,5 +216,5 @@ def widen(knobs: Array, form: Form, still: Factors, others: Sequence[Array]) -> 
     """`others` has any unmoved b, and then in a chain the matrices as the knobs have moved them."""
     bind = lambda w, knobs, *rest: widen_p.bind(knobs, w, *rest, form=form)
     operands = jax.lax.stop_gradient([still.w, knobs, still.scale, *still.bases, *others])
-    change, w, slope, offset, *bases = on_each_device(bind, operands, still.w.ndim - 1)
+    change, w, slope, offset, *bases = shards.on_each_device(bind, operands, still.w.ndim - 1)
     return Widened(change, w, slope, offset, bases)
