@@ -4,6 +4,7 @@ import json
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -15,10 +16,11 @@ from jax.flatten_util import ravel_pytree
 import simjac as sj
 from benchmarks import cliff_programs, peers
 from benchmarks.fields import Problem
-from benchmarks.measure import differentiated, peak_bytes
+from benchmarks.measure import best_times, differentiated, peak_bytes
 
 SECONDS_FOR_A_PEER = 0.5  # past which it takes only some of the columns
 CHUNKS = 1, 32
+SECONDS_IN_TURNS = 3
 
 
 def _timed(call: Callable[[], Any]) -> tuple[Any, float, float]:
@@ -37,9 +39,10 @@ def _verify(found: Any, expected: Any) -> None:
         raise AssertionError(f"wrong answer: it differs from JAX's by {error:.1e}")
 
 
-def _jax_times(function: Callable, x: jax.Array, product: float) -> dict[str, float]:
+def _jax_calls(function: Callable, x: jax.Array, product: float) -> dict[str, tuple[Any, float]]:
+    """Each with the factor from its time to that of the whole matrix."""
     flat, rows = lambda x: function(x.reshape(shape)).ravel(), jax.eval_shape(function, x).size
-    shape, x, times = x.shape, x.ravel(), {}
+    shape, x, calls = x.shape, x.ravel(), {}
     reverse = rows < x.size
     total = min(rows, x.size)
     chunks = CHUNKS[: 1 if product > 0.05 else None]
@@ -54,12 +57,11 @@ def _jax_times(function: Callable, x: jax.Array, product: float) -> dict[str, fl
     for chunk in chunks:
         run = jax.jit(lambda x, chunk=chunk: mapped(x, chunk))
         name = f"{'~' * (count < total)}`lax.map` by {chunk}"
-        times[name] = _timed(lambda run=run: run(x))[2] * total / count
+        calls[name] = partial(run, x), total / count
     if count == total:
         name = "jacrev" if reverse else "jacfwd"
-        whole = jax.jit(getattr(jax, name)(flat))
-        times[f"`{name}`"] = _timed(lambda: whole(x))[2]
-    return times
+        calls[f"`{name}`"] = partial(jax.jit(getattr(jax, name)(flat)), x), 1
+    return calls
 
 
 def _product(problem: Problem) -> tuple[Any, Any, float]:
@@ -81,8 +83,14 @@ def matrix(made: Any) -> dict[str, Any]:
 
 
 def products(made: Any) -> dict[str, Any]:
+    """The seconds for JAX's ways and for simjac, in turns."""
     problem = Problem(*made)
-    return _jax_times(differentiated(problem), problem.x, _product(problem)[2])
+    ways = _jax_calls(differentiated(problem), problem.x, _product(problem)[2])
+    ways["simjac"] = next(peers.simjac("", problem, "auto")).call, 1
+    calls, factors = zip(*ways.values())
+    best_times(calls, 1)  # which compiles them
+    rounds = 1 + int(SECONDS_IN_TURNS / sum(first := best_times(calls, 1)))
+    return dict(zip(ways, np.minimum(first, best_times(calls, rounds)) * factors))
 
 
 def asdex(made: Any) -> dict[str, Any]:

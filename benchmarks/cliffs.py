@@ -4,6 +4,7 @@
 
 A product is one jitted JVP of the function, or of its gradient for a Hessian. JAX's time is the
 best of `jacfwd`, `jacrev` and `lax.map` of products; one marked ~ is scaled up from some columns.
+The speed-up is timed in turns with it, in a second process.
 Each program has a process of its own. This module imports no JAX, whose memory that would count.
 """
 
@@ -49,6 +50,7 @@ def matrix_row(name: str, size: int, with_asdex: bool) -> list[str]:
         return [own["failure"]]
     if "failure" in (peers := measured("products", name, size)):
         return [f"JAX's products: {peers['failure']}"]
+    in_turns = peers.pop("simjac")
     if with_asdex and "seconds" in (coloured := measured("asdex", name, size)):
         peers["asdex"] = coloured["seconds"]
     best = min(peers, key=peers.get)
@@ -59,7 +61,7 @@ def matrix_row(name: str, size: int, with_asdex: bool) -> list[str]:
         f"{own['seconds'] * 1e3:,.2f}",
         f"{own['seconds'] / own['product']:,.1f}",
         f"{peers[best] * 1e3:,.2f} ({best})",
-        f"{peers[best] / own['seconds']:,.2f}",
+        f"{peers[best] / in_turns:,.2f}",
     ]
 
 

@@ -1,12 +1,11 @@
 """Derivatives through `sj.linalg.eigh`, as ratios to those through `jnp.linalg.eigh`."""
 
-import time
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import simjac as sj
+from benchmarks.measure import best_times
 
 TOLERANCES = {"float64": 1e-8, "float32": 1e-2}
 
@@ -26,13 +25,7 @@ def compare(name, ours, theirs, a, target, repeats):
     if not error < TOLERANCES[a.dtype.name]:
         raise AssertionError(f"{name}: the gradients differ by {error:.1e}.")
 
-    # Taken in turns, so that both meet the same load.
-    best = [np.inf, np.inf]
-    for _ in range(repeats):
-        for i, f in enumerate((ours, theirs)):
-            start = time.perf_counter()
-            jax.block_until_ready(f(a))
-            best[i] = min(best[i], time.perf_counter() - start)
+    best = best_times([lambda: ours(a), lambda: theirs(a)], repeats)
     ratio = best[0] / best[1]
     print(
         f"{name:<48} {best[0] * 1e3:6.1f} ms, JAX {best[1] * 1e3:6.1f} ms: {ratio:4.2f} of its time"

@@ -1,7 +1,5 @@
 """eigsh with its gradients, and sparse look-up, against bare SciPy: python -m benchmarks.eigsh"""
 
-import time
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,18 +8,7 @@ import scipy.sparse.linalg
 from jax.experimental.sparse import BCOO, BCSR
 
 import simjac as sj
-from benchmarks.measure import peak_bytes
-
-
-def best_times(functions, repeats):
-    """The least time of each function, taken in turns so that all meet the same load."""
-    times = np.full(len(functions), np.inf)
-    for _ in range(repeats):
-        for i, function in enumerate(functions):
-            start = time.perf_counter()
-            jax.block_until_ready(function())
-            times[i] = min(times[i], time.perf_counter() - start)
-    return times
+from benchmarks.measure import best_times, peak_bytes
 
 
 def report(name, seconds, scipy_seconds, target):

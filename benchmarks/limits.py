@@ -24,7 +24,7 @@ ROUNDS, SECONDS = 6, 0.15
 
 
 def best_times(*calls: Callable[[], Any]) -> list[float]:
-    """Taken in turns, so that all meet the same load."""
+    """In turns of many calls, which take microseconds and so wait for their own results."""
     best = [np.inf] * len(calls)
     for _ in range(ROUNDS):
         for k, call in enumerate(calls):

@@ -5,7 +5,7 @@ import json
 import resource
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -30,6 +30,17 @@ def best_time(call: Callable[[], Any], seconds: float = LEAST_SECONDS) -> float:
         jax.block_until_ready(call())
         times.append(time.perf_counter() - start)
     return min(times)
+
+
+def best_times(calls: Sequence[Callable[[], Any]], rounds: int) -> list[float]:
+    """Taken in turns, so that all meet the same load."""
+    best = [np.inf] * len(calls)
+    for _ in range(rounds):
+        for k, call in enumerate(calls):
+            start = time.perf_counter()
+            jax.block_until_ready(call())
+            best[k] = min(best[k], time.perf_counter() - start)
+    return best
 
 
 def peak_bytes() -> int:

@@ -1,13 +1,13 @@
 """Derivatives of programs that decompose matrices, as ratios to a peer's in the same run."""
 
 import itertools
-import time
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import simjac as sj
+from benchmarks.measure import best_times
 
 
 def neo_hookean(f):
@@ -55,17 +55,6 @@ def bricks(density, shape):
         return jnp.vdot(np.linalg.det(mapping), jax.vmap(jax.vmap(density))(f))
 
     return energy, jnp.asarray(0.02 * rng.normal(size=rest.shape))
-
-
-def best_times(calls, repeats):
-    """Taken in turns, so that all meet the same load."""
-    best = [np.inf] * len(calls)
-    for _ in range(repeats):
-        for i, call in enumerate(calls):
-            start = time.perf_counter()
-            jax.block_until_ready(call())
-            best[i] = min(best[i], time.perf_counter() - start)
-    return best
 
 
 def verify(name, found, expected, tolerance):
