@@ -20,8 +20,8 @@ from simjac._periodic import Neighbors, all_known, volume
 from simjac.rigid._body import is_body
 from simjac.simulate._arguments import body_layout
 from simjac.simulate._chart import Configuration, move, positions, units, with_positions
+from simjac.simulate._reading import check_range, is_hoisted, is_operand, one_number
 
-_PARAMETER_SIZE = 64  # closed-over floats up to this many can change with no compilation
 _BLIND_ELEMENTS = 2**19  # in the energy's largest array, where the capacity must be guessed
 _NEEDS_VALUES = (
     jax.errors.ConcretizationTypeError,
@@ -88,18 +88,6 @@ class Model:
         return replace(self, pairs=(pairs.j, pairs.shift, self.pairs[2]))
 
 
-def _is_float(value: Any) -> bool:
-    if isinstance(value, np.ndarray | np.generic | jax.Array):
-        return jnp.issubdtype(value.dtype, jnp.inexact)
-    return isinstance(value, float)
-
-
-def _is_opaque(value: Any) -> bool:
-    return isinstance(value, jax.core.Tracer) or (
-        isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.extended)
-    )
-
-
 def _largest_array(jaxpr: Any) -> int:
     sizes = [math.prod(getattr(v.aval, "shape", ())) for eqn in jaxpr.eqns for v in eqn.outvars]
     inner = [_largest_array(j) for eqn in jaxpr.eqns for j in jaxprs_in_params(eqn.params)]
@@ -155,22 +143,13 @@ class Problem:
             raise
         finally:
             _periodic.being_traced.reset(token)
-        is_number = _is_float(value) or isinstance(value, int)
-        if not is_number or jnp.shape(value) != () or jnp.iscomplexobj(value):
-            found = jax.typeof(value).str_short() if hasattr(value, "dtype") else repr(type(value))
-            raise TypeError(
-                f"{self.caller} needs an energy that returns one real number, but it returned "
-                f"{found}. Sum over the particles."
-            )
-        return jnp.asarray(value, crystal.cell.dtype)
+        return one_number(self.caller, value, crystal.cell.dtype)
 
     def _trace(self, crystal: Crystal, pairs: Neighbors | None, is_frozen: bool) -> Model:
         leaves, tree = jax.tree.flatten(self.params)
-        places = [k for k, leaf in enumerate(leaves) if _is_opaque(leaf) or _is_float(leaf)]
+        places = [k for k, leaf in enumerate(leaves) if is_operand(leaf)]
         given = [leaves[k] for k in places]
-        for value in given:
-            if not isinstance(value, jax.Array) and not np.iscomplexobj(value):
-                cast(value, jnp.result_type(value))
+        check_range(given)
         listed = () if pairs is None or is_frozen else (pairs.j, pairs.shift, pairs.cutoff)
 
         def energy(crystal: Crystal, given: list[Any], listed: tuple[Any, ...]) -> jax.Array:
@@ -180,8 +159,7 @@ class Problem:
             )
 
         closed = jax.make_jaxpr(energy)(crystal, given, listed)
-        is_value = lambda c: _is_opaque(c) or (_is_float(c) and np.size(c) <= _PARAMETER_SIZE)
-        hoisted = [k for k, c in enumerate(closed.consts) if is_value(c)]
+        hoisted = [k for k, c in enumerate(closed.consts) if is_hoisted(c)]
         # A NumPy array is copied, since its owner may change it while the program is cached.
         consts = [np.array(c) if isinstance(c, np.ndarray) else c for c in closed.consts]
         values = [consts[k] for k in hoisted]

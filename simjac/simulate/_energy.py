@@ -12,16 +12,12 @@ from jax.extend.core import get_opaque_trace_state
 from simjac import _neighbors
 from simjac._common.operands import replaced
 from simjac._common.refusal import Fault
-from simjac._common.units import cast
 from simjac.simulate._arguments import Layout
 from simjac.simulate._chart import Configuration, positions
 from simjac.simulate._potential import Lists, Potential, program_for
+from simjac.simulate._reading import check_range, is_hoisted, is_opaque, is_operand, one_number
 
 F = TypeVar("F", bound=Callable[..., Any])
-
-# A closed-over float array up to this size is likely a parameter, and changing it must not cost a
-# compilation. A larger one stays a constant, so that the engine sees its zeros.
-_PARAMETER_SIZE = 64
 
 _LIST_ERRORS = {
     _neighbors.CELLS_TOO_SMALL: "a neighbour list's cells are too small. Allocate it again.",
@@ -44,19 +40,6 @@ def in_full_precision(function: F) -> F:
             return function(*args, **kwargs)
 
     return run  # type: ignore[return-value]
-
-
-def _is_float(value: Any) -> bool:
-    if isinstance(value, np.ndarray | np.generic | jax.Array):
-        return jnp.issubdtype(value.dtype, jnp.inexact)
-    return isinstance(value, float)
-
-
-def _is_opaque(value: Any) -> bool:
-    """Whether the value cannot be read: a tracer or a random key."""
-    return isinstance(value, jax.core.Tracer) or (
-        isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.extended)
-    )
 
 
 def _split(items: Any, chosen: Callable[[Any], bool]) -> tuple[list[Any], Any]:
@@ -103,10 +86,8 @@ class Energy:
             raise TypeError(f"{caller} needs params as a tuple, such as (neighbor,).")
         self.caller, self.energy, self.layout = caller, energy, layout
         leaves, self.tree = jax.tree.flatten(params, is_leaf=_neighbors.is_list)
-        self.given, self.with_given = _split(leaves, lambda v: _is_opaque(v) or _is_float(v))
-        for value in self.given:
-            if not isinstance(value, jax.Array) and not np.iscomplexobj(value):
-                cast(value, jnp.result_type(value))
+        self.given, self.with_given = _split(leaves, is_operand)
+        check_range(self.given)
         self.originals = [leaf for leaf in leaves if _neighbors.is_list(leaf)]
         self.n_passed = len(self.originals)
         self.lists = [_neighbors.padded(neighbor) for neighbor in self.originals]
@@ -120,14 +101,7 @@ class Energy:
         value = self.energy(self.layout.restore(x), *jax.tree.unflatten(self.tree, leaves))
         if self.is_residual:
             return _equations(self.caller, value, x)
-        is_number = _is_float(value) or isinstance(value, int)
-        if not is_number or jnp.shape(value) != () or jnp.iscomplexobj(value):
-            found = jax.typeof(value).str_short() if hasattr(value, "dtype") else repr(type(value))
-            raise TypeError(
-                f"{self.caller} needs an energy that returns one real number, but it returned "
-                f"{found}. Sum over the particles."
-            )
-        return jnp.asarray(value, positions(x).dtype)
+        return one_number(self.caller, value, positions(x).dtype)
 
     def _listed_positions(self, neighbor: Any, x: Configuration) -> jax.Array:
         """Where a list's particles are, if the energy has not said."""
@@ -175,19 +149,13 @@ class Energy:
         leaves = [[jnp.asarray(leaf) for leaf in jax.tree.leaves(a)] for a in self.lists]
         closed = jax.make_jaxpr(partial(self._read, met))(x, self.given, leaves)
         # A list that the energy made or updated itself is its own affair.
-        found = [
-            a for a in met if not _is_opaque(a.idx) or _place(a.idx, closed.consts) is not None
-        ]
+        found = [a for a in met if not is_opaque(a.idx) or _place(a.idx, closed.consts) is not None]
         if found and len(self.lists) == self.n_passed:
             self.originals += found
             self.lists += map(_neighbors.padded, found)
             return self._trace()
 
-        hoisted, with_hoisted = _split(
-            closed.consts,
-            lambda c: _is_opaque(c) or (_is_float(c) and np.size(c) <= _PARAMETER_SIZE),
-        )
-
+        hoisted, with_hoisted = _split(closed.consts, is_hoisted)
         operands = jax.tree.leaves((self.layout.x, self.given, hoisted, leaves))
         if any(jax.typeof(operand).manual_axis_type.varying for operand in operands):
             # A force would be summed over the devices, as the gradient by a shared value is.

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import lineax as lx
 from jax import Array
 
+from simjac._common.primitives import standard_promotion
 from simjac._engine.extend import jacobian
 from simjac.sparse._algebra import Demand, solve_p
 from simjac.sparse._solve import real_entries
@@ -21,7 +22,7 @@ def _is_complex(leaf: Any) -> bool:
 def _flat(tree: Any) -> Array:
     """One real vector. A complex leaf gives its real part, and then its imaginary part."""
     halves = lambda x: (x.real, x.imag) if _is_complex(x) else (x,)
-    with jax.numpy_dtype_promotion("standard"):
+    with standard_promotion():
         return jnp.concatenate([h.ravel() for x in jax.tree.leaves(tree) for h in halves(x)])
 
 

@@ -9,6 +9,7 @@ import scipy.sparse
 from jax import Array
 
 from simjac._common.extras import optional
+from simjac._common.primitives import standard_promotion
 from simjac.sparse._algebra import Demand, inverse_p, logdet_p, solve_p
 from simjac.sparse._entries import (
     Sparse,
@@ -32,7 +33,7 @@ def _square(caller: str, a: Any) -> Sparse:
 
 
 def _inexact(*arrays: Any) -> Any:
-    with jax.numpy_dtype_promotion("standard"):
+    with standard_promotion():
         return jnp.result_type(*arrays, float)
 
 
