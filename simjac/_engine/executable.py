@@ -85,9 +85,7 @@ class Executable(Recognisable):
 
     @functools.cached_property
     def shown(self) -> Any:
-        """JAX takes a program's devices from the meshes that it finds in jaxpr parameters."""
-        jaxpr = self.function.jaxpr
-        return jaxpr if jaxprs.contains(jaxpr, {"shard_map", "sharding_constraint"}) else None
+        return jaxprs.with_meshes(self.function.jaxpr)
 
     def __call__(self, *args: Any) -> list[Any]:
         """Binds the primitive. JAX's caches hold a parameter weakly only if it is callable."""

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -118,6 +119,24 @@ def check_a_degenerate_matrix_on_one_device():
         np.testing.assert_allclose(x, expected, atol=1e-8)
 
 
+def check_a_limit_through_shard_map():
+    def inverse(a):
+        w, v = jnp.linalg.eigh(a)
+        return (v / w) @ v.T
+
+    def own(inverse, stack):
+        residual = lambda x: x - inverse(stack[0])
+        root = lax.custom_root(residual, stack[0], lambda f, x: x - f(x), lambda g, y: y)
+        return lax.cond(root[0, 0] > 0, lambda: inverse(root + 1), lambda: root)[None]
+
+    specs = dict(in_specs=jax.P("i"), out_specs=jax.P("i"))
+    sharded = partial(jax.shard_map, mesh=jax.sharding.Mesh(jax.devices(), "i"), **specs)
+    loss = lambda inverse, a: jnp.sum(jnp.sin(sharded(partial(own, inverse))(a)))
+    a = np.stack([np.eye(3), np.diag([1.0, 2, 3])])
+    expected = jax.jit(jax.grad(partial(loss, lambda a: jnp.linalg.inv((a + a.T) / 2))))(a)
+    np.testing.assert_allclose(jax.jit(sj.grad(partial(loss, inverse)))(a), expected, atol=1e-8)
+
+
 def check_an_explicit_mesh():
     with jax.set_mesh(jax.make_mesh((2,), ("i",), axis_types=(jax.sharding.AxisType.Explicit,))):
         rows = jax.device_put(np.linspace(0.3, 2, 8).reshape(4, 2), jax.P("i"))
@@ -173,4 +192,5 @@ def test_a_collective_in_a_backward_pass():
 if __name__ == "__main__":
     check_shard_map()
     check_a_degenerate_matrix_on_one_device()
+    check_a_limit_through_shard_map()
     check_an_explicit_mesh()

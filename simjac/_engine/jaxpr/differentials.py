@@ -2,6 +2,7 @@
 
 import traceback
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -25,7 +26,7 @@ def _is_ours(error: Exception) -> bool:
     return is_here and not isinstance(error, NotImplementedError)
 
 
-def attempt(fun: Callable[..., Any], avals: Sequence[Any]) -> jaxprs.Closed:
+def attempt(fun: Callable[..., Any], avals: Sequence[Any], typed: bool = False) -> jaxprs.Closed:
     """Traces code that needs JAX's rules, and raises `NoRule` if JAX or a user's rule refuses.
 
     They refuse with the commonest types of error, so one that simjac's own code raises is let
@@ -40,7 +41,7 @@ def attempt(fun: Callable[..., Any], avals: Sequence[Any]) -> jaxprs.Closed:
                 raise
             raise NoRule(str(error)) from error
 
-    return jaxprs.trace(guarded, avals)
+    return jaxprs.closed(jax.make_jaxpr(guarded)(*avals)) if typed else jaxprs.trace(guarded, avals)
 
 
 def restricted(
@@ -110,16 +111,18 @@ def linearized(eqn: Any, moving: Sequence[int], differential: Function | None) -
     return traced(True) if _is_reverse_only(result) else result
 
 
-def applied(eqn: Any, moving: Sequence[int], reverse: bool) -> jaxprs.Closed:
+def applied(eqn: Any, moving: Sequence[int], reverse: bool, typed: bool = False) -> jaxprs.Closed:
     """(operands, tangents of the moving ones) -> (inexact results, their tangents).
 
     In reverse: (operands, cotangents of those results) -> (the results, the moving cotangents).
+    It takes plain values, or if `typed` those of the equation's own types; see `shards`.
     """
     avals = [var.aval for var in eqn.invars]
     kept = [i for i, var in enumerate(eqn.outvars) if jaxprs.is_inexact(var.aval)]
 
     def apply(*args: Any) -> Any:
-        fun = restricted(jaxprs.as_function(eqn), args[: len(avals)], moving, kept)
+        whole = partial(jaxprs.bind, eqn) if typed else jaxprs.as_function(eqn)
+        fun = restricted(whole, args[: len(avals)], moving, kept)
         primals, vectors = [args[i] for i in moving], list(args[len(avals) :])
         if not reverse:
             return jax.jvp(fun, primals, vectors)
@@ -127,7 +130,7 @@ def applied(eqn: Any, moving: Sequence[int], reverse: bool) -> jaxprs.Closed:
         return results, pullback(vectors)
 
     seeds = [eqn.outvars[i].aval for i in kept] if reverse else [avals[i] for i in moving]
-    return attempt(apply, avals + seeds)
+    return attempt(apply, avals + seeds, typed)
 
 
 def needs_cotangents(eqn: Any) -> bool:

@@ -195,5 +195,11 @@ def is_the_users(eqn: Any) -> bool:
     return bool(source_line(eqn)) and "/simjac/_engine/passes/" not in text
 
 
+def with_meshes(jaxpr: Any) -> Any:
+    """A parameter for a primitive that hides this jaxpr: JAX takes a program's devices from the
+    meshes that it finds in jaxpr parameters."""
+    return jaxpr if contains(jaxpr, {"shard_map", "sharding_constraint"}) else None
+
+
 def contains(jaxpr: Any, names: Collection[str]) -> bool:
     return any(eqn.primitive.name in names for eqn in all_equations(jaxpr))

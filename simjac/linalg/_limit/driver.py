@@ -65,6 +65,7 @@ class _Program:
     count: int
     values: int
     effects: Any
+    shown: Any
     transform: Callable[[Run], Run] | None = None
     maps: tuple[Axes, ...] = ()
     _known: dict[Hashable, Any] = field(default_factory=dict, init=False)
@@ -153,10 +154,10 @@ class _Program:
         return jax.jit(limit)
 
     def __call__(self, *args: Any) -> list[Array]:
-        return limit_p.bind(*args, program=self)
+        return limit_p.bind(*args, program=self, shown=self.shown)
 
 
-def _evaluate(*args: Any, program: _Program) -> list[Array]:
+def _evaluate(*args: Any, program: _Program, **_: Any) -> list[Array]:
     """With concrete operands, the search is not even compiled until it is needed."""
     results, surveys, is_risky = program.usual(*args)
     if program.needs.accuracies and is_risky:
@@ -165,7 +166,7 @@ def _evaluate(*args: Any, program: _Program) -> list[Array]:
     return results
 
 
-def _lowered(*args: Any, program: _Program) -> list[Array]:
+def _lowered(*args: Any, program: _Program, **_: Any) -> list[Array]:
     usual, surveys, is_risky = program.usual(*args)
     if not program.needs.accuracies:
         return usual
@@ -180,14 +181,14 @@ def _lowered(*args: Any, program: _Program) -> list[Array]:
     return lax.cond(is_risky, limit, lambda: usual)
 
 
-def _abstract(*avals: Any, program: _Program) -> tuple[list[Any], Any]:
+def _abstract(*avals: Any, program: _Program, **_: Any) -> tuple[list[Any], Any]:
     def results() -> list[Any]:
         return jax.make_jaxpr(lambda *args: program.usual(*args)[0])(*avals).out_avals
 
     return program.derived(("types", avals), results), program.effects
 
 
-def _jvp(primals: Any, tangents: Any, *, program: _Program) -> tuple[Any, Any]:
+def _jvp(primals: Any, tangents: Any, *, program: _Program, **_: Any) -> tuple[Any, Any]:
     results, count = program(*primals), len(primals)
     moving = tuple(
         i
@@ -216,7 +217,7 @@ def _jvp(primals: Any, tangents: Any, *, program: _Program) -> tuple[Any, Any]:
     return results, replaced(map(zero_tangent, results), kept, changes)
 
 
-def _transpose(cotangents: Any, *args: Any, program: _Program) -> list[Any]:
+def _transpose(cotangents: Any, *args: Any, program: _Program, **_: Any) -> list[Any]:
     count = len(args)
     linear = tuple(i for i, x in enumerate(args) if ad.is_undefined_primal(x))
     known = [i for i in range(count) if i not in linear]
@@ -252,7 +253,7 @@ def _transpose(cotangents: Any, *args: Any, program: _Program) -> list[Any]:
     return replaced([None] * count, linear, (x.sum(shared(i)) for i, x in zip(linear, results)))
 
 
-def _batch(args: Any, dims: Any, *, program: _Program) -> list[Array]:
+def _batch(args: Any, dims: Any, *, program: _Program, **_: Any) -> list[Array]:
     axes = tuple(None if dim is None else 0 for dim in dims)
     mapped = program.derived(("vmap", axes), lambda: replace(program, maps=(*program.maps, axes)))
     return mapped(*(x if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in zip(args, dims)))
@@ -268,7 +269,7 @@ limit_p: Any = define(
     lowered={None: jax.disable_jit(False)(_lowered)},
     has_effects=True,
 )
-defoperator(limit_p, lambda program: None)
+defoperator(limit_p, lambda **_: None)
 
 
 def _program(function: Any, job: Job) -> _Program:
@@ -281,8 +282,8 @@ def _program(function: Any, job: Job) -> _Program:
 
     steps = (sum(1 << i for i in set().union(*request.arguments)),) * request.differentiations
     planned(steps)
-    jaxpr = function.jaxpr
-    return _Program(planned, steps, len(jaxpr.invars), len(request.passed), jaxpr.effects)
+    jaxpr, shown = function.jaxpr, jaxprs.with_meshes(function.jaxpr)
+    return _Program(planned, steps, len(jaxpr.invars), len(request.passed), jaxpr.effects, shown)
 
 
 def restate(function: Any) -> Callable[[Job], _Program] | None:

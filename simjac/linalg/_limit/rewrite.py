@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.extend.core import Literal
-from jax.interpreters import partial_eval
+from jax.interpreters import ad, partial_eval
 
 from simjac._common.primitives import standard_promotion
 from simjac._engine.extend import differentials, jaxprs, shards, walk
@@ -331,7 +331,7 @@ class _Scope:
         moving, count = jaxprs.ruled_operands(eqn), len(args)
         is_backward = eqn.primitive.name == "custom_vjp_call"
         try:
-            rule = differentials.applied(eqn, moving, is_backward)
+            rule = differentials.applied(eqn, moving, is_backward, typed=True)
         except differentials.NoRule:  # the engine says so, if it needs the rule
             return self._plain(eqn, args)
         before = len(self.needs.accuracies)
@@ -355,7 +355,7 @@ class _Scope:
         part = lambda kept, *own: _pruned(traced, [i in kept for i in range(size)]).typed(
             *jax.tree.leaves(own)
         )
-        zeros = [jnp.zeros(aval.shape, aval.dtype) for aval in vectors]
+        zeros = [ad.instantiate_zeros(ad.Zero(aval)) for aval in vectors]
         self.surveys += part([size - 1], *lax.stop_gradient((self.knobs, operands)), zeros)
 
         def call(knobs: Array, operands: Any) -> list[Any]:
