@@ -69,7 +69,7 @@ def _open(eqn: Any) -> Any:
     """
     if eqn.primitive.name != _HIGH:
         is_hidden = any(inner.primitive.name == _HIGH for inner in nested_equations(eqn))
-        return map_inner(eqn, _open) if is_hidden else eqn
+        return shards.with_axes_of(eqn, lambda: map_inner(eqn, _open)) if is_hidden else eqn
     avals = [var.aval for var in eqn.invars]
     if not all(isinstance(var.aval, jax.core.ShapedArray) for var in (*eqn.invars, *eqn.outvars)):
         return eqn
@@ -197,8 +197,9 @@ def is_the_users(eqn: Any) -> bool:
 
 def with_meshes(jaxpr: Any) -> Any:
     """A parameter for a primitive that hides this jaxpr: JAX takes a program's devices from the
-    meshes that it finds in jaxpr parameters."""
-    return jaxpr if contains(jaxpr, {"shard_map", "sharding_constraint"}) else None
+    meshes that it finds in jaxpr parameters. It would try to expand one that is marked as high."""
+    has_meshes = contains(jaxpr, {"shard_map", "sharding_constraint"})
+    return jaxpr.replace(is_high=False) if has_meshes else None
 
 
 def contains(jaxpr: Any, names: Collection[str]) -> bool:

@@ -150,6 +150,18 @@ def on_plain_values(
     return plain
 
 
+def with_axes_of(eqn: Any, fun: Callable[[], Any]) -> Any:
+    """Calls `fun` where the axes that the equation binds are known, so it can trace its code."""
+    if eqn.primitive.name != "shard_map":
+        return fun()
+    found, params = [], eqn.params
+    axes = dict(mesh=params["mesh"], axis_names=params["newly_manual_axes"])
+    options = dict(in_specs=(), out_specs=None, check_vma=params["check_vma"], **axes)
+    with eqn.ctx.manager:
+        jax.make_jaxpr(jax.shard_map(lambda: found.append(fun()), **options))()
+    return found[0]
+
+
 def _collectives(eqn: Any, bound: Sequence[Any] = ()) -> Iterator[tuple[Any, set[Any]]]:
     """The equations in it that name axes of an outer `shard_map`, `pmap` or `vmap`, with those."""
     name, params = eqn.primitive.name, eqn.params
