@@ -247,3 +247,53 @@ def sinkhorn(n: int = 150) -> Workload:
         return (kernel * v) @ targets / (kernel @ v)[:, None]
 
     return Workload(f, jnp.asarray(0.3 * normal(n, 2)), 1)
+
+
+def volatility(steps: int = 5000) -> Workload:
+    """Finance: the likelihood of a GARCH model, by its four parameters."""
+    returns = normal(steps)
+
+    def f(p):
+        step = lambda h, r: (p[0] + p[1] * r * r + p[2] * h, jnp.log(h) + (r - p[3]) ** 2 / h)
+        return lax.scan(step, 1.0, returns)[1].sum()
+
+    return Workload(f, jnp.array([0.1, 0.1, 0.8, 0.0]), 2)
+
+
+def epidemic(steps: int = 500) -> Workload:
+    """Epidemiology: the misfit of an SEIR model under Runge-Kutta, by its rates and its start."""
+    cases, h = np.abs(normal(steps)), 50 / steps
+
+    def f(p):
+        def rates(y):
+            flows = jnp.stack([p[0] * y[0] * y[2], p[1] * y[1], p[2] * y[2]])
+            return -jnp.diff(jnp.pad(flows, 1))
+
+        def step(y, _):
+            a = rates(y)
+            b = rates(y + h / 2 * a)
+            c = rates(y + h / 2 * b)
+            return y + h / 6 * (a + 2 * b + 2 * c + rates(y + h * c)), y[2]
+
+        return jnp.sum((lax.scan(step, p[3:], length=steps)[1] - cases) ** 2)
+
+    return Workload(f, jnp.array([0.5, 0.2, 0.1, 0.9, 0.05, 0.05, 0.0]), 2)
+
+
+def trajectory(steps: int = 500) -> Workload:
+    """Molecular dynamics: the last kinetic energy of 32 Lennard-Jones atoms, by ε and σ."""
+    i, j = np.triu_indices(32, 1)
+    start = 1.1 * np.indices((4, 4, 2)).reshape(3, -1).T + 0.02 * normal(32, 3)
+
+    def f(p):
+        def energy(x):
+            six = (p[1] ** 2 / jnp.sum((x[i] - x[j]) ** 2, axis=1)) ** 3
+            return 4 * p[0] * jnp.sum(six**2 - six)
+
+        def step(state, _):
+            v = state[1] - jax.grad(energy)(state[0]) / steps
+            return (state[0] + v / steps, v), None
+
+        return jnp.sum(lax.scan(step, (start, 0 * start), length=steps)[0][1] ** 2) / 2
+
+    return Workload(f, jnp.ones(2), 2)

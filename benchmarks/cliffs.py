@@ -33,6 +33,9 @@ SIZES = {
     "softmax_regression": (2000, 20_000),
     "denoiser": (32, 101),
     "sinkhorn": (150, 474),
+    "volatility": (5000, 50_000),
+    "epidemic": (500, 5000),
+    "trajectory": (500, 5000),
 }
 TRAINING = {"message_training": (6, 13), "descriptor_training": (8, 17)}
 

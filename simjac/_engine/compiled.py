@@ -20,6 +20,7 @@ from simjac._engine.passes import schedule
 from simjac._engine.passes.lanes import kernels
 from simjac._engine.pipeline import Planned, plan
 from simjac._engine.request import Ends, Pattern, Request
+from simjac._engine.scans import Scans
 
 _NODE_BYTES = 400
 
@@ -57,7 +58,7 @@ class Compiled:
         self.function, self.request = function, request
         self._is_native = jax.default_backend() == "cpu" and _has_native_kernels(request.backend)
         self._lock = threading.RLock()  # scheduling adds nodes to the program
-        self._name = None
+        self._name, self._scans = None, Scans(request)
         if key and self._is_native:
             self._name = disk.name_of(key, disk.version(), cpu.identity())
         self._launches: dict[Any, runtime.Compiled] | None = None
@@ -157,7 +158,9 @@ class Compiled:
     def on_cpu(self, *args: Any) -> list[Any]:
         if self._launches is not None:
             return self.summary.ends.run(list(self._launches), self._launches, args)
-        run = lambda *args: self.planned.ends.run(self.steps, self._kernels, args)
+        run: Any = lambda *args: self.planned.ends.run(self.steps, self._kernels, args)
+        if self._is_native and self.planned.program.has_scans:
+            run = functools.partial(self._scans.run, run)
         if self.request.kind != "grad" and lapack.is_at_risk(self.function.jaxpr):
             return lapack.run_safely(run, args)
         return run(*args)

@@ -230,7 +230,7 @@ PASSES: dict[Kind, Sequence[Callable[[Planned], Planned]]] = {
 }
 
 
-def _through_passes(function: jaxprs.Closed, request: Request, budget: Budget) -> Planned:
+def through_passes(function: jaxprs.Closed, request: Request, budget: Budget) -> Planned:
     planned = Planned(function, request, budget, Program(request.memory_limit, request.max_degree))
     for step in PASSES[request.kind]:
         planned = step(planned)
@@ -250,10 +250,10 @@ def plan(function: jaxprs.Closed, request: Request, is_native: bool) -> Planned:
         budget = budget._replace(breadth=tuning.MAX_BREADTH_ON_XLA)
     small = tuning.FINE._replace(copies_functions=not is_native)
     try:
-        fused = _through_passes(function, request, budget)
+        fused = through_passes(function, request, budget)
     except limits.TooBroad:
-        return _through_passes(function, request, small)
+        return through_passes(function, request, small)
     fits = lambda own: len(own.eliminator.order) == len(request.order)
     if named or fits(fused):
         return fused
-    return fine if fits(fine := _through_passes(function, request, small)) else fused
+    return fine if fits(fine := through_passes(function, request, small)) else fused

@@ -13,6 +13,7 @@ MAX_UNROLLED_EQUATIONS = 2000
 MAX_EQUATIONS_IN_A_LANE, MAX_LANE_SIDE = 8000, 512  # of a batch of scans, and the operands of one
 MAX_MAPPED_SIZE = 2**24  # elements of one array
 MAX_STENCIL = 128  # products that one entry of a convolution may sum
+MAX_MOVING_FILTER = 16  # entries, in a Hessian by them
 MAX_DENSITY = 0.2  # of a constant matrix that is treated as sparse
 MAX_SPREAD_PRODUCT = 2**24  # multiplications in a matrix product that has a lane for each
 MAX_FAN_IN = 0.25  # the share of all inputs that one entry of such a product may read
@@ -28,6 +29,7 @@ TINY_ARRAY, TINY_ARRAY_POSITIONS = 8, 16  # so small an array gains little from 
 MAX_SELECTED = 4  # expressions along a long axis that are joined by selects, and not stored
 MAX_UNROLLED_TOTAL = 200  # nodes in a sum to a scalar, where a loop loses no fusion
 WORTH_STORING = 10  # operations, below which recomputing beats a load
+MANY_READS = 4  # of each lane, past which `Budget.recomputed` applies
 MAX_WHOLE_POWER = 16
 MANY_ROWS = 256  # of a product, from which a long sum is worth the time to compile it
 WIDE_LAYER = 128  # weights
@@ -53,8 +55,7 @@ MATMUL_SPEEDUP = 32  # roughly, over a gather and a scatter, for each multiplica
 MAX_UNROLLED_CORE = 32
 # Forming an operator's blocks leads to a sparse product, which costs more than a few applications.
 SPARE_APPLICATIONS = 4
-# A scan takes columns one by one if a step takes the first time, and all of it under the second.
-LONE_STEP_NS, MAX_LONE_NS = 2000, 2e7
+SCAN_COLUMNS, FULL_STEP_NS = 16, 15_000  # a scan takes so many at a time, or fills so long a step
 MIN_MIRRORED_ENTRIES = 20_000  # saved, to be worth a second loop
 FILL_RATIO = 4  # pairs joined for each entry, from which an operation is said to fill in
 MAX_REPEATS = 4  # traced entries for each place in the matrix, past which it is summed densely
@@ -93,6 +94,15 @@ LEAST_PATTERN_WORK, PATTERN_WORK_PER_NS = 3e8, 0.2
 SELECTOR_WORK, UNION_WORK = 10, 100_000
 MAX_BLOCKED_STEP = 2000  # entries in the pattern of a step that is taken many at a time
 
+# Scans that run as native recurrences
+
+LEAST_RECURRENCE_NS = 200_000  # of the whole in XLA's loop, to be worth compiling
+MAX_RECURRENT_STEP_NS, MAX_RECURRENT_EQUATIONS = 1_000_000, 3000
+LEAST_RECURRENT_STEPS = 32
+# A scan's history is computed again if it has so many entries, and so many for each one carried.
+LEAST_FORGOTTEN_ENTRIES, FORGOTTEN_RATIO = 2**21, 64
+ASSUMED_CHUNKS = 4  # the steps of a `while` round a scan, as of a sweep
+
 # Batches of a derivative
 
 # Below these a loop over the batch spends more on its calls than in them.
@@ -107,6 +117,7 @@ class Budget(NamedTuple):
 
     inlined: int  # operations in a differentiable expression that its users recompute
     positions: int = MAX_POSITIONS
+    recomputed: int = WORTH_STORING  # operations in any other that is read many times over
     summed: int = 3000  # nodes in a sum that is written out
     product: int = 72  # entries in the smaller factor of a matrix product that is scalarised
     hidden: int = SHORT  # the widest layer that is written out between two narrow ones
@@ -139,5 +150,7 @@ MAX_BREADTH_ON_XLA = 3_500  # since XLA copies an expression into each of its us
 # For a function that is too broad to fuse.
 FINE = Budget(40, positions=4, summed=100, product=1536, breadth=math.inf, batched_loops=False)
 FINE = FINE._replace(weighted=2**23, layers=False)
+# For the values of a step in a recurrence, where one more kernel costs little, and a call all.
+STEP = Budget(12, recomputed=1, product=1536, solved_batch=1)
 # For the body of a loop, whose edges are swept.
 BODY = Budget(inlined=100, summed=100, breadth=math.inf, batched_loops=False)

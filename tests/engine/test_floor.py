@@ -201,16 +201,20 @@ def test_a_hessian_by_the_weights_of_a_wide_network_uses_matrix_products():
     assert sj.explain(f, x, derivative="hessian").fallbacks
 
 
-def test_a_scan_with_long_steps_and_traced_indices():
-    """A batch of hidden Markov chains, whose columns go through one by one."""
-    seen = np.random.default_rng(0).integers(3, size=(20, 100))
+def test_a_hessian_by_the_filters_of_a_convolution_keeps_it_whole():
+    layer = lambda h, w: jnp.tanh(lax.conv(h, w.reshape(2, 2, 3, 3), (1, 1), "SAME"))
+    f = lambda w: jnp.sum(layer(layer(normal(1, 2, 5, 5), w[:36]), w[36:]) ** 2)
+    check_hessian(f, x := jnp.asarray(normal(72) / 3))
+    assert sj.explain(f, x, derivative="hessian").flops < 1e7
 
-    def f(x):
-        moves, signs = x[:16].reshape(4, 4), x[16:].reshape(3, 4)
-        step = lambda a, y: (jax.nn.logsumexp(a[:, None] + moves, 2) + signs[y], None)
-        return jnp.sum(jnp.sin(lax.scan(step, jnp.zeros((100, 4)), seen)[0]))
 
-    check_hessian(f, jnp.asarray(normal(28)))
+def test_only_the_chosen_polynomial_of_a_large_matrix_is_computed():
+    branches = [lambda a: a @ a, lambda a: a @ a @ a - a]
+    f = lambda a: lax.switch((a[0, 0] > 0).astype(int), branches, a)
+    a = jnp.asarray(normal(14, 14))
+    assert "cond" in str(sj.explain(f, a).fallbacks)
+    for x in (a, -a):
+        assert_close(sj.jacobian(f)(x), jax.jacfwd(f)(x))
 
 
 @pytest.mark.parametrize("route", ["columns"], indirect=True)

@@ -50,8 +50,7 @@ def _in_pieces(eqn: Any) -> Any:
         results = lax.map(lambda own: fun(*own), flat, batch_size=size)
         return [result.reshape(*batch, *result.shape[1:]) for result in results]
 
-    (call,) = jax.make_jaxpr(jax.jit(mapped))(*[var.aval for var in eqn.invars]).eqns
-    return eqn.replace(primitive=call.primitive, params=call.params)
+    return jaxprs.replaced(eqn, mapped)
 
 
 def run_safely(fun: Callable[..., list[Any]], args: Sequence[Any]) -> list[Any]:

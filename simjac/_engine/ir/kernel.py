@@ -59,3 +59,35 @@ class Kernel:
         """The buffers that the loops load, constant ones included, and then the bases."""
         loads = (node for loop in self.loops for node in loop.nodes if node.op == "load")
         return [*dict.fromkeys(node.data[0] for node in loads), *self.bases.values()]
+
+
+class Recurrence(NamedTuple):
+    """Kernels without bases that run in turn, `length` times, as the body of a `scan` does.
+
+    Its inputs are the `fixed` buffers, the first values of those `carried`, and stacks of those
+    `sliced`. A carried buffer next holds what the buffer that it maps to held. Its outputs are the
+    last such values, and stacks of those `stacked`.
+    """
+
+    kernels: list[Kernel]
+    length: int
+    reverse: bool
+    fixed: list[Buffer]
+    carried: dict[Buffer, Buffer]
+    sliced: list[Buffer]
+    stacked: list[Buffer]
+
+    def _stacks(self, buffers: list[Buffer]) -> list[Buffer]:
+        return [Buffer(self.length * buffer.size, buffer.dtype) for buffer in buffers]
+
+    @property
+    def inputs(self) -> list[Buffer]:
+        return [*self.fixed, *self.carried, *self._stacks(self.sliced)]
+
+    @property
+    def outputs(self) -> list[Buffer]:
+        return [*self.carried.values(), *self._stacks(self.stacked)]
+
+    @property
+    def bases(self) -> dict[Buffer, Buffer]:
+        return {}

@@ -161,6 +161,7 @@ class Program:
     producer: dict[Buffer, Stage] = field(default_factory=dict)
     # Whether every rule that was inlined is the true derivative of its function.
     exact: bool = True
+    has_scans: bool = False  # in its calls
     collective: str = ""  # where differentiated values cross an outer mapped axis, if they do
     # What a further differentiation sees of a call with rules; see `join.calls.restate`.
     restated: dict[Call, Call] = field(default_factory=dict)

@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 import jax
 import jax.numpy as jnp
 from jax.extend import core, source_info_util
+from jax.interpreters import partial_eval
 
 from simjac._engine.jaxpr import shards
 
@@ -141,6 +142,19 @@ def as_function(eqn: Any) -> Callable[..., Any]:
     return shards.on_plain_values(bound, [var.aval for var in eqn.invars], types)
 
 
+def replaced(eqn: Any, fun: Callable[..., Sequence[Any]]) -> Any:
+    """The equation, as a call of other code with the same operands and results."""
+    (call,) = jax.make_jaxpr(jax.jit(fun))(*[var.aval for var in eqn.invars]).eqns
+    return eqn.replace(primitive=call.primitive, params=call.params)
+
+
+def pruned(function: Closed, used: Sequence[bool] | None = None) -> Closed:
+    """With only the results that are `used`, and without dead code, inside loops too."""
+    kept = [True] * len(function.jaxpr.outvars) if used is None else list(used)
+    jaxpr, _ = partial_eval.dce_jaxpr(function.jaxpr, kept, instantiate=True)
+    return Closed(jaxpr, function.consts)
+
+
 def nested_equations(eqn: Any) -> Iterator[Any]:
     """The equation, and all those inside it."""
     stack = [eqn]
@@ -149,6 +163,10 @@ def nested_equations(eqn: Any) -> Iterator[Any]:
         yield current
         for inner in core.jaxprs_in_params(current.params):
             stack.extend(inner.eqns)
+
+
+def has_scan(eqn: Any) -> bool:
+    return any(own.primitive.name == "scan" for own in nested_equations(eqn))
 
 
 def all_equations(jaxpr: Any) -> Iterator[Any]:

@@ -18,8 +18,7 @@ from simjac._engine.jaxpr import differentials, jaxprs
 
 def in_scans(eqn: Any) -> Any:
     """The same equation, sealed if there is a `scan` in it."""
-    has_scan = any(inner.primitive.name == "scan" for inner in jaxprs.nested_equations(eqn))
-    return _seal(eqn) if has_scan else eqn
+    return _seal(eqn) if jaxprs.has_scan(eqn) else eqn
 
 
 def _seal(eqn: Any) -> Any:

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.extend.core import Literal
-from jax.interpreters import ad, partial_eval
+from jax.interpreters import ad
 
 from simjac._common.primitives import standard_promotion
 from simjac._engine.extend import differentials, jaxprs, shards, walk
@@ -68,11 +68,6 @@ def is_spectral(eqn: Any) -> bool:
 def _has_guards(function: Any) -> bool:
     equations = jaxprs.all_equations(function.jaxpr)
     return any(is_ours(eqn) and eqn.params["program"].is_derivative for eqn in equations)
-
-
-def _pruned(function: Any, used: Sequence[bool]) -> Any:
-    jaxpr, _ = partial_eval.dce_jaxpr(function.jaxpr, list(used), instantiate=True)
-    return jaxprs.Closed(jaxpr, function.consts)
 
 
 def _live(jaxpr: Any, used: Sequence[bool]) -> tuple[list[Any], set[Any]]:
@@ -352,7 +347,7 @@ class _Scope:
         if len(self.needs.accuracies) == before:
             return self._plain(eqn, args)
         size = len(traced.jaxpr.outvars)
-        part = lambda kept, *own: _pruned(traced, [i in kept for i in range(size)]).typed(
+        part = lambda kept, *own: jaxprs.pruned(traced, [i in kept for i in range(size)]).typed(
             *jax.tree.leaves(own)
         )
         zeros = [ad.instantiate_zeros(ad.Zero(aval)) for aval in vectors]
@@ -417,4 +412,4 @@ def _restated(function: Any, steps: Steps, is_alike: bool) -> tuple[Any, Needs]:
     with standard_promotion():
         avals = [var.aval for var in function.jaxpr.invars]
         traced = jaxprs.closed(jax.make_jaxpr(restated)(*avals, knobs))
-    return _pruned(traced, [True] * len(traced.jaxpr.outvars)), needs
+    return jaxprs.pruned(traced), needs

@@ -8,16 +8,17 @@ from weakref import WeakKeyDictionary
 import jax
 import numpy as np
 
-from simjac._engine.backends.cpu import dispatch, heap, runtime
+from simjac._engine.backends.cpu import dispatch, heap, recurrence, runtime
 from simjac._engine.backends.cpu.loop import write_loop
 from simjac._engine.backends.cpu.owners import by_owner, sorted_by_place
 from simjac._engine.backends.cpu.runs import lay_out
-from simjac._engine.backends.cpu.schedule import schedule
+from simjac._engine.backends.cpu.schedule import Schedule, schedule
 from simjac._engine.backends.llvm import host
 from simjac._engine.backends.llvm.ir import Module
 from simjac._engine.backends.llvm.memory import Words
 from simjac._engine.backends.llvm.signature import Signature
-from simjac._engine.ir.kernel import Kernel
+from simjac._engine.ir.kernel import Kernel, Recurrence
+from simjac._engine.ir.nodes import Buffer
 
 Call = Callable[[Sequence[jax.Array]], list[jax.Array]]
 
@@ -53,21 +54,44 @@ class _Launch:
         heap.keep_blocks_of([own.size * own.dtype.itemsize for own in self.signature.outputs])
 
 
-def _compile(kernel: Kernel, target: host.Target) -> Call:
+def _write(
+    module: Module, tables: Words, kernel: Kernel, target: host.Target
+) -> tuple[list[str], Schedule]:
+    """The names of the kernel's loops, and what runs them."""
     loops = [sorted_by_place(loop) for loop in kernel.loops if loop.stores]
     loops = [own for loop in loops for own in by_owner(loop, target.vector_bytes // 8)]
     layouts = [lay_out(loop, target.vector_bytes) for loop in loops]
     plan = schedule(kernel, layouts)
-    module, tables = Module(), Words()
-    names = [f"loop{number}" for number in range(len(layouts))]
+    names = [f"loop{len(module.functions) + number}" for number in range(len(layouts))]
     for name, layout in zip(names, layouts):
         write_loop(module, name, kernel, layout, tables)
-    runtime.write_handler(module, names)
+    return names, plan
+
+
+def _load(
+    code: Kernel | Recurrence, module: Module, tables: Words, program: Any, scratch: list[Buffer]
+) -> Call:
+    signature = Signature.of(code, [jax.ShapeDtypeStruct((b.size,), b.dtype) for b in scratch])
     launch = _Launch(
-        dispatch.load(dispatch.pack(module.source())),
-        tables.pack(),
-        plan.program,
-        Signature.of(kernel, [jax.ShapeDtypeStruct((b.size,), b.dtype) for b in plan.scratch]),
+        dispatch.load(dispatch.pack(module.source())), tables.pack(), program, signature
     )
     launch.make_room()
     return launch
+
+
+def _compile(kernel: Kernel, target: host.Target) -> Call:
+    module, tables = Module(), Words()
+    loops, plan = _write(module, tables, kernel, target)
+    runtime.write_handler(module, loops)
+    return _load(kernel, module, tables, *plan)
+
+
+def compile_recurrence(code: Recurrence) -> Call:
+    """A function from flat arrays for `code.inputs` to flat arrays for `code.outputs`."""
+    module, tables, programs, parts = Module(), Words(), Words(), []
+    for number, kernel in enumerate(code.kernels):
+        loops, plan = _write(module, tables, kernel, host.target())
+        runtime.list_functions(module, name := f"functions{number}", loops)
+        parts.append(recurrence.Part(kernel, name, programs.add(plan.program), plan.scratch))
+    scratch = recurrence.write_handler(module, code, parts)
+    return _load(code, module, tables, programs.pack(), scratch)

@@ -50,14 +50,17 @@ def row_offset(lane: Value, columns: Value | int, width: Value | int) -> Value:
     return vector * width + (lane - vector)
 
 
+def list_functions(module: Module, name: str, loops: list[str]) -> None:
+    """Defines the table of all that a kernel's program can call."""
+    for step in _STEPS:
+        module.globals[step] = f"declare void @{step}({', '.join(STEP_PARAMETERS)})"
+    listed = ", ".join(f"ptr @{own}" for own in _STEPS + loops)
+    module.globals[name] = f"@{name} = private constant [{len(_STEPS + loops)} x ptr] [{listed}]"
+
+
 def write_handler(module: Module, loops: list[str]) -> None:
     """The entry point of a kernel, which hands its functions to the runtime."""
-    for name in _STEPS:
-        module.globals[name] = f"declare void @{name}({', '.join(STEP_PARAMETERS)})"
-    names = [f"ptr @{name}" for name in _STEPS + loops]
-    module.globals["functions"] = (
-        f"@functions = private constant [{len(names)} x ptr] [{', '.join(names)}]"
-    )
+    list_functions(module, "functions", loops)
     code = Function(module, "handler", ["ptr"])
     code.call("handle", code.parameters[0], code.symbol("functions"))
     code.finish()

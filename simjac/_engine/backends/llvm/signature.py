@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from simjac._engine.ir.kernel import Kernel
+from simjac._engine.ir.kernel import Kernel, Recurrence
 
 
 class Signature(NamedTuple):
@@ -15,7 +15,7 @@ class Signature(NamedTuple):
     aliases: dict[int, int]
 
     @classmethod
-    def of(cls, kernel: Kernel, scratch: list[jax.ShapeDtypeStruct]) -> "Signature":
+    def of(cls, kernel: Kernel | Recurrence, scratch: list[jax.ShapeDtypeStruct]) -> "Signature":
         first_base = len(kernel.inputs) - len(kernel.bases)
         return cls(
             [((buffer.size,), buffer.dtype) for buffer in kernel.inputs],

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -56,19 +57,22 @@ def _probed(about: Linearisation) -> tuple[bool, bool]:
     return not complaints[0], not complaints[1]
 
 
-def _goes_alone(about: Linearisation) -> bool:
-    """Whether it is a loop that takes one column at a time soonest.
-
-    Its steps are long enough without a batch, which would push a pullback's history out of the
-    cache, and which XLA sums slowly along short axes. Matrix products do gain from one.
-    """
-    call = about.call
+def _most_columns(call: Call) -> float:
+    """At a time. A scan's columns should fill its steps, and keep its history in the cache."""
     if not (call.equation and (eqn := call.equation.eqn).primitive.name == "scan"):
-        return False
-    holds = functools.partial(jaxprs.contains, jaxprs.closed(eqn.params["jaxpr"]).jaxpr)
-    is_long = tuning.LONE_STEP_NS * eqn.params["length"] <= call.work < tuning.MAX_LONE_NS
-    gains = (call.equation.is_pulled or holds({"reduce_sum"})) and not holds(_PRODUCTS)
-    return is_long and gains and directions(about)[1]
+        return math.inf
+    return max(tuning.SCAN_COLUMNS, tuning.FULL_STEP_NS * eqn.params["length"] / call.work)
+
+
+def _by_chunks(fun: Callable[..., Any], stacks: Sequence[Any], most: float) -> list[Any]:
+    total = len(stacks[0])
+    if total < 2 * most:
+        return list(fun(stacks))
+    count = int(total // most)
+    size = -(-total // count)
+    padded = [jnp.pad(x, ((0, count * size - total), (0, 0))) for x in stacks]
+    results = jax.lax.map(fun, [x.reshape(count, size, -1) for x in padded])
+    return [y.reshape(count * size, -1)[:total] for y in results]
 
 
 def on_columns(
@@ -91,14 +95,8 @@ def on_columns(
         typed = [stacks[i].astype(sources[i].dtype) for i in moving]
         if len(typed[0]) == 1:
             return [result[None] for result in one([stack[0] for stack in typed])]
-        if _goes_alone(about):
-            if pullback is not None:
-                return list(jax.lax.map(one, typed))
-            part = differentials.restricted(fun, primals, moving)
-            linear = jax.linearize(part, *[primals[i] for i in moving])[1]
-            return list(jax.lax.map(lambda vectors: linear(*vectors), typed))
         try:
-            return list(jax.vmap(one)(typed))
+            return _by_chunks(jax.vmap(one), typed, _most_columns(about.call))
         except RuntimeError:  # a primitive or a callback with no batching rule
             return list(jax.lax.map(one, typed))
 

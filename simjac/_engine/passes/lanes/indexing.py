@@ -185,6 +185,14 @@ def overwrite(s: Scalariser, operand: Grid, updates: Grid, source: Grid) -> Grid
     return s.apply("select", s.apply("ge", source, 0), gather(s, flat, at, None), operand)
 
 
+def overwrite_apart(s: Scalariser, operand: Grid, updates: Grid, at: Windows, clip: bool) -> Grid:
+    """A write to traced windows that cannot meet, so a sum of numbers says which update is where."""
+    zeros = s.of_constant(np.broadcast_to(INDEX.type(0), operand.shape))
+    numbers = s.of_constant(np.arange(1, updates.size + 1, dtype=INDEX).reshape(updates.shape))
+    source = s.apply("sub", scatter_add(s, zeros, numbers, at, clip), 1)
+    return overwrite(s, operand, updates, source)
+
+
 def fill_value(params: dict[str, Any], dtype: np.dtype) -> np.ndarray | None:
     if params["mode"] != lax.GatherScatterMode.FILL_OR_DROP:
         return None

@@ -18,6 +18,7 @@ from simjac._engine.ir.nodes import Node
 from simjac._engine.jaxpr import (
     batch_axes,
     differentials,
+    history,
     jaxprs,
     parameters,
     products,
@@ -30,6 +31,7 @@ from simjac._engine.limits import TooBroad
 from simjac._engine.passes.lanes import (
     folding,
     kernels,
+    layers,
     opaque,
     primitives,
     small_algebra,
@@ -157,7 +159,7 @@ class Interpreter:
             self.program.fallbacks[name, jaxprs.source_line(eqn)] = None
         if wanted and name in _OPERATORS:
             eqn = differentials.with_registered_rules(eqn, self.program.rules)
-            fun = jaxprs.as_function(sealed.in_scans(eqn))
+            fun = jaxprs.as_function(history.shortened(sealed.in_scans(eqn)))
             backward = differentials.needs_cotangents(eqn)
             return opaque.call(self.s, eqn, args, fun=fun, needs_cotangents=backward)
         if wanted:
@@ -264,6 +266,8 @@ class Interpreter:
                 return rewrites.COMPLEX_REWRITES[name]
         if name == "dot_general" and products.sizes(eqn)[2] > tuning.SHORT:
             return products.without_zeros(eqn, [structure.support(self.s, arg) for arg in args])
+        if name == "conv_general_dilated" and layers.has_many_weights(self.s, eqn, args):
+            return None
         if name == "cond" and isinstance(args[0], np.ndarray):
             branches = eqn.params["branches"]
             branch = jaxprs.closed(branches[int(np.clip(args[0], 0, len(branches) - 1))])

@@ -36,6 +36,16 @@ def is_best_whole(s: Scalariser, eqn: Any, args: Sequence[Any]) -> bool:
     return _is_on_pooled(s, eqn, args) or _is_on_shared(s, eqn, args)
 
 
+def has_many_weights(s: Scalariser, eqn: Any, args: Sequence[Any]) -> bool:
+    """Of a convolution. Written out, each pixel would add a whole dense Hessian by the filters."""
+    if not _moving(s, args[1]) or s.budget.weights == math.inf and s.budget.layers:
+        return False
+    # An image that an earlier filter has made brings that one's weights to every pixel.
+    loads = (node for node in reachable(_moving(s, args[0])) if node.op == "load" and node.active)
+    shared = sum(not load.lanes for load in loads)
+    return eqn.invars[1].aval.size + shared > tuning.MAX_MOVING_FILTER
+
+
 def _is_on_shared(s: Scalariser, eqn: Any, args: Sequence[Any]) -> bool:
     """A wide layer of a network whose weights move. Its rows all read the same earlier weights.
 

@@ -143,6 +143,7 @@ def call(
     is_plain = results is None and not needs_cotangents and _is_structured(eqn, moving)
     ends = [i for i, own in enumerate(operands) if own], [len(args) + i for i in range(len(avals))]
     counts = [len(own) for own in operands + outputs]
+    s.program.has_scans |= jaxprs.has_scan(eqn)
     s.program.add_call(
         Call(
             on_flat,

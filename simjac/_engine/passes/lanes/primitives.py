@@ -12,7 +12,6 @@ from jax import lax
 from simjac._engine import tuning
 from simjac._engine.ir import nodes
 from simjac._engine.ir.nodes import INDEX, Buffer, Node
-from simjac._engine.jaxpr import jaxprs
 from simjac._engine.passes.lanes import indexing, layers, movement, opaque, structure, values
 from simjac._engine.passes.lanes.grid import Grid, move, rearranged
 from simjac._engine.passes.lanes.scalariser import Scalariser
@@ -196,20 +195,15 @@ def _dynamic_slice(s: Scalariser, eqn: Any, args: Sequence[Any]) -> Results:
     return [indexing.gather(s, operand, at, None)]
 
 
-def _overwritten(s: Scalariser, eqn: Any, args: Sequence[Any], updates_at: int) -> Grid:
+def _overwritten(s: Scalariser, eqn: Any, args: Sequence[Any]) -> Grid:
     """A write at traced indices: the primitive itself, run on positions, says which update wins."""
-    operand, updates = _grid(s, args[0]), _grid(s, args[updates_at])
-    numbered = list(args)
-    numbered[0] = numbered[updates_at] = np.zeros((), INDEX)
+    operand, updates = _grid(s, args[0]), _grid(s, args[2])
+    numbered = [np.zeros((), INDEX), args[1], np.zeros((), INDEX)]
 
-    def winners(*arrays: Any) -> list[Any]:
-        given = list(arrays)
-        given[0] = jnp.full(operand.shape, -1, INDEX)
-        given[updates_at] = jnp.arange(updates.size, dtype=INDEX).reshape(updates.shape)
-        if eqn.primitive.name != "scatter":
-            return jaxprs.as_function(eqn)(*given)
+    def winners(_: Any, indices: Any, __: Any) -> list[Any]:
+        numbers = jnp.arange(updates.size, dtype=INDEX).reshape(updates.shape)
         dims, mode = eqn.params["dimension_numbers"], eqn.params["mode"]
-        return [lax.scatter(given[0], given[1], given[2], dims, mode=mode)]
+        return [lax.scatter(jnp.full(operand.shape, -1, INDEX), indices, numbers, dims, mode=mode)]
 
     aval = jax.ShapeDtypeStruct(operand.shape, INDEX)
     (source,) = opaque.call(s, eqn, numbered, fun=winners, results=[aval])
@@ -223,7 +217,7 @@ def _dynamic_update_slice(s: Scalariser, eqn: Any, args: Sequence[Any]) -> Resul
     at = indexing.one_window(operand.shape, _starts(s, eqn, args, 2), updates.shape)
     if at.is_static:
         return [indexing.scatter_constant(operand, updates, at, clip=True)]
-    return [_overwritten(s, eqn, args, 1)]
+    return [indexing.overwrite_apart(s, operand, updates, at, clip=True)]
 
 
 def _scatter(s: Scalariser, eqn: Any, args: Sequence[Any]) -> Results:
@@ -237,7 +231,10 @@ def _scatter(s: Scalariser, eqn: Any, args: Sequence[Any]) -> Results:
     if name == "scatter":
         if at.is_static:
             return [indexing.scatter_constant(operand, updates, at, clip)]
-        return [_overwritten(s, eqn, args, 2)]
+        batch = params["dimension_numbers"].scatter_indices_batching_dims
+        if all(n == 1 or axis in batch for axis, n in enumerate(eqn.invars[1].aval.shape[:-1])):
+            return [indexing.overwrite_apart(s, operand, updates, at, clip)]
+        return [_overwritten(s, eqn, args)]
     if operand.dtype == bool:
         return None
     updates = s.apply("neg", updates) if name == "scatter-sub" else updates

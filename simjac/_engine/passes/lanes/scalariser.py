@@ -150,6 +150,8 @@ class Scalariser:
             if read > 1.5 * node.lanes:
                 # Storing hides sparsity from the kernel, so only a value with no edges is eager.
                 budget = self.budget.inlined if node.active else tuning.WORTH_STORING
+                if read > tuning.MANY_READS * node.lanes and not node.active:
+                    budget = self.budget.recomputed
             else:
                 budget = (
                     max(self.budget.inlined, self.budget.summed // 8)
