@@ -186,7 +186,7 @@ def overwrite(s: Scalariser, operand: Grid, updates: Grid, source: Grid) -> Grid
 
 
 def overwrite_apart(s: Scalariser, operand: Grid, updates: Grid, at: Windows, clip: bool) -> Grid:
-    """A write to traced windows that cannot meet, so a sum of numbers says which update is where."""
+    """A write to traced windows that cannot meet, so a sum of numbers says what lands where."""
     zeros = s.of_constant(np.broadcast_to(INDEX.type(0), operand.shape))
     numbers = s.of_constant(np.arange(1, updates.size + 1, dtype=INDEX).reshape(updates.shape))
     source = s.apply("sub", scatter_add(s, zeros, numbers, at, clip), 1)

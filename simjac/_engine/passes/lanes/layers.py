@@ -41,9 +41,9 @@ def has_many_weights(s: Scalariser, eqn: Any, args: Sequence[Any]) -> bool:
     if not _moving(s, args[1]) or s.budget.weights == math.inf and s.budget.layers:
         return False
     # An image that an earlier filter has made brings that one's weights to every pixel.
-    loads = (node for node in reachable(_moving(s, args[0])) if node.op == "load" and node.active)
-    shared = sum(not load.lanes for load in loads)
-    return eqn.invars[1].aval.size + shared > tuning.MAX_MOVING_FILTER
+    loads = [node for node in reachable(_moving(s, args[0])) if node.op == "load" and node.active]
+    weights = eqn.invars[1].aval.size + sum(not load.lanes for load in loads)
+    return weights > tuning.MAX_MOVING_FILTER or any(_is_pooled(s, load) for load in loads)
 
 
 def _is_on_shared(s: Scalariser, eqn: Any, args: Sequence[Any]) -> bool:
