@@ -29,9 +29,7 @@ def compiled(monkeypatch):
 
 @pytest.fixture
 def at_any_size(monkeypatch):
-    monkeypatch.setattr(costs, "may_pay", lambda *_: True)
-    monkeypatch.setattr(costs, "pays", lambda *_: True)
-    monkeypatch.setattr(costs, "is_one_xla_kernel", lambda _: False)
+    monkeypatch.setattr(costs, "time_to_beat", lambda *_: np.inf)
 
 
 def passed_on(x):
@@ -57,7 +55,7 @@ def indexed(x):
 def mixed_types(x):
     def step(carry, _):
         z, count, flag = carry
-        z = z * jnp.exp(1j * x[:3]) + jnp.where(flag, z.imag, count) / 50
+        z = z * (0.9 + 0.3j * x[:3]) + jnp.where(flag, z.imag, count) / 50
         return (z, count + 1, z.real > 0), z[0]
 
     (z, *_), path = lax.scan(step, (x[3:] + 0j, 0, x[:3] > 0), length=18)
@@ -74,7 +72,7 @@ def test_steps_of_every_kind(f, at_any_size, compiled):
     x, total = jnp.asarray(normal(6)), lambda x: sum(map(jnp.sum, jax.tree.leaves(f(x))))
     both = lambda m: jax.jit(lambda x: (m.jacobian(f)(x), m.value_and_grad(total)(x)))(x)
     jax.tree.map(functools.partial(assert_close, floor=1), both(sj), both(jax))
-    assert len(compiled) >= 2
+    assert len(compiled) >= 3
 
 
 def test_a_step_that_threads_share(compiled):
@@ -130,7 +128,7 @@ def test_many_columns_go_through_a_scan_in_chunks():
     check_hessian(f, jnp.asarray(normal(70) / 3))
 
 
-@pytest.mark.parametrize("size, expected", [(1, True), (60, False)])
+@pytest.mark.parametrize("size, expected", [(1, True), (60, jax.__version_info__ >= (0, 12))])
 def test_xla_says_which_loops_it_compiles_whole(size, expected):
     step = lambda u, y: (jnp.sin(u * y) + y[::-1], None)
     traced = jax.make_jaxpr(functools.partial(lax.scan, step))(np.ones(size), np.ones((50, size)))

@@ -7,6 +7,7 @@ Computing those again in the backward pass is quicker than writing them to memor
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from simjac._engine import tuning
 from simjac._engine.jaxpr import batch_axes, jaxprs, products, shards
@@ -27,7 +28,8 @@ def _is_costly(eqn: Any) -> bool:
 
 
 def _is_decision(primitive: Any, *avals: Any, **params: Any) -> bool:
-    return primitive.name in _DECISIONS
+    is_cast = "new_dtype" in params and jnp.issubdtype(params["new_dtype"], jnp.inexact)
+    return primitive.name in _DECISIONS and not is_cast and any(map(jaxprs.is_inexact, avals))
 
 
 def _pays(eqn: Any) -> bool:

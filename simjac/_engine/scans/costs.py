@@ -1,8 +1,11 @@
 """Estimates the nanoseconds that one step of a scan takes, in XLA's loop and as a recurrence."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
+from jax import lax
 from jax.extend.core import jaxprs_in_params
 
 from simjac._engine import tuning
@@ -13,8 +16,10 @@ from simjac._engine.passes import schedule
 # Of the loop itself, of an equation that XLA fuses, of one that it does not, and of an entry.
 _STEP, _FUSED, _UNFUSED, _ENTRY = 1000, 15, 300, 0.3
 _OWN_OPERATIONS = "dot_general", "reduce", "scatter", "cholesky", "lu", "triangular_solve"
-# Of a kernel's loop, of an operation, of an entry written, and of one read from a stack.
-_LOOP, _FLOP, _STORE, _STREAM = 30, 0.1, 0.2, 1.0
+# Of a kernel's loop, a node of it, an operation, an entry written, and one read from a stack.
+_LOOP, _NODE, _FLOP, _STORE, _STREAM = 30, 1.0, 0.1, 0.2, 1.0
+_LEAST_NATIVE_STEP = 300
+_WORTH_ASKING = 1.5  # the gain of a loop that XLA compiles whole, since asking takes a compilation
 _SMALL_EQUATIONS, _SMALL_BYTES = 80, 1024
 
 
@@ -31,9 +36,34 @@ def _entries(eqn: Any) -> int:
     return sum(var.aval.size for var in eqn.outvars)
 
 
-def xla_time(eqn: Any) -> float:
+def _is_compiled_whole(fun: Callable[..., Any], *args: Any) -> bool:
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        return "xla_cpu_small_call" in (jax.jit(fun).lower(*args).compile().as_text() or "")
+
+
+@functools.cache
+def _compiles_larger_loops_whole() -> bool:
+    """The XLA of jax 0.12.2 may. That of 0.10.2 stops at a step that touches a kilobyte."""
+    loop = lambda u: lax.fori_loop(0, 50, lambda _, u: lax.sin(u)[::-1], u)
+    return _is_compiled_whole(loop, jax.ShapeDtypeStruct((2 * _SMALL_BYTES,), "float32"))
+
+
+def is_one_xla_kernel(eqn: Any) -> bool:
+    """Only XLA can say how much memory a step touches once it is fused."""
+    body = jaxprs.closed(eqn.params["jaxpr"]).jaxpr
+    written = sum(var.aval.size * var.aval.dtype.itemsize for var in body.outvars)
+    is_tiny = written <= _SMALL_BYTES / 2 and len(_equations(eqn)) <= _SMALL_EQUATIONS
+    if not (is_tiny or _compiles_larger_loops_whole()):
+        return False
+    if not jax.sharding.get_abstract_mesh().empty:  # so it cannot be compiled on its own
+        return True
+    return _is_compiled_whole(jaxprs.as_function(eqn), *[jaxprs.spec(v.aval) for v in eqn.invars])
+
+
+def _xla_time(eqn: Any, is_whole: bool) -> float:
     start = lambda own: _UNFUSED if own.primitive.name.startswith(_OWN_OPERATIONS) else _FUSED
-    return _STEP + sum(start(own) + _ENTRY * _entries(own) for own in _equations(eqn))
+    work = _ENTRY * sum(map(_entries, _equations(eqn)))
+    return work if is_whole else work + _STEP + sum(map(start, _equations(eqn)))
 
 
 def native_time(recurrence: Recurrence) -> float:
@@ -41,29 +71,19 @@ def native_time(recurrence: Recurrence) -> float:
     written = {buffer for kernel in kernels for buffer in kernel.outputs}
     written.update(recurrence.carried.values(), recurrence.stacked)
     work = sum(_LOOP * len(own.loops) + _FLOP * schedule.flops(own) for own in kernels)
+    work += _NODE * sum(len(loop.nodes) for own in kernels for loop in own.loops)
     work += _STREAM * sum(buffer.size for buffer in recurrence.sliced)
     return work + _STORE * sum(buffer.size for buffer in written)
 
 
-def may_pay(eqn: Any, runs: int) -> bool:
-    """Whether it takes long enough to be worth planning, and its step is small enough."""
-    step, steps = xla_time(eqn), runs * eqn.params["length"]
+def time_to_beat(eqn: Any, runs: int) -> float | None:
+    """XLA's; or None if the scan is too short to be worth planning, or its step too large."""
+    step, steps = _xla_time(eqn, is_whole=False), runs * eqn.params["length"]
     is_long = steps >= tuning.LEAST_RECURRENT_STEPS and steps * step >= tuning.LEAST_RECURRENCE_NS
     is_small = len(_equations(eqn)) <= tuning.MAX_RECURRENT_EQUATIONS
-    return is_long and is_small and step <= tuning.MAX_RECURRENT_STEP_NS
-
-
-def pays(eqn: Any, recurrence: Recurrence) -> bool:
-    return native_time(recurrence) < xla_time(eqn)
-
-
-def is_one_xla_kernel(eqn: Any) -> bool:
-    """XLA compiles a loop whole if its step touches little memory. Only XLA can say how much."""
-    body = jaxprs.closed(eqn.params["jaxpr"]).jaxpr
-    written = sum(var.aval.size * var.aval.dtype.itemsize for var in body.outvars)
-    if written > _SMALL_BYTES / 2 or len(_equations(eqn)) > _SMALL_EQUATIONS:
-        return False
-    if not jax.sharding.get_abstract_mesh().empty:  # where nothing can be compiled on its own
-        return True
-    lowered = jax.jit(jaxprs.as_function(eqn)).lower(*[jaxprs.spec(var.aval) for var in eqn.invars])
-    return "xla_cpu_small_call" in (lowered.compile().as_text() or "")
+    if not (is_long and is_small and step <= tuning.MAX_RECURRENT_STEP_NS):
+        return None
+    whole = _xla_time(eqn, is_whole=True)
+    if step > _WORTH_ASKING * whole and is_one_xla_kernel(eqn):
+        step = whole
+    return step if step > _LEAST_NATIVE_STEP else None

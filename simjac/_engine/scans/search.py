@@ -64,7 +64,9 @@ class Scans:
         self._request, self._compiled = request, dict[Hashable, step.Code | None]()
 
     def _code(self, eqn: Any, operands: Sequence[Lazy], runs: int) -> step.Code | None:
-        if eqn.primitive.name != "scan" or not (step.is_possible(eqn) and costs.may_pay(eqn, runs)):
+        if eqn.primitive.name != "scan" or not step.is_possible(eqn):
+            return None
+        if (to_beat := costs.time_to_beat(eqn, runs)) is None:
             return None
         body = _with_indices(eqn, operands)
         shape = eqn.params["length"], eqn.params["reverse"], jaxprs.scan_groups(eqn)
@@ -73,7 +75,7 @@ class Scans:
         except TypeError:
             return None
         if key not in self._compiled:
-            self._compiled[key] = step.compiled(eqn, body, self._request)
+            self._compiled[key] = step.compiled(eqn, body, self._request, to_beat)
         return self._compiled[key]
 
     def _native(self, known: dict[Any, Lazy], runs: int, eqn: Any) -> Any:

@@ -42,10 +42,8 @@ def _joined(groups: Iterable[Iterable[Buffer]]) -> list[Buffer]:
     return list(itertools.chain(*groups))
 
 
-def compiled(eqn: Any, body: jaxprs.Closed, request: Request) -> Code | None:
+def compiled(eqn: Any, body: jaxprs.Closed, request: Request, to_beat: float) -> Code | None:
     """None if XLA's loop must stay, or is quicker."""
-    if costs.is_one_xla_kernel(eqn):
-        return None
     try:
         planned = pipeline.through_passes(body, request.for_values(body), tuning.STEP)
     except (jaxprs.Unplannable, limits.TooLargeError, limits.TooBroad):
@@ -73,7 +71,7 @@ def compiled(eqn: Any, body: jaxprs.Closed, request: Request) -> Code | None:
         _joined(inputs[consts + carried :]),
         _joined(results[carried:]),
     )
-    if not costs.pays(eqn, recurrence):
+    if costs.native_time(recurrence) >= to_beat:
         return None
     launch, builds = cpu.compile_recurrence(recurrence), [planned.results[i].build for i in steady]
     constants, counts = [buffer.constant for buffer in known], list(map(len, results))
