@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from simjac._engine import tuning
+from simjac._engine import registry, tuning
 from simjac._engine.jaxpr import batch_axes, jaxprs, products, shards
 
 _COSTLY = batch_axes.MATRIX | frozenset(
@@ -23,7 +23,9 @@ _DECISIONS = frozenset(
 
 
 def _is_costly(eqn: Any) -> bool:
-    name = eqn.primitive.name
+    name, rule = eqn.primitive.name, registry.rule_for(eqn.primitive)
+    if rule is not None and rule.batch_ndim is not None:  # an operator, such as a sparse solve
+        return True
     return name in _COSTLY or name == "dot_general" and products.sizes(eqn)[2] > tuning.SHORT
 
 

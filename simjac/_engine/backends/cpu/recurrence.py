@@ -58,6 +58,8 @@ class _Cells:
 
 def write_handler(module: Module, recurrence: Recurrence, parts: Sequence[Part]) -> list[Buffer]:
     """Returns the scratch that must follow the outputs."""
+    if any((a.size, a.dtype) != (b.size, b.dtype) for a, b in recurrence.carried.items()):
+        raise TypeError("a recurrence must carry arrays of one type")  # the code trusts that
     code = Function(module, "handler", ["ptr"])
     (frame,), cells, length = code.parameters, _Cells(code), recurrence.length
     ends = [*recurrence.carried.values(), *recurrence.stacked]
