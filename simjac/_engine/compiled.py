@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+from jax import lax
 
 from simjac._common.primitives import standard_promotion
 from simjac._engine import disk, limits
@@ -15,7 +17,7 @@ from simjac._engine.backends import cpu, cuda, lapack, runtime, xla
 from simjac._engine.ir.kernel import Kernel
 from simjac._engine.ir.nodes import Buffer
 from simjac._engine.ir.program import Call
-from simjac._engine.jaxpr import jaxprs
+from simjac._engine.jaxpr import jaxprs, shards
 from simjac._engine.passes import schedule
 from simjac._engine.passes.lanes import kernels
 from simjac._engine.pipeline import Planned, plan
@@ -149,21 +151,49 @@ class Compiled:
             step: cpu.compile_kernel(step) if isinstance(step, Kernel) else self._fused(step)
             for step in self._native
         }
+        hasty = [step.hasty for step in self._native if isinstance(step, Call) and step.hasty]
+        kernels |= {step: self._fused(step) for step in hasty}
         is_whole = all(isinstance(step, Kernel) and step in kernels for step in self.steps)
         if self._name and is_whole:
             launches = {Call(list, s.inputs, s.outputs): kernels[s] for s in self.steps}
             disk.write(self._name, pickle.dumps((self.summary, launches)))
         return kernels
 
+    def _run(self, steps: Sequence[schedule.Step], kernels: Any, *args: Any) -> list[Any]:
+        return self.planned.ends.run(steps, kernels, args)
+
+    def _hasty_first(
+        self, run: Callable[..., list[Any]], again: Callable[..., list[Any]], args: Sequence[Any]
+    ) -> list[Any]:
+        """Fine masks cost time, and matter only beside a NaN, which would then reach a result."""
+        hasty = [getattr(step, "hasty", None) or step for step in self.steps]
+        is_repeatable = not (self.summary.has_effects or shards.names_an_outer_axis(self.function.jaxpr))
+        if hasty == self.steps or not is_repeatable:
+            return run(self.steps, *args)
+        results, start = run(hasty, *args), len(self.request.passed)
+        is_sound = jnp.stack([jnp.isfinite(y).all() for y in results[start:]]).all()
+        careful = lambda: again(self.steps, *args)[start:]
+        return results[:start] + lax.cond(is_sound, lambda: results[start:], careful)
+
     def on_cpu(self, *args: Any) -> list[Any]:
         if self._launches is not None:
             return self.summary.ends.run(list(self._launches), self._launches, args)
-        run: Any = lambda *args: self.planned.ends.run(self.steps, self._kernels, args)
-        if self._is_native and self.planned.program.has_scans:
-            run = functools.partial(self._scans.run, run)
-        if self.request.kind != "grad" and lapack.is_at_risk(self.function.jaxpr):
-            return lapack.run_safely(run, args)
-        return run(*args)
+
+        def run(has_native_scans: bool, steps: Sequence[schedule.Step], *args: Any) -> list[Any]:
+            fun = functools.partial(self._run, steps, self._kernels)
+            if has_native_scans:
+                fun = functools.partial(self._scans.run, fun)
+            if self.request.kind != "grad" and lapack.is_at_risk(self.function.jaxpr):
+                return lapack.run_safely(fun, args)
+            return fun(*args)
+
+        # A second run is rare, and does not repay planning its scans.
+        first = functools.partial(run, self._is_native and self.planned.program.has_scans)
+        return self._hasty_first(first, functools.partial(run, False), args)
+
+    def _with(self, kernels: Any, args: Sequence[Any]) -> list[Any]:
+        run = lambda steps, *args: self._run(steps, kernels, *args)
+        return self._hasty_first(run, run, args)
 
     @functools.cached_property
     def _cuda_kernels(self) -> dict[schedule.Step, runtime.Compiled]:
@@ -171,7 +201,7 @@ class Compiled:
 
     def on_cuda(self, platform: str | None, *args: Any) -> list[Any]:
         cuda.require(platform)
-        return self.planned.ends.run(self.steps, self._cuda_kernels, args)
+        return self._with(self._cuda_kernels, args)
 
     def on_any_device(self, *args: Any) -> list[Any]:
         if self.request.backend == "native":
@@ -179,7 +209,7 @@ class Compiled:
                 "backend='native' needs a CPU, but this program is for another device. "
                 "Use backend='auto' or 'xla'."
             )
-        return self.planned.ends.run(self.steps, {}, args)
+        return self._with({}, args)
 
     @functools.cached_property
     def differentiable(self) -> jaxprs.Closed:

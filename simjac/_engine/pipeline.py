@@ -14,7 +14,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from simjac._engine import limits, tuning
+from simjac._engine import limits, masks, tuning
 from simjac._engine.ir import verify
 from simjac._engine.ir.nodes import Buffer
 from simjac._engine.ir.program import Program, Term
@@ -231,7 +231,9 @@ PASSES: dict[Kind, Sequence[Callable[[Planned], Planned]]] = {
 
 
 def through_passes(function: jaxprs.Closed, request: Request, budget: Budget) -> Planned:
-    planned = Planned(function, request, budget, Program(request.memory_limit, request.max_degree))
+    selects = functools.cache(lambda: masks.selects(function.jaxpr))
+    program = Program(request.memory_limit, request.max_degree, selects)
+    planned = Planned(function, request, budget, program)
     for step in PASSES[request.kind]:
         planned = step(planned)
         verify.after(step.__name__, planned.program.stages)

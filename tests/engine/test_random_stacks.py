@@ -20,13 +20,19 @@ def energy_of(seed, is_safe):
     f, x = random_program(seed, steps=2 + seed % 3)
     start = np.r_[1.1, 1.1, 1.1, x.ravel()[:9]]
 
-    def energy(z, zero):
+    def terms(z, zero):
         root = jnp.sqrt(jnp.where(z > 0.05, z, 1.0) if is_safe else z)
         beyond = np.array([1, len(z) + 3]) + zero * (seed % 2)
         clamped = z[jnp.minimum(beyond, len(z) - 1) if is_safe else beyond]
         y = jnp.where(z > 0.05, root, z * z) + 0.3 * jnp.max(z) ** 3 * clamped.prod()
         y = jnp.resize(jnp.sin(y), x.shape) + 0.1 * x
-        return jnp.sum(jnp.sin(f(y, zero)))
+        return jnp.sin(f(y, zero))
+
+    def energy(z, zero):
+        if seed % 7 in (0, 2):  # too long to unroll
+            step = lambda _, z: z + 0.003 * jnp.resize(terms(z, zero), z.shape)
+            return jnp.sum(jnp.cos(jax.lax.fori_loop(0, 17, step, z)))
+        return jnp.sum(terms(z, zero))
 
     return energy, start
 
@@ -95,14 +101,19 @@ def stacked(m, seed):
     return g, start
 
 
-@pytest.mark.parametrize("seed", [1, 3, 4, 6])
+@pytest.mark.parametrize("seed", [1, 3, 4, 6, 9])
 def test_random_stack(seed):
     (ours, start), (theirs, _) = stacked(sj, seed), stacked(jax, seed)
-    found = jax.jit(ours)(start, 0)
+    assert_close(jax.jit(ours)(start, 0), jax.jit(theirs)(start, 0), 1e-9, floor=1)
+
+
+def check_any_seed(seed):
     try:
-        assert_close(found, jax.jit(theirs)(start, 0), 1e-9, floor=1)
+        test_random_stack(seed)
     except AssertionError:
         # Under jit, XLA may round the operand of a max in two ways, and JAX then misses a tie.
+        (ours, start), (theirs, _) = stacked(sj, seed), stacked(jax, seed)
+        found = jax.jit(ours)(start, 0)
         with jax.disable_jit():
             expected, nudged = (theirs(z, 0) for z in (start, start * (1 + 2**-52)))
         # Nor can any method do better than the last bit of the point allows.
@@ -111,4 +122,4 @@ def test_random_stack(seed):
 
 
 if __name__ == "__main__":
-    fuzz(test_random_stack)
+    fuzz(check_any_seed)

@@ -51,8 +51,8 @@ def run(
             outputs = xla.compile_kernel(step)(args)
         elif step in pulled:
             outputs, pullbacks[step] = _with_pullback(pulled[step], args)
-        elif step.forward and step.forward.call in pullbacks:
-            outputs = pullbacks[step.forward.call](args[len(step.forward.call.inputs) :])
+        elif step.backward and step.forward and (first := step.forward.call) in pullbacks:
+            outputs = step.backward(pullbacks[first], args[len(first.inputs) :])
         else:
             outputs = step.fun(*args)
         known.update(zip(step.outputs, outputs))

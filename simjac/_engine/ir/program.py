@@ -4,7 +4,7 @@ import copy
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -105,6 +105,10 @@ class Call:
         scratch: the bytes that it holds while it runs.
         ignored: inputs whose values make no difference.
         is_one_operation: it holds no code of its own, as a loop does.
+        has_fine_masks: its derivatives keep a mask for each entry, and not for each batch element.
+        selects: its own code may mask something.
+        hasty: the same without fine masks, which is right wherever the plan's results are finite.
+        backward: of a pullback, what it makes of JAX's and the cotangents.
     """
 
     fun: Callable[..., Sequence[Any]]
@@ -126,6 +130,10 @@ class Call:
     scratch: int = 0
     ignored: Sequence[int] = ()
     is_one_operation: bool = False
+    has_fine_masks: bool = False
+    selects: bool = False
+    hasty: "Call | None" = None
+    backward: Callable[[Any, Sequence[Any]], Sequence[Any]] | None = None
 
     @functools.cached_property
     def directions(self) -> dict[Any, tuple[bool, bool]]:
@@ -146,6 +154,10 @@ class Linearisation(NamedTuple):
     moving: list[int]
     kept: list[int]
 
+    @property
+    def hasty(self) -> "Linearisation":
+        return self._replace(call=replace(self.call.hasty or self.call, has_fine_masks=False))
+
 
 Stage = Sum | Call
 
@@ -156,6 +168,7 @@ class Program:
 
     memory_limit: float
     max_degree: int = 0
+    selects: Callable[[], bool] = lambda: True  # whether the function may mask anything
     nodes: Builder = field(default_factory=Builder)
     stages: list[Stage] = field(default_factory=list)
     producer: dict[Buffer, Stage] = field(default_factory=dict)

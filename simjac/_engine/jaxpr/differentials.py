@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.interpreters import ad
 
 from simjac._common.primitives import zero_tangent
@@ -177,6 +176,16 @@ def with_registered_rules(eqn: Any, used: dict[str, None]) -> Any:
     return jaxprs.map_inner(eqn, lambda inner: with_registered_rules(inner, used))
 
 
+def with_true_bounds(eqn: Any) -> Any:
+    """An index that is promised to be in range, and is not, is clamped by a read and dropped by a
+    write. JAX's reverse mode does the opposite in each case, unless the equation says so."""
+    modes, name = jax.lax.GatherScatterMode, eqn.primitive.name
+    if eqn.params.get("mode") is not modes.PROMISE_IN_BOUNDS:
+        return jaxprs.map_inner(eqn, with_true_bounds) if jaxprs.holds_code(eqn) else eqn
+    mode = modes.CLIP if name == "gather" else modes.FILL_OR_DROP
+    return eqn.replace(params=eqn.params | {"mode": mode})
+
+
 def complaint(
     at_point: Callable[..., tuple[Function, list[Any]]], avals: Sequence[Any], reverse: bool
 ) -> Exception | None:
@@ -194,13 +203,3 @@ def complaint(
     except NoRule as error:
         return error
     return NoRule("a custom_vjp has no forward mode") if _is_reverse_only(traced) else None
-
-
-def pullback_by_columns(fun: Function, primals: Sequence[Any], cotangents: Sequence[Any]) -> Any:
-    """The pullback of flat arrays through code with only a forward mode, such as `while_loop`."""
-
-    def weighted(*args: Any) -> jax.Array:
-        return sum((jnp.vdot(c, r) for c, r in zip(cotangents, fun(*args))), jnp.zeros((), "f4"))
-
-    columns = jax.jacfwd(weighted, tuple(range(len(primals))))(*primals)
-    return [column.astype(primal.dtype) for column, primal in zip(columns, primals)]

@@ -129,7 +129,7 @@ def as_function(eqn: Any) -> Callable[..., Any]:
     """The equation alone, as a function of plain values to a list of results; see `shards`."""
     if eqn.primitive.name in shards.CASTS:
         return lambda *args: list(args)
-    needs_types = shards.is_collective(eqn) or any(True for _ in core.jaxprs_in_params(eqn.params))
+    needs_types = shards.is_collective(eqn) or holds_code(eqn)
     if not needs_types and any(shards.is_placed(var.aval) for var in eqn.outvars):
         whole = dict.fromkeys(eqn.params.keys() & {"sharding", "out_sharding"})
         eqn = eqn.replace(params=eqn.params | whole)
@@ -163,6 +163,10 @@ def nested_equations(eqn: Any) -> Iterator[Any]:
         yield current
         for inner in core.jaxprs_in_params(current.params):
             stack.extend(inner.eqns)
+
+
+def holds_code(eqn: Any) -> bool:
+    return any(True for _ in core.jaxprs_in_params(eqn.params))
 
 
 def has_scan(eqn: Any) -> bool:

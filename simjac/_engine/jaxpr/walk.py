@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+import jax
 from jax.extend.core import Literal
 
 from simjac._engine.jaxpr import jaxprs
@@ -47,6 +48,30 @@ def propagate(
             if last_use[var] is eqn:
                 known.pop(var, None)
     return list(map(read, jaxpr.outvars))
+
+
+def hoisted(step: Callable[..., Any], *examples: Any) -> tuple[Callable[..., Any], Any]:
+    """The function with all that reads no argument computed now, so once; and its result types."""
+    traced, shapes = jax.make_jaxpr(step, return_shape=True)(*examples)
+    jaxpr, equations = traced.jaxpr, live_equations(traced.jaxpr)
+    moving, before, inside = set(jaxpr.invars), [], []
+    for eqn in equations:
+        if eqn.effects or not moving.isdisjoint(variables(eqn.invars)):
+            moving.update(eqn.outvars)
+            inside.append(eqn)
+        else:
+            before.append(eqn)
+            if eqn.primitive.name in ("broadcast_in_dim", "iota"):  # cheaper than a load
+                inside.append(eqn)
+    made = {var for eqn in inside for var in eqn.outvars}
+    read = variables([*(var for eqn in inside for var in eqn.invars), *jaxpr.outvars])
+    known = [var for var in dict.fromkeys(read) if var not in made and var not in moving]
+    names = jaxpr.debug_info.with_unknown_names()
+    outer = jaxpr.replace(invars=[], eqns=before, outvars=known, debug_info=names)
+    inner = jaxpr.replace(constvars=known, eqns=inside)
+    run = jaxprs.Closed(inner, jaxprs.Closed(outer, traced.consts).typed()).typed
+    tree = jax.tree.structure(shapes)
+    return lambda *args: jax.tree.unflatten(tree, run(*jax.tree.leaves(args))), shapes
 
 
 def settled(

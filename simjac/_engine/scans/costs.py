@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 from jax import lax
-from jax.extend.core import jaxprs_in_params
 
 from simjac._engine import tuning
 from simjac._engine.ir.kernel import Recurrence
@@ -25,7 +24,7 @@ _SMALL_EQUATIONS, _SMALL_BYTES = 80, 1024
 
 def _equations(eqn: Any) -> list[Any]:
     inner = jaxprs.all_equations(jaxprs.closed(eqn.params["jaxpr"]).jaxpr)
-    return [own for own in inner if not any(True for _ in jaxprs_in_params(own.params))]
+    return [own for own in inner if not jaxprs.holds_code(own)]
 
 
 def _entries(eqn: Any) -> int:

@@ -39,6 +39,15 @@ def is_masked(stored: Any) -> Any:
     return (stored == 0) & jnp.signbit(stored)
 
 
+def unsigned(x: Any) -> Any:
+    return x - jnp.where(is_masked(x), -0.0, 0.0).astype(x.dtype)
+
+
+def encoded(x: Any, live: Any) -> Any:
+    """At run time: masked where `live` is False, and nowhere if it is None."""
+    return unsigned(x) if live is None else jnp.where(live, unsigned(x), -0.0)
+
+
 class Algebra:
     """Arithmetic on labels in one float type. A result of None is a structural zero."""
 

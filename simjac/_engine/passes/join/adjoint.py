@@ -70,10 +70,23 @@ class Sweep:
         terms = [Term(i, o, self._algebra.encode(label), n, at) for i, o, label, n, at in shares]
         return self._program.add_sum(buffer.size, self._algebra.dtype, terms, -0.0), True
 
-    def _add_whole(self, buffer: Buffer, vector: Buffer, mask: Node | None) -> None:
-        if label := self._algebra.of(self._program.whole(vector), mask=mask):
+    def _add_whole(
+        self, buffer: Buffer, vector: Buffer, mask: Node | None, is_masked: bool = False
+    ) -> None:
+        label = self._algebra.decode(self._program.whole(vector), is_masked)
+        if label and (label := self._algebra.restrict(label, mask)):
             share = Share(self._program.nodes.iota(buffer.size), 0, label, buffer.size)
             self._shares.setdefault(buffer, []).append(share)
+
+    def _given(
+        self, call: Call, sources: Sequence[Buffer]
+    ) -> tuple[list[Buffer], list[bool] | None]:
+        """The vectors for a call. If masks pass through it entry by entry, which have them."""
+        is_doubtful = lambda b: any(s.label.mask for s in self._shares[b]) or self._may_be_masked(b)
+        if not (call.has_fine_masks and (call.selects or any(map(is_doubtful, sources)))):
+            return list(map(self.buffer, sources)), None
+        vectors, masked = zip(*map(self._stored, sources))
+        return list(vectors), list(masked)
 
     def _may_be_masked(self, buffer: Buffer) -> bool:
         """Whether some entry is read only under masks, or not at all."""
@@ -147,14 +160,17 @@ class Adjoints(Sweep):
             return
         program, outputs = self._program, [call.outputs[i] for i in kept]
         calls.restate(program, call, about)
+        is_fine = False
         if call.factors and self._may_be_masked(outputs[0]):
             adjoint = self._stored(outputs[0])[0]
             pulled = program.add_call(factors.pullback(program, about, adjoint))
             ends = [([output], [own]) for own, output in (call.factors[i] for i in about.moving)]
             masks = [self._reached(outputs, 1, functools.partial(list, own))[0] for own in ends]
         else:
-            adjoints = list(map(self.buffer, outputs))
-            pulled = program.add_call(calls.pullback(program, about, adjoints))
+            adjoints, masked = self._given(call, outputs)
+            pullback = functools.partial(calls.pullback, program, about, adjoints)
+            pulled = program.add_call(calls.with_masks(pullback, masked))
+            is_fine = masked is not None
             masks = self._reached(outputs, len(pulled), lambda: calls.layouts(about)[::-1])
         for i, buffer, mask in zip(about.moving, pulled, masks):
-            self._add_whole(call.inputs[i], buffer, mask)
+            self._add_whole(call.inputs[i], buffer, mask, is_fine)

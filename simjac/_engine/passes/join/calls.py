@@ -10,10 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from simjac._engine import limits, tuning
+from simjac._engine import limits, masks, tuning
 from simjac._engine.ir.nodes import Buffer
 from simjac._engine.ir.program import Call, Layout, Linearisation, Program, Term
 from simjac._engine.jaxpr import differentials, jaxprs
+from simjac._engine.passes.eliminate.labels import encoded, is_masked, unsigned
 
 _PRODUCTS = "dot_general", "conv_general_dilated"
 
@@ -38,7 +39,7 @@ def at_point(about: Linearisation, known: Sequence[Any]) -> tuple[Callable[..., 
 def directions(about: Linearisation) -> tuple[bool, bool]:
     """Whether JAX can differentiate the call forwards, and backwards."""
     if (key := (tuple(about.moving), tuple(about.kept))) not in about.call.directions:
-        about.call.directions[key] = _probed(about)
+        about.call.directions[key] = _probed(about.hasty)
     return about.call.directions[key]
 
 
@@ -75,32 +76,92 @@ def _by_chunks(fun: Callable[..., Any], stacks: Sequence[Any], most: float) -> l
     return [y.reshape(count * size, -1)[:total] for y in results]
 
 
+def through(
+    linear: Callable[[list[Any]], Sequence[Any]],
+    vectors: Sequence[Any],
+    dtypes: Sequence[Any],
+    live: Sequence[Any] | None,
+) -> list[Any]:
+    """A linear function of vectors of `dtypes`. Given what is `live`, the results keep masks."""
+    typed = [x.astype(dtype) for x, dtype in zip(vectors, dtypes)]
+    if live is None:
+        return list(linear(typed))
+    return list(map(encoded, *masks.applied(linear, typed, live)))
+
+
 def on_columns(
-    about: Linearisation, known: Sequence[Any], reverse: bool
+    about: Linearisation, known: Sequence[Any], reverse: bool, keeps_masks: bool = False
 ) -> Callable[[Sequence[Any]], list[Any]]:
-    """The Jacobian or its transpose, on a stack of vectors, or None, for each source."""
+    """The Jacobian or its transpose, on a stack of vectors, or None, for each source.
+
+    With `keeps_masks`, what is masked in all the vectors stays so, as far as the call can tell.
+    """
     fun, primals = at_point(about, known)
     sources, pullback = jax.vjp(fun, *primals) if reverse else (primals, None)
+    is_fine = keeps_masks and about.call.has_fine_masks
 
     def apply(stacks: Sequence[Any]) -> list[Any]:
         moving = [i for i, stack in enumerate(stacks) if stack is not None]
+        given, dtypes = [stacks[i] for i in moving], [sources[i].dtype for i in moving]
+        live = [~is_masked(stack).all(0) for stack in given] if is_fine else None
 
-        def one(vectors: Sequence[Any]) -> Any:
+        def linear(vectors: Sequence[Any]) -> Any:
             if pullback is not None:
-                given = dict(zip(moving, vectors))
-                return pullback([given.get(i, jnp.zeros_like(y)) for i, y in enumerate(sources)])
+                own = dict(zip(moving, vectors))
+                return pullback([own.get(i, jnp.zeros_like(y)) for i, y in enumerate(sources)])
             part = differentials.restricted(fun, primals, moving)
             return jax.jvp(part, [primals[i] for i in moving], list(vectors))[1]
 
-        typed = [stacks[i].astype(sources[i].dtype) for i in moving]
-        if len(typed[0]) == 1:
-            return [result[None] for result in one([stack[0] for stack in typed])]
+        def one(vectors: Sequence[Any]) -> Any:
+            results = through(linear, vectors, dtypes, live)
+            return list(map(unsigned, results)) if keeps_masks and not is_fine else results
+
+        if len(given[0]) == 1:
+            return [result[None] for result in one([stack[0] for stack in given])]
         try:
-            return _by_chunks(jax.vmap(one), typed, _most_columns(about.call))
+            return _by_chunks(jax.vmap(one), given, _most_columns(about.call))
         except RuntimeError:  # a primitive or a callback with no batching rule
-            return list(jax.lax.map(one, typed))
+            return list(jax.lax.map(one, given))
 
     return apply
+
+
+def live_entries(vectors: Sequence[Any], masked: Sequence[bool] | None) -> list[Any] | None:
+    if masked is None:
+        return None
+    return [~is_masked(x) if own else None for x, own in zip(vectors, masked)]
+
+
+def with_masks(make: Callable[[Sequence[bool] | None], Call], masked: Sequence[bool] | None) -> Call:
+    """The call that `make` gives for vectors that are `masked`, with its hasty form."""
+    call = make(masked)
+    if masked is not None:
+        plain = make(None)
+        signless = lambda fun: fun and (lambda *args: list(map(unsigned, fun(*args))))
+        forms = dict(fun=signless(plain.fun), backward=signless(plain.backward))
+        call.hasty = dataclasses.replace(plain, outputs=call.outputs, **forms)
+    return call
+
+
+def _by_columns(
+    fun: Callable[..., Any], primals: Sequence[Any], cotangents: Sequence[Any], live: Any
+) -> list[Any]:
+    """The pullback of flat arrays through code with only a forward mode, such as `while_loop`."""
+
+    def weighted(*args: Any) -> list[jax.Array]:
+        own = zip(fun(*args), live or [None] * len(cotangents))
+        results = [y if mask is None else jnp.where(mask, y, 0) for y, mask in own]
+        return [sum(map(jnp.vdot, cotangents, results), jnp.zeros((), "f4"))]
+
+    def column(seed: Any) -> Any:
+        linear = lambda vectors: jax.jvp(weighted, primals, vectors)[1]
+        seeds = jnp.split(seed, ends[:-1])
+        reached = live and [own != 0 for own in seeds]
+        return through(linear, seeds, [x.dtype for x in primals], reached)[0]
+
+    ends = np.cumsum([x.size for x in primals])
+    columns = jnp.split(jax.vmap(column)(jnp.eye(ends[-1], dtype="f4")), ends[:-1])
+    return [own.astype(x.dtype) for own, x in zip(columns, primals)]
 
 
 def kept_entries(call: Call) -> int:
@@ -154,8 +215,16 @@ def unmasked(program: Program, buffer: Buffer, owners: np.ndarray) -> Term:
     return Term(*nodes.positions(owners), alive, buffer.size)
 
 
-def pullback(program: Program, about: Linearisation, adjoints: Sequence[Buffer]) -> Call:
-    """The call that takes the adjoints of the kept outputs to those of the moving inputs."""
+def pullback(
+    program: Program,
+    about: Linearisation,
+    adjoints: Sequence[Buffer],
+    masked: Sequence[bool] | None = None,
+) -> Call:
+    """The call that takes the adjoints of the kept outputs to those of the moving inputs.
+
+    Given which adjoints keep masks, its results keep them too.
+    """
     call, known = about.call, coefficients(about.call)
     reversible = directions(about)[1]
     if not reversible:
@@ -164,13 +233,15 @@ def pullback(program: Program, about: Linearisation, adjoints: Sequence[Buffer])
         what = f"The forward-mode Jacobian of {call.origin}, which has no reverse mode,"
         limits.check(what, entries, 8, program.memory_limit, "Use scan, or give it a custom_vjp")
 
+    def backward(linear: Any, cotangents: Sequence[Any]) -> Sequence[Any]:
+        dtypes = [call.outputs[i].dtype for i in about.kept]
+        return through(linear, cotangents, dtypes, live_entries(cotangents, masked))
+
     def pull(*args: Any) -> Sequence[Any]:
-        fun, primals = at_point(about, args[: len(known)])
-        kept = [call.outputs[i] for i in about.kept]
-        cotangents = [own.astype(b.dtype) for own, b in zip(args[len(known) :], kept)]
+        (fun, primals), cotangents = at_point(about, args[: len(known)]), args[len(known) :]
         if not reversible:
-            return differentials.pullback_by_columns(fun, primals, cotangents)
-        return jax.vjp(fun, *primals)[1](cotangents)
+            return _by_columns(fun, primals, cotangents, live_entries(cotangents, masked))
+        return backward(jax.vjp(fun, *primals)[1], cotangents)
 
     def pulled_layouts() -> list[Layout]:
         assert call.layouts is not None
@@ -205,4 +276,6 @@ def pullback(program: Program, about: Linearisation, adjoints: Sequence[Buffer])
         ignored=about.moving if is_linear and len(known) == len(call.inputs) else (),
         work=call.work * (3 if reversible else sum(buffer.size for buffer in outputs)),
         is_one_operation=call.is_one_operation,
+        has_fine_masks=call.has_fine_masks,
+        backward=backward,
     )

@@ -58,7 +58,8 @@ class CoarseGraph:
         self.edges = {target: dict(own) for target, own in self._into.items()}
         matrices = [matrix for own in self.edges.values() for matrix in own.values()]
         self.is_static = all(matrix.is_static for matrix in matrices)
-        storage.keeps_masks = any(has_masks(m.groups) for m in matrices) or self._has_idle_results()
+        selects = any(has_masks(m.groups) for m in matrices) or any(c.selects for c in self.calls)
+        storage.keeps_masks = selects or self._has_idle_results()
         self.steps: list[Buffer | Call] = [*self.sources, *self._within]
         for stage in self._stages:
             self.steps += [stage.output] if isinstance(stage, Sum) else [stage, *stage.outputs]

@@ -15,15 +15,11 @@ import numpy as np
 from jax import lax
 
 from simjac._engine.ir.program import Layout, Linearisation
-from simjac._engine.passes.eliminate.labels import is_masked
+from simjac._engine.passes.eliminate.labels import is_masked, unsigned
 from simjac._engine.passes.join import calls
 
 # From a stack of vectors, or None, for each source, to the same for each target.
 Applied = Callable[[Sequence[Any]], list[Any]]
-
-
-def unsigned(x: Any) -> Any:
-    return x - jnp.where(is_masked(x), -0.0, 0.0).astype(x.dtype)
 
 
 def times(a: Any, a_masked: bool, b: Any, b_masked: bool) -> Any:
@@ -122,14 +118,14 @@ def _all_masked(x: Any, layout: Layout) -> Any:
 def _with_masks(x: Any, hidden: Any, layout: Layout) -> Any:
     shape, axes = (len(x), *layout.shape), (0, *(1 + axis for axis in layout.batch_axes))
     spread = lax.broadcast_in_dim(hidden.transpose(np.argsort(axes)), shape, sorted(axes))
-    return jnp.where(spread.reshape(x.shape), -0.0, unsigned(x))
+    return jnp.where(spread.reshape(x.shape), -0.0, x)
 
 
 def of_call(about: Linearisation, known: Sequence[Any], reverse: bool) -> Applied:
-    """As `calls.on_columns`. Outside a product, masks pass by whole elements of the batch."""
+    """As `calls.on_columns`. A single column's masks pass by whole elements of the batch."""
     if is_product(about):
         return of_product(about, known, reverse, 0, True)
-    linear = calls.on_columns(about, known, reverse)
+    linear = calls.on_columns(about, known, reverse, keeps_masks=True)
     before, after = calls.layouts(about)[:: -1 if reverse else 1]
 
     def apply(stacks: Sequence[Any]) -> list[Any]:

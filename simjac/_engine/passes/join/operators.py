@@ -15,6 +15,7 @@ import numpy as np
 from simjac._engine import tuning
 from simjac._engine.ir.nodes import INDEX, Buffer
 from simjac._engine.ir.program import Call, Linearisation
+from simjac._engine.passes.eliminate.labels import unsigned
 from simjac._engine.passes.join import calls, dense, masked
 from simjac._engine.passes.join.matrix import Dense, Entry, Matrix, add, collect, identity
 from simjac._engine.passes.join.products import multiply
@@ -54,7 +55,7 @@ class Operator:
         self._storage.check(scratch, dtype.itemsize)
         self._storage.spend(slots * about.call.work)
 
-        def applied(*args: Any) -> list[Any]:
+        def applied(about: Linearisation, *args: Any) -> list[Any]:
             # XLA would apply the operator to constant seeds while it compiles, and slowly.
             given = iter(jax.lax.optimization_barrier(args[len(known) :]))
             stacks = [seed and view(next(given)) for seed, view in zip(seeds, views)]
@@ -67,13 +68,15 @@ class Operator:
         on_columns = masked.of_call if self._storage.keeps_masks else calls.on_columns
         inputs = known + [seed for seed in seeds if seed is not None]
         outputs = [Buffer(slots * target.size, dtype) for target in self.targets]
-        call = Call(applied, inputs, outputs, slots * about.call.flops)
+        call = Call(functools.partial(applied, about), inputs, outputs, slots * about.call.flops)
+        if about.call.has_fine_masks:
+            call.hasty = Call(functools.partial(applied, about.hasty), inputs, outputs)
         call.scratch = scratch * dtype.itemsize
         return self._storage.program.add_call(call)
 
     def _seed(self, is_masked: bool, view: Callable[[Any], Any]) -> Callable[[Any], Any]:
         is_plain = self._storage.keeps_masks and not is_masked
-        return (lambda flat: view(masked.unsigned(flat))) if is_plain else view
+        return (lambda flat: view(unsigned(flat))) if is_plain else view
 
     def _on_whole_columns(self, matrices: Sequence[Matrix]) -> list[Matrix]:
         storage = self._storage

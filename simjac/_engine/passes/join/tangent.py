@@ -1,5 +1,6 @@
 """A directional derivative: the coarse graph swept forwards, where every edge is a vector."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -63,17 +64,23 @@ class Tangents(Sweep):
             return
         calls.restate(self._program, call, about)
         known, is_forward = calls.coefficients(call), calls.directions(about)[0]
-
-        def push(*args: Any) -> Sequence[Any]:
-            fun, primals = calls.at_point(about, args[: len(known)])
-            if is_forward:
-                return jax.jvp(fun, primals, list(args[len(known) :]))[1]
-            return differentials.linearize(fun, primals, by_transpose=True)[1](*args[len(known) :])
-
         sources, targets = [call.inputs[i] for i in moving], [call.outputs[i] for i in about.kept]
-        inputs = known + [self.buffer(source) for source in sources]
+        vectors, masked = self._given(call, sources)
+
+        def push(masked: Sequence[bool] | None, *args: Any) -> Sequence[Any]:
+            (fun, primals), given = calls.at_point(about, args[: len(known)]), args[len(known) :]
+            if is_forward:
+                linear = lambda own: jax.jvp(fun, primals, own)[1]
+            else:
+                pushforward = differentials.linearize(fun, primals, by_transpose=True)[1]
+                linear = lambda own: pushforward(*own)
+            dtypes = [source.dtype for source in sources]
+            return calls.through(linear, given, dtypes, calls.live_entries(given, masked))
+
         outputs = [Buffer(target.size, target.dtype) for target in targets]
-        self._program.add_call(Call(push, inputs, outputs, 2 * call.flops, fusable=call.fusable))
+        ends = known + vectors, outputs, 2 * call.flops
+        make = lambda masked: Call(functools.partial(push, masked), *ends, fusable=call.fusable)
+        self._program.add_call(calls.with_masks(make, masked))
         masks = self._reached(sources, len(targets), lambda: calls.layouts(about))
         for target, output, mask in zip(targets, outputs, masks):
-            self._add_whole(target, output, mask)
+            self._add_whole(target, output, mask, masked is not None)

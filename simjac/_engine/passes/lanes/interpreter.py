@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.ref import AbstractRef
 
-from simjac._engine import limits, registry, tuning
+from simjac._engine import limits, masks, registry, tuning
 from simjac._engine.ir.nodes import Node
 from simjac._engine.jaxpr import (
     batch_axes,
@@ -159,7 +159,8 @@ class Interpreter:
             self.program.fallbacks[name, jaxprs.source_line(eqn)] = None
         if wanted and name in _OPERATORS:
             eqn = differentials.with_registered_rules(eqn, self.program.rules)
-            fun = jaxprs.as_function(history.shortened(sealed.in_scans(eqn)))
+            eqn = differentials.with_true_bounds(eqn)
+            fun = jaxprs.as_function(history.shortened(sealed.in_scans(masks.explicit(eqn))))
             backward = differentials.needs_cotangents(eqn)
             return opaque.call(self.s, eqn, args, fun=fun, needs_cotangents=backward)
         if wanted:

@@ -9,9 +9,9 @@ from typing import Any, TypeGuard
 import numpy as np
 from jax.extend.core import jaxprs_in_params
 
-from simjac._engine import tuning
+from simjac._engine import masks, tuning
 from simjac._engine.ir.program import Call, Equation, Layout
-from simjac._engine.jaxpr import batch_axes, jaxprs, parameters, shards
+from simjac._engine.jaxpr import batch_axes, differentials, jaxprs, parameters, shards
 from simjac._engine.passes.lanes import values
 from simjac._engine.passes.lanes.scalariser import Scalariser
 from simjac._engine.passes.lanes.values import Value
@@ -21,6 +21,7 @@ _STRUCTURED = frozenset(
     "cond conv_general_dilated dot_general reduce_window_sum scan select_and_gather_add "
     "select_and_scatter_add".split()
 )
+_WINDOWS = "conv_", "reduce_window_", "select_and_"
 
 
 def describe(eqn: Any) -> str:
@@ -73,13 +74,18 @@ def _has_rules(eqn: Any) -> bool:
     return any(e.primitive.name in jaxprs.CUSTOM_CALLS for e in jaxprs.nested_equations(eqn))
 
 
-def _holds_code(eqn: Any) -> bool:
-    return any(own is not eqn for own in jaxprs.nested_equations(eqn))
+def _has_fine_masks(eqn: Any) -> bool:
+    """Any other call is a product, or every entry of a batch element reads all the others."""
+    name = eqn.primitive.name
+    if name == "custom_linear_solve":
+        return masks.selects(jaxprs.closed(eqn.params["jaxprs"].matvec).jaxpr)
+    is_local = name in batch_axes.CUMULATIVE or name.startswith(_WINDOWS)
+    return is_local or name in ("cond", "scan", "shard_map", "while")
 
 
 def _decides(eqn: Any) -> bool:
     """Whether it gives an index or a boolean, or holds code, which might use one."""
-    return _holds_code(eqn) or not all(jaxprs.is_inexact(var.aval) for var in eqn.outvars)
+    return jaxprs.holds_code(eqn) or not all(jaxprs.is_inexact(var.aval) for var in eqn.outvars)
 
 
 def _layouts(eqn: Any, moving: Sequence[int], counts: Sequence[int]) -> list[Layout]:
@@ -128,7 +134,7 @@ def call(
     avals = [var.aval for var in eqn.outvars] if results is None else results
     outputs = [values.new_buffers(aval, bool(moving), linear) for aval in avals]
     constants = [arg if values.is_constant(arg) else None for arg in args]
-    bound = fun or jaxprs.as_function(eqn)
+    bound = fun or jaxprs.as_function(differentials.with_true_bounds(eqn) if moving else eqn)
 
     def on_flat(*flat: Any) -> list[Any]:
         pending = iter(flat)
@@ -160,7 +166,9 @@ def call(
             factors(eqn) if eqn.primitive.name == "dot_general" and counts == [1, 1, 1] else (),
             equation=Equation(eqn, constants, moving, ends) if is_plain else None,
             work=_work(eqn),
-            is_one_operation=not _holds_code(eqn),
+            is_one_operation=not jaxprs.holds_code(eqn),
+            has_fine_masks=results is None and _has_fine_masks(eqn) and s.program.selects(),
+            selects=jaxprs.holds_code(eqn) and masks.selects(eqn),
         )
     )
     return [values.of_buffers(s, own, aval) for own, aval in zip(outputs, avals)]

@@ -35,7 +35,8 @@ class Body:
         constants: Sequence[Any],
         moving: Sequence[int],
     ) -> None:
-        self.function, program = function, Program(outer.program.memory_limit)
+        self.function = function
+        program = Program(outer.program.memory_limit, selects=outer.program.selects)
         s, avals = Scalariser(program, tuning.BODY), [v.aval for v in function.jaxpr.invars]
         self.inputs = {
             i: values.new_buffers(aval, i in moving)[0]

@@ -250,7 +250,8 @@ class Floor:
         size = local.size if local else sum(end.size for end in ends) * own.total
         self._storage.check(size, dtype.itemsize)
         chunk = self._chunk(route, own.total)
-        sweep = functools.partial(run.in_chunks, route, starts, ends, own.colours, chunk)
+        along = lambda way: functools.partial(run.in_chunks, way, starts, ends, own.colours, chunk)
+        sweep = along(route)
         call = Call(
             functools.partial(sweep, False),
             route.needs,
@@ -262,6 +263,9 @@ class Floor:
         if local:
             call.fun = lambda *args: [local.from_colours(own.colours, *sweep(False, *args))]
             call.native, call.scratch = local.native, local.scratch
+        elif hasty := route.hasty():
+            fun, native = (functools.partial(along(hasty), flag) for flag in (False, True))
+            call.hasty = Call(fun, call.inputs, call.outputs, native=native)
         self._storage.program.sweeps.append((own.total, route.reverse))
         return self._storage.program.add_call(call)[0]
 

@@ -123,6 +123,17 @@ class Route:
             vars(other).pop(name, None)
         return other
 
+    def hasty(self) -> "Route | None":
+        """The same without fine masks, if it has any."""
+        if not any(step.about.call.has_fine_masks and not step.inside for step in self.applications):
+            return None
+        other = copy.copy(self)
+        other.steps = [
+            step._replace(about=step.about.hasty) if isinstance(step, Application) else step
+            for step in self.steps
+        ]
+        return other
+
     def _walked(self, reached: set[Buffer]) -> Iterator[_Edges | Application]:
         edges = self.graph.edges
         if self.reverse:

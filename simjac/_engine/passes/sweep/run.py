@@ -18,6 +18,7 @@ from simjac._engine.ir.kernel import Kernel
 from simjac._engine.ir.nodes import INDEX, Buffer
 from simjac._engine.jaxpr import jaxprs
 from simjac._engine.passes import schedule
+from simjac._engine.passes.eliminate.labels import unsigned
 from simjac._engine.passes.join import calls, masked
 from simjac._engine.passes.sweep.bodies import Body
 from simjac._engine.passes.sweep.route import Application, Factor, Product, Route
@@ -194,7 +195,7 @@ def layer_matrix(step: Application, known: Known, dtype: Any) -> Any:
     if matrix is None:
         matrix = known[step.about.call.inputs[equation.ends[0].index(side)]]
     matrix = matrix.reshape(depth, height).T if is_flipped else matrix.reshape(height, depth)
-    return masked.unsigned(jnp.asarray(matrix, dtype))
+    return unsigned(jnp.asarray(matrix, dtype))
 
 
 def _layer(step: Application, known: Known) -> Step:

@@ -1,0 +1,97 @@
+"""Finds where a function selects, and makes JAX's derivative select there too."""
+
+import enum
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import jaxprs_in_params
+
+from simjac._engine.jaxpr import jaxprs, shards, walk
+
+_EXTREMES = {"max": lax.lt, "min": lax.gt, "reduce_max": lax.lt, "reduce_min": lax.gt}
+# The code of a rule or a kernel is not looked at.
+_SELECTING = jaxprs.CUSTOM_CALLS | {*_EXTREMES} | frozenset(
+    "clamp cond reduce_window_max reduce_window_min scatter-max scatter-min select_n "
+    "simjac_kernel".split()
+)  # fmt: skip
+_KEEPING = shards.CASTS | frozenset(
+    "broadcast_in_dim convert_element_type copy reshape rev slice squeeze transpose".split()
+)
+
+
+class _Role(enum.IntEnum):
+    STILL = 0
+    BOOLEAN = 1  # perhaps converted, and moved
+    MOVING = 2
+    SELECTED = 3
+
+
+def _roles(eqn: Any, operands: Sequence[_Role]) -> list[_Role]:
+    name, role = eqn.primitive.name, max(operands, default=_Role.STILL)
+    if role < _Role.MOVING or name == "stop_gradient":
+        role = _Role.BOOLEAN if role == _Role.BOOLEAN and name in _KEEPING else _Role.STILL
+    elif name in _SELECTING or name == "mul" and _Role.BOOLEAN in operands:
+        role = _Role.SELECTED
+    elif hidden := eqn.params.get("executable"):
+        role = _Role.SELECTED if selects(hidden.function.jaxpr) else role
+    elif any(map(selects, jaxprs_in_params(eqn.params))):
+        role = _Role.SELECTED
+    return [_role_of(var.aval, role) for var in eqn.outvars]
+
+
+def _role_of(aval: Any, if_float: _Role) -> _Role:
+    if jaxprs.is_inexact(aval):
+        return if_float
+    return _Role.BOOLEAN if getattr(aval, "dtype", None) == bool else _Role.STILL
+
+
+def selects(code: Any) -> bool:
+    """Whether a derivative of this jaxpr, or equation, may pass through a selection."""
+    operands = [_role_of(var.aval, _Role.MOVING) for var in code.invars]
+    if hasattr(code, "primitive"):
+        return _Role.SELECTED in _roles(code, operands)
+    function = jaxprs.Closed(code, [None] * len(code.constvars))
+    still = lambda value, aval: _role_of(aval, _Role.STILL)
+    return _Role.SELECTED in walk.propagate(function, operands, _roles, still)
+
+
+def _extreme(eqn: Any, *operands: Any) -> list[Any]:
+    """JAX multiplies the tangent of a loser by zero."""
+    loses = _EXTREMES[eqn.primitive.name]
+    fixed = list(map(lax.stop_gradient, operands))
+    if "axes" in eqn.params:
+        others = [lax.expand_dims(jaxprs.bind(eqn, *fixed)[0], eqn.params["axes"])]
+    else:
+        others = fixed[::-1]
+    gated = [jnp.where(loses(own, y), own, x) for x, own, y in zip(operands, fixed, others)]
+    return jaxprs.bind(eqn, *gated)
+
+
+def _boolean_product(side: int, *factors: Any) -> list[Any]:
+    return [jnp.where(factors[side] != 0, factors[1 - side], 0)]
+
+
+def _explicit(booleans: set[Any], eqn: Any) -> Any:
+    name, avals = eqn.primitive.name, [var.aval for var in (*eqn.invars, *eqn.outvars)]
+    is_converted = lambda var: not booleans.isdisjoint(walk.variables([var]))
+    if name in _KEEPING and (avals[0].dtype == bool or is_converted(eqn.invars[0])):
+        booleans.update(eqn.outvars)
+    if name in jaxprs.CUSTOM_CALLS:
+        return eqn
+    if name not in ("mul", *_EXTREMES):
+        inner = functools.partial(jaxprs.map_inner, eqn, functools.partial(_explicit, booleans))
+        return shards.with_axes_of(eqn, inner) if jaxprs.holds_code(eqn) else eqn
+    if len({aval.dtype for aval in avals}) > 1 or not jnp.issubdtype(avals[0].dtype, jnp.floating):
+        return eqn
+    if name in _EXTREMES:
+        return jaxprs.replaced(eqn, functools.partial(_extreme, eqn))
+    sides = [side for side, var in enumerate(eqn.invars) if is_converted(var)]
+    return jaxprs.replaced(eqn, functools.partial(_boolean_product, sides[0])) if sides else eqn
+
+
+def explicit(eqn: Any) -> Any:
+    """The same equation, with a select at each maximum, minimum and product with a boolean."""
+    return _explicit(set(), eqn) if selects(eqn) else eqn
