@@ -167,8 +167,8 @@ class Compiled:
     ) -> list[Any]:
         """Fine masks cost time, and matter only beside a NaN, which would then reach a result."""
         hasty = [getattr(step, "hasty", None) or step for step in self.steps]
-        is_repeatable = not (self.summary.has_effects or shards.names_an_outer_axis(self.function.jaxpr))
-        if hasty == self.steps or not is_repeatable:
+        is_single = hasty == self.steps or self.summary.has_effects
+        if is_single or shards.names_an_outer_axis(self.function.jaxpr):
             return run(self.steps, *args)
         results, start = run(hasty, *args), len(self.request.passed)
         is_sound = jnp.stack([jnp.isfinite(y).all() for y in results[start:]]).all()

@@ -19,7 +19,6 @@ MAX_SPREAD_PRODUCT = 2**24  # multiplications in a matrix product that has a lan
 MAX_FAN_IN = 0.25  # the share of all inputs that one entry of such a product may read
 MAX_UNKNOWNS = 12  # of a system that is solved in a lane
 MAX_NARROW_UNKNOWNS = 3  # of one that needs no wider budget than other code
-MAX_PIVOTED_UNKNOWNS = 32  # of a determinant whose derivatives are kept finite
 # Below these many systems the time to compile is not won back: for a matrix, and for a vector.
 MIN_SOLVED_BATCH = {True: 16, False: 64}
 MAX_WIDE_NODES = 40_000  # in a function whose small matrices are written out
@@ -124,6 +123,7 @@ class Budget(NamedTuple):
     weighted: int = 0  # entries in a moving matrix whose product with a vector is a sum of lanes
     shifts: float = math.inf  # places at which one value too heavy to inline may read another
     weights: float = math.inf  # inputs that all rows of a wide, written-out layer may share
+    filter: float = math.inf  # entries in the filters of a convolution that is written out
     layers: bool = True  # whether a wide layer may be written out
     # Edge products in all graphs, past which they would compile for too long.
     breadth: float = 30_000
@@ -139,7 +139,7 @@ class Budget(NamedTuple):
 # A value that is stored, or made by an opaque call, costs a gradient only a vector of adjoints.
 # It costs a matrix a sparse product.
 BUDGETS = {
-    **dict.fromkeys(("value", "jvp", "grad"), Budget(inlined=12)),
+    **dict.fromkeys(("value", "jvp", "grad"), Budget(inlined=12, filter=MAX_STENCIL)),
     "jacobian": Budget(inlined=1500, product=1536, weighted=2**23, shifts=8, spreads=True),
     "hessian": Budget(500, product=1536, weighted=2**23, shifts=8, spreads=True, weights=100),
 }

@@ -89,6 +89,16 @@ def under_a_reduction(keep, x):
     return loop(step, x)
 
 
+def overwritten(keep, x):
+    inside = np.arange(6) > 0
+    return loop(lambda c: jnp.sqrt(keep(inside, (c - c[0]) ** 2 + inside)).at[0].set(0.5), x)
+
+
+def pooled(keep, x):
+    roots = jnp.sqrt(keep(x > 0, x * x * (1 + jnp.sign(x)))) - 9 * (x < 0)
+    return jnp.tile(lax.reduce_window(roots, -np.inf, lax.max, (2,), (2,), "VALID"), 2)
+
+
 def padded_rows(keep, x):
     def step(h, own):
         y, seen = own
@@ -167,5 +177,5 @@ PROGRAMS = [
     in_the_step, after_the_loop, before_the_loop, in_the_next_step, in_the_outputs,
     under_a_maximum, under_a_rule, under_a_boolean, under_a_reduction, padded_rows, padded_pairs,
     dense_algebra, nested, mapped_while, running_sum, convolution, matrix_polynomial,
-    iterative_solve, on_devices,
+    overwritten, pooled, iterative_solve, on_devices,
 ]  # fmt: skip

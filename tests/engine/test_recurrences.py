@@ -29,6 +29,7 @@ def compiled(monkeypatch):
 
 @pytest.fixture
 def at_any_size(monkeypatch):
+    monkeypatch.setattr(costs, "is_worth_planning", lambda *_: True)
     monkeypatch.setattr(costs, "time_to_beat", lambda *_: np.inf)
 
 

@@ -108,6 +108,20 @@ def test_the_hessian_of_det_is_right_at_every_rank(n, copies):
     assert_close(blocks, np.reshape(list(map(second_derivative_of_det, a)), blocks.shape))
 
 
+@pytest.mark.parametrize("n, unit, steps", [(40, 1, 1), (5, 1j, 1), (5, 1, 20), (3, 1, 20)])
+def test_det_is_right_at_every_rank_however_it_is_computed(n, unit, steps):
+    """Along a line it is a polynomial, whose coefficients come from its values round a circle."""
+    line = RNG.normal(size=(n, n)) + unit * RNG.normal(size=(n, n))
+    once = lambda t, a: jnp.linalg.det(a + t * line).real / steps
+    f = lambda t, a: lax.fori_loop(0, steps, lambda _, total: total + once(t, a), 0.0)
+    both = jax.jit(lambda a: jnp.stack([sj.grad(f)(0.0, a), sj.hessian(f)(0.0, a) / 2]))
+    circle = np.exp(2j * np.pi * np.arange(64) / 64)[:, None, None] / n
+    for zeros in range(3):
+        a = (RNG.normal(size=(n, n)) + unit * RNG.normal(size=(n, n))) * (np.arange(n) >= zeros)
+        expected = np.fft.fft(np.linalg.det(a + circle * line))[1:3].real / 64 * [n, n**2]
+        assert_close(both(a), expected)
+
+
 @pytest.mark.parametrize("dtype, scale", [(np.float64, 1e250), (np.float32, 1e30)])
 def test_hessians_hold_at_any_scale(dtype, scale):
     """Each term is homogeneous of degree 1, so the Hessian is inversely proportional to scale."""

@@ -42,7 +42,9 @@ class _Kind(enum.IntEnum):
     PARTIAL = 3
 
 
-@functools.partial(jax.tree_util.register_dataclass, data_fields=["x", "live"], meta_fields=["kind"])
+@functools.partial(
+    jax.tree_util.register_dataclass, data_fields=["x", "live"], meta_fields=["kind"]
+)
 @dataclasses.dataclass(frozen=True)
 class _Value:
     x: Any
@@ -215,7 +217,8 @@ def _with_one_test(eqn: Any) -> Any:
         def step(carry: list[Any]) -> list[Any]:
             which = goes_on(carry)
             like = lambda x: lax.broadcast_in_dim(which, x.shape, range(which.ndim))
-            return [lax.select(like(x), y, x) for x, y in zip(carry, body(*args[tested:fixed], *carry))]
+            after = body(*args[tested:fixed], *carry)
+            return [lax.select(like(x), y, x) for x, y in zip(carry, after)]
 
         return lax.while_loop(lambda carry: goes_on(carry).any(), step, list(args[fixed:]))
 

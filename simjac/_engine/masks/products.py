@@ -21,7 +21,7 @@ def _alike(eqn: Any, side: int) -> tuple[Any, Any]:
 
 
 def reached(eqn: Any, side: int, live: Any, bad: Any) -> tuple[Any, Any]:
-    """The results that read a `live` entry of operand `side`; and those where it meets a `bad` one."""
+    """The results that read a `live` entry of operand `side`; those where it meets a `bad` one."""
 
     def meet(a: Any, b: Any) -> Any:
         factors = [x.astype(eqn.invars[0].aval.dtype) for x in (a, b)]

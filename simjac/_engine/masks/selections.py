@@ -14,8 +14,9 @@ from simjac._engine.jaxpr import jaxprs, shards, walk
 _EXTREMES = {"max": lax.lt, "min": lax.gt, "reduce_max": lax.lt, "reduce_min": lax.gt}
 # The code of a rule or a kernel is not looked at.
 _SELECTING = jaxprs.CUSTOM_CALLS | {*_EXTREMES} | frozenset(
-    "clamp cond reduce_window_max reduce_window_min scatter-max scatter-min select_n "
-    "simjac_kernel".split()
+    "clamp cond dynamic_update_slice reduce_window_max reduce_window_min scatter scatter-max "
+    "scatter-min select_and_gather_add select_and_scatter_add select_n "
+    "simjac_kernel sort top_k".split()
 )  # fmt: skip
 _KEEPING = shards.CASTS | frozenset(
     "broadcast_in_dim convert_element_type copy reshape rev slice squeeze transpose".split()
@@ -42,10 +43,14 @@ def _roles(eqn: Any, operands: Sequence[_Role]) -> list[_Role]:
     return [_role_of(var.aval, role) for var in eqn.outvars]
 
 
+def _is_boolean(aval: Any) -> bool:
+    return getattr(aval, "dtype", None) == jnp.bool_
+
+
 def _role_of(aval: Any, if_float: _Role) -> _Role:
     if jaxprs.is_inexact(aval):
         return if_float
-    return _Role.BOOLEAN if getattr(aval, "dtype", None) == bool else _Role.STILL
+    return _Role.BOOLEAN if _is_boolean(aval) else _Role.STILL
 
 
 def selects(code: Any) -> bool:
@@ -77,7 +82,7 @@ def _boolean_product(side: int, *factors: Any) -> list[Any]:
 def _explicit(booleans: set[Any], eqn: Any) -> Any:
     name, avals = eqn.primitive.name, [var.aval for var in (*eqn.invars, *eqn.outvars)]
     is_converted = lambda var: not booleans.isdisjoint(walk.variables([var]))
-    if name in _KEEPING and (avals[0].dtype == bool or is_converted(eqn.invars[0])):
+    if name in _KEEPING and (_is_boolean(avals[0]) or is_converted(eqn.invars[0])):
         booleans.update(eqn.outvars)
     if name in jaxprs.CUSTOM_CALLS:
         return eqn

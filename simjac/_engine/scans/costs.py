@@ -75,13 +75,16 @@ def native_time(recurrence: Recurrence) -> float:
     return work + _STORE * sum(buffer.size for buffer in written)
 
 
-def time_to_beat(eqn: Any, runs: int) -> float | None:
-    """XLA's; or None if the scan is too short to be worth planning, or its step too large."""
+def is_worth_planning(eqn: Any, runs: int) -> bool:
     step, steps = _xla_time(eqn, is_whole=False), runs * eqn.params["length"]
     is_long = steps >= tuning.LEAST_RECURRENT_STEPS and steps * step >= tuning.LEAST_RECURRENCE_NS
     is_small = len(_equations(eqn)) <= tuning.MAX_RECURRENT_EQUATIONS
-    if not (is_long and is_small and step <= tuning.MAX_RECURRENT_STEP_NS):
-        return None
+    return is_long and is_small and step <= tuning.MAX_RECURRENT_STEP_NS
+
+
+def time_to_beat(eqn: Any) -> float | None:
+    """XLA's; or None if no recurrence is so quick."""
+    step = _xla_time(eqn, is_whole=False)
     whole = _xla_time(eqn, is_whole=True)
     if step > _WORTH_ASKING * whole and is_one_xla_kernel(eqn):
         step = whole

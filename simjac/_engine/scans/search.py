@@ -66,7 +66,7 @@ class Scans:
     def _code(self, eqn: Any, operands: Sequence[Lazy], runs: int) -> step.Code | None:
         if eqn.primitive.name != "scan" or not step.is_possible(eqn):
             return None
-        if (to_beat := costs.time_to_beat(eqn, runs)) is None:
+        if not costs.is_worth_planning(eqn, runs):
             return None
         body = _with_indices(eqn, operands)
         shape = eqn.params["length"], eqn.params["reverse"], jaxprs.scan_groups(eqn)
@@ -75,7 +75,9 @@ class Scans:
         except TypeError:
             return None
         if key not in self._compiled:
-            self._compiled[key] = step.compiled(eqn, body, self._request, to_beat)
+            to_beat = costs.time_to_beat(eqn)
+            code = None if to_beat is None else step.compiled(eqn, body, self._request, to_beat)
+            self._compiled[key] = code
         return self._compiled[key]
 
     def _native(self, known: dict[Any, Lazy], runs: int, eqn: Any) -> Any:

@@ -132,14 +132,16 @@ def live_entries(vectors: Sequence[Any], masked: Sequence[bool] | None) -> list[
     return [~is_masked(x) if own else None for x, own in zip(vectors, masked)]
 
 
-def with_masks(make: Callable[[Sequence[bool] | None], Call], masked: Sequence[bool] | None) -> Call:
+def with_masks(
+    make: Callable[[Sequence[bool] | None], Call], masked: Sequence[bool] | None
+) -> Call:
     """The call that `make` gives for vectors that are `masked`, with its hasty form."""
     call = make(masked)
     if masked is not None:
         plain = make(None)
-        signless = lambda fun: fun and (lambda *args: list(map(unsigned, fun(*args))))
-        forms = dict(fun=signless(plain.fun), backward=signless(plain.backward))
-        call.hasty = dataclasses.replace(plain, outputs=call.outputs, **forms)
+        signless: Any = lambda fun: fun and (lambda *args: list(map(unsigned, fun(*args))))
+        plain.fun, plain.backward = signless(plain.fun), signless(plain.backward)
+        plain.outputs, call.hasty = call.outputs, plain
     return call
 
 

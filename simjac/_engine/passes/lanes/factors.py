@@ -207,7 +207,7 @@ class Factoriser:
         return [sign, functools.reduce(functools.partial(apply, "add"), logarithms)]
 
     def det(self, matrix: Matrix) -> Node:
-        """The steps of `determinants.det`."""
+        """As in `determinants`, the pivoting is complete and the last block is expanded."""
         apply, a, product = self._apply, matrix.copy(), self._const(1)
         while len(a) > determinants.EXPANDED:
             row = self._largest([self._largest(own)[1] for own in a])[0]

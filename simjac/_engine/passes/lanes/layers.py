@@ -17,6 +17,10 @@ def _moving(s: Scalariser, arg: Any) -> list[Node]:
     return [node for node in values.nodes_of(s, arg) if node.active]
 
 
+def _loads(nodes: Sequence[Node]) -> list[Node]:
+    return [node for node in reachable(nodes) if node.op == "load" and node.active]
+
+
 def is_weighted_sum(s: Scalariser, eqn: Any, args: Sequence[Any]) -> bool:
     """A vector times a matrix that moves, whose derivative has no more entries than that matrix."""
     (summed, _), _ = eqn.params["dimension_numbers"]
@@ -38,10 +42,12 @@ def is_best_whole(s: Scalariser, eqn: Any, args: Sequence[Any]) -> bool:
 
 def has_many_weights(s: Scalariser, eqn: Any, args: Sequence[Any]) -> bool:
     """Of a convolution. Written out, each pixel would add a whole dense Hessian by the filters."""
+    if eqn.invars[1].aval.size > s.budget.filter:
+        return True
     if not _moving(s, args[1]) or s.budget.weights == math.inf and s.budget.layers:
         return False
     # An image that an earlier filter has made brings that one's weights to every pixel.
-    loads = [node for node in reachable(_moving(s, args[0])) if node.op == "load" and node.active]
+    loads = _loads(_moving(s, args[0]))
     weights = eqn.invars[1].aval.size + sum(not load.lanes for load in loads)
     return weights > tuning.MAX_MOVING_FILTER or any(_is_pooled(s, load) for load in loads)
 
@@ -60,8 +66,8 @@ def _is_on_shared(s: Scalariser, eqn: Any, args: Sequence[Any]) -> bool:
     shape = eqn.invars[side].aval.shape
     rows = math.prod(n for axis, n in enumerate(shape) if axis not in summed[side])
     shared = 0
-    for node in reachable(moving[side] if rows > tuning.SHORT else ()):
-        if node.op == "load" and node.active and node.args[0].is_static:
+    for node in _loads(moving[side] if rows > tuning.SHORT else ()):
+        if node.args[0].is_static:
             places = len(np.unique(node.args[0].data))
             shared += places * (not node.lanes or node.lanes >= rows * places)
     return shared > s.budget.weights
@@ -80,5 +86,4 @@ def _is_on_pooled(s: Scalariser, eqn: Any, args: Sequence[Any]) -> bool:
     depth = math.prod(weights.shape[axis] for axis in summed[side])
     if not (4 < depth < weights.size and tuning.WIDE_LAYER <= weights.size <= tuning.MAX_HIDDEN**2):
         return False
-    loads = (node for node in reachable(moving[not side]) if node.op == "load" and node.active)
-    return not s.budget.layers or any(_is_pooled(s, load) for load in loads)
+    return not s.budget.layers or any(_is_pooled(s, load) for load in _loads(moving[not side]))

@@ -168,7 +168,7 @@ def call(
             work=_work(eqn),
             is_one_operation=not jaxprs.holds_code(eqn),
             has_fine_masks=results is None and _has_fine_masks(eqn) and s.program.selects(),
-            selects=jaxprs.holds_code(eqn) and masks.selects(eqn),
+            selects=_has_fine_masks(eqn) and masks.selects(eqn),
         )
     )
     return [values.of_buffers(s, own, aval) for own, aval in zip(outputs, avals)]

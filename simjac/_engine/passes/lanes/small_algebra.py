@@ -26,11 +26,6 @@ Results = Sequence[Value] | None
 # Plans JAX code on the operands of the equation.
 Inline = Callable[[Callable[..., Any]], Sequence[Value]]
 
-_DETERMINANTS = {
-    **dict.fromkeys(("_det", "_det_2x2", "_det_3x3"), "det"),
-    **dict.fromkeys(("_slogdet_lu", "_slogdet_small"), "slogdet"),
-}
-
 
 def _is_real(eqn: Any) -> bool:
     return eqn.outvars[0].aval.dtype in (np.float32, np.float64)
@@ -157,24 +152,12 @@ def has_own_derivative(s: Scalariser, eqn: Any, args: Sequence[Value]) -> bool:
 
 def determinant(s: Scalariser, eqn: Any, args: Sequence[Value]) -> Results:
     """`jnp.linalg.det` or `slogdet`, in place of the custom rule that JAX gives it."""
-    origin = jaxprs.closed(eqn.params["call_jaxpr"]).jaxpr.debug_info
-    kind = _DETERMINANTS.get(origin.func_name)
-    is_jax = (origin.func_filename or "").replace("\\", "/").endswith("jax/_src/numpy/linalg.py")
-    if not (kind and is_jax and len(args) == 1 and _is_real(eqn)):
+    if (found := determinants.recognised(eqn)) is None:
         return None
-    given, out = eqn.invars[0].aval, eqn.outvars[-1].aval
-    size = math.isqrt(given.size // out.size)
-    if not 1 < size <= tuning.MAX_PIVOTED_UNKNOWNS:
-        return None
-    # Under vmap the axes of the batch may lie anywhere.
-    found = batch_axes.independent_axes(eqn, [0], False)
-    batch = [operands[0] for operands, _ in sorted(found, key=lambda pair: pair[1][-1] or 0)]
-    order = [*batch, *(axis for axis in range(given.ndim) if axis not in batch)]
-    if [given.shape[axis] for axis in order[len(batch) :] if given.shape[axis] > 1] != [size] * 2:
-        return None
-    stacked = lambda a: a.transpose(order).reshape(*out.shape, size, size)
+    kind, size, stacked = found
     # JAX's rule for a 2 x 2 `slogdet` squares the determinant, which may leave the range of floats.
-    if _pays(s, eqn, size, given.size) or size <= (determinants.EXPANDED if kind == "det" else 2):
+    is_small = size <= (determinants.EXPANDED if kind == "det" else 2) and _is_real(eqn)
+    if is_small or _pays(s, eqn, size, eqn.invars[0].aval.size):
         fun = (lambda f, a: [f.det(a)]) if kind == "det" else Factoriser.slogdet
         return _each(s, fun, rearranged(_grid(s, args[0]), stacked))
     if kind == "slogdet":

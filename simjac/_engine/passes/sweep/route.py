@@ -125,7 +125,7 @@ class Route:
 
     def hasty(self) -> "Route | None":
         """The same without fine masks, if it has any."""
-        if not any(step.about.call.has_fine_masks and not step.inside for step in self.applications):
+        if not any(own.about.call.has_fine_masks and not own.inside for own in self.applications):
             return None
         other = copy.copy(self)
         other.steps = [
