@@ -159,41 +159,33 @@ class Compiled:
             disk.write(self._name, pickle.dumps((self.summary, launches)))
         return kernels
 
-    def _run(self, steps: Sequence[schedule.Step], kernels: Any, *args: Any) -> list[Any]:
-        return self.planned.ends.run(steps, kernels, args)
-
-    def _hasty_first(
-        self, run: Callable[..., list[Any]], again: Callable[..., list[Any]], args: Sequence[Any]
-    ) -> list[Any]:
+    def _run(self, kernels: Any, args: Sequence[Any], *wrappers: Callable[..., Any]) -> list[Any]:
         """Fine masks cost time, and matter only beside a NaN, which would then reach a result."""
+
+        def run(steps: Sequence[schedule.Step]) -> list[Any]:
+            fun: Any = lambda *args: self.planned.ends.run(steps, kernels, args)
+            for wrapper in wrappers:
+                fun = functools.partial(wrapper, fun)
+            return fun(*args)
+
         hasty = [getattr(step, "hasty", None) or step for step in self.steps]
         is_single = hasty == self.steps or self.summary.has_effects
         if is_single or shards.names_an_outer_axis(self.function.jaxpr):
-            return run(self.steps, *args)
-        results, start = run(hasty, *args), len(self.request.passed)
+            return run(self.steps)
+        results, start = run(hasty), len(self.request.passed)
         is_sound = jnp.stack([jnp.isfinite(y).all() for y in results[start:]]).all()
-        careful = lambda: again(self.steps, *args)[start:]
-        return results[:start] + lax.cond(is_sound, lambda: results[start:], careful)
+        again = lambda: run(self.steps)[start:]
+        return results[:start] + lax.cond(is_sound, lambda: results[start:], again)
 
     def on_cpu(self, *args: Any) -> list[Any]:
         if self._launches is not None:
             return self.summary.ends.run(list(self._launches), self._launches, args)
-
-        def run(has_native_scans: bool, steps: Sequence[schedule.Step], *args: Any) -> list[Any]:
-            fun = functools.partial(self._run, steps, self._kernels)
-            if has_native_scans:
-                fun = functools.partial(self._scans.run, fun)
-            if self.request.kind != "grad" and lapack.is_at_risk(self.function.jaxpr):
-                return lapack.run_safely(fun, args)
-            return fun(*args)
-
-        # A second run is rare, and does not repay planning its scans.
-        first = functools.partial(run, self._is_native and self.planned.program.has_scans)
-        return self._hasty_first(first, functools.partial(run, False), args)
-
-    def _with(self, kernels: Any, args: Sequence[Any]) -> list[Any]:
-        run = lambda steps, *args: self._run(steps, kernels, *args)
-        return self._hasty_first(run, run, args)
+        wrappers: list[Callable[..., Any]] = []
+        if self._is_native and self.planned.program.has_scans:
+            wrappers.append(self._scans.run)
+        if self.request.kind != "grad" and lapack.is_at_risk(self.function.jaxpr):
+            wrappers.append(lapack.run_safely)
+        return self._run(self._kernels, args, *wrappers)
 
     @functools.cached_property
     def _cuda_kernels(self) -> dict[schedule.Step, runtime.Compiled]:
@@ -201,7 +193,7 @@ class Compiled:
 
     def on_cuda(self, platform: str | None, *args: Any) -> list[Any]:
         cuda.require(platform)
-        return self._with(self._cuda_kernels, args)
+        return self._run(self._cuda_kernels, args)
 
     def on_any_device(self, *args: Any) -> list[Any]:
         if self.request.backend == "native":
@@ -209,7 +201,7 @@ class Compiled:
                 "backend='native' needs a CPU, but this program is for another device. "
                 "Use backend='auto' or 'xla'."
             )
-        return self._with({}, args)
+        return self._run({}, args)
 
     @functools.cached_property
     def differentiable(self) -> jaxprs.Closed:

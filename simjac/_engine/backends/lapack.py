@@ -8,7 +8,7 @@ deadlock, and 0.11 is taken to be at risk.
 
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -53,7 +53,7 @@ def _in_pieces(eqn: Any) -> Any:
     return jaxprs.replaced(eqn, mapped)
 
 
-def run_safely(fun: Callable[..., list[Any]], args: Sequence[Any]) -> list[Any]:
+def run_safely(fun: Callable[..., list[Any]], *args: Any) -> list[Any]:
     traced = jaxprs.closed(jax.make_jaxpr(fun)(*args))
     shared = sum(bool(_piece_size(eqn)) for eqn in jaxprs.all_equations(traced.jaxpr))
     return (traced.mapped(_in_pieces) if shared >= _usable_cores() > 1 else traced)(*args)

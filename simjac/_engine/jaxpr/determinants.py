@@ -23,10 +23,10 @@ def recognised(eqn: Any) -> tuple[str, int, Callable[[Any], Any]] | None:
     """Of JAX's "det" or "slogdet": which, the side, and what puts the axes of a matrix last."""
     if eqn.primitive.name != "custom_jvp_call" or len(eqn.invars) != 1:
         return None
-    origin = jaxprs.closed(eqn.params["call_jaxpr"]).jaxpr.debug_info
-    is_jax = (origin.func_filename or "").replace("\\", "/").endswith("jax/_src/numpy/linalg.py")
+    origin = jaxprs.name_in_jax(jaxprs.closed(eqn.params["call_jaxpr"]).jaxpr)
+    kind = _KINDS.get(origin.removeprefix("numpy/linalg.py:"))
     given, out = eqn.invars[0].aval, eqn.outvars[-1].aval
-    if not (is_jax and origin.func_name in _KINDS and given.size > out.size):
+    if kind is None or given.size <= out.size:
         return None
     size = math.isqrt(given.size // out.size)
     # Under vmap the axes of the batch may lie anywhere.
@@ -36,7 +36,7 @@ def recognised(eqn: Any) -> tuple[str, int, Callable[[Any], Any]] | None:
     if [given.shape[axis] for axis in order[len(batch) :] if given.shape[axis] > 1] != [size] * 2:
         return None
     stacked = lambda a: a.transpose(order).reshape(*out.shape, size, size)
-    return _KINDS[origin.func_name], size, stacked
+    return kind, size, stacked
 
 
 def mended(eqn: Any) -> Any:

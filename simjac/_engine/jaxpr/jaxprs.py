@@ -211,6 +211,13 @@ def source_line(eqn: Any) -> str:
     )
 
 
+def name_in_jax(jaxpr: Any) -> str:
+    """As "numpy/linalg.py:solve", if it was traced from a function of JAX's; otherwise empty."""
+    origin = jaxpr.debug_info
+    _, found, file = (origin.func_filename or "").replace("\\", "/").rpartition("jax/_src/")
+    return found and f"{file}:{origin.func_name}"
+
+
 def is_the_users(eqn: Any) -> bool:
     """Whether it comes from the function as written, and not from a rewrite or a rule."""
     text = source_info_util.summarize(eqn.source_info, num_frames=12)

@@ -112,3 +112,12 @@ def of_sparse_arrays(eqn: Any) -> Rewrite:
     except differentials.NoRule:
         return None
     return None if jaxprs.contains(jaxpr, {eqn.primitive.name}) else plain
+
+
+def aligned(dimensions: Any, side: int, x: Any, ranks: Sequence[int]) -> Any:
+    """A factor with the axes of the result, some of length one, and then those that are summed."""
+    summed, batch = dimensions
+    free = [[d for d in range(n) if d not in (*b, *s)] for n, b, s in zip(ranks, batch, summed)]
+    start = len(batch[0]) + (0 if side else len(free[0]))
+    turned = jnp.transpose(x, (*batch[side], *free[side], *summed[side]))
+    return jnp.expand_dims(turned, range(start, start + len(free[1 - side])))

@@ -11,7 +11,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -146,12 +145,7 @@ def _product(eqn: Any, args: Sequence[_Value]) -> list[_Value]:
     side = int(args[1].is_linear)
     if args[side].kind == _Kind.WHOLE or args[1 - side].is_linear:
         return _unmasked(eqn, args)
-    bad = ~jnp.isfinite(args[1 - side].x)
-    factors = args[side], _Value(jnp.where(bad, 0, args[1 - side].x))
-    (y,) = _bound(eqn, factors[:: -1 if side else 1])
-    live, spoilt = products.reached(eqn, side, args[side].live, bad)
-    # A factor, unlike a term, spoils any further derivative too.
-    return [_partial(y * jnp.where(spoilt, np.nan, 1).astype(y.dtype), live)]
+    return [_partial(*products.masked(eqn, side, args[side].x, args[side].live, args[1 - side].x))]
 
 
 def _dense(eqn: Any, args: Sequence[_Value]) -> list[_Value]:

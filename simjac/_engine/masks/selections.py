@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,12 +19,17 @@ _SELECTING = jaxprs.CUSTOM_CALLS | {*_EXTREMES} | frozenset(
     "scatter-min select_and_gather_add select_and_scatter_add select_n "
     "simjac_kernel sort top_k".split()
 )  # fmt: skip
+# These select only to arrange their own work, and second code for masks takes long to compile.
+_SMOOTH = re.compile(
+    r"(lax|numpy|scipy)/linalg\.py:.*|.*:_?(diag|logaddexp|logsumexp_impl|softmax|softplus|trace)"
+)
 _KEEPING = shards.CASTS | frozenset(
     "broadcast_in_dim convert_element_type copy reshape rev slice squeeze transpose".split()
 )
 
 
 class _Role(enum.IntEnum):
+    COUNTED = -1  # a position along an axis, or an identity matrix
     STILL = 0
     BOOLEAN = 1  # perhaps converted, and moved
     MOVING = 2
@@ -32,13 +38,18 @@ class _Role(enum.IntEnum):
 
 def _roles(eqn: Any, operands: Sequence[_Role]) -> list[_Role]:
     name, role = eqn.primitive.name, max(operands, default=_Role.STILL)
+    inner = list(jaxprs_in_params(eqn.params))
+    if name == "iota" or name in ("add", "eq") and _Role.COUNTED in operands and not role > 0:
+        return [_Role.COUNTED]
     if role < _Role.MOVING or name == "stop_gradient":
         role = _Role.BOOLEAN if role == _Role.BOOLEAN and name in _KEEPING else _Role.STILL
+    elif any(_SMOOTH.fullmatch(jaxprs.name_in_jax(own)) for own in inner):
+        pass
     elif name in _SELECTING or name == "mul" and _Role.BOOLEAN in operands:
         role = _Role.SELECTED
     elif hidden := eqn.params.get("executable"):
         role = _Role.SELECTED if selects(hidden.function.jaxpr) else role
-    elif any(map(selects, jaxprs_in_params(eqn.params))):
+    elif any(map(selects, inner)):
         role = _Role.SELECTED
     return [_role_of(var.aval, role) for var in eqn.outvars]
 

@@ -14,6 +14,7 @@ from simjac._engine.passes import schedule
 
 # Of the loop itself, of an equation that XLA fuses, of one that it does not, and of an entry.
 _STEP, _FUSED, _UNFUSED, _ENTRY = 1000, 15, 300, 0.3
+_ROW = 100  # of an array that a whole loop adds to a stack; jax 0.12.2 takes from 5 to 300
 _OWN_OPERATIONS = "dot_general", "reduce", "scatter", "cholesky", "lu", "triangular_solve"
 # Of a kernel's loop, a node of it, an operation, an entry written, and one read from a stack.
 _LOOP, _NODE, _FLOP, _STORE, _STREAM = 30, 1.0, 0.1, 0.2, 1.0
@@ -62,7 +63,10 @@ def is_one_xla_kernel(eqn: Any) -> bool:
 def _xla_time(eqn: Any, is_whole: bool) -> float:
     start = lambda own: _UNFUSED if own.primitive.name.startswith(_OWN_OPERATIONS) else _FUSED
     work = _ENTRY * sum(map(_entries, _equations(eqn)))
-    return work if is_whole else work + _STEP + sum(map(start, _equations(eqn)))
+    if not is_whole:
+        return work + _STEP + sum(map(start, _equations(eqn)))
+    stacks = eqn.outvars[jaxprs.scan_groups(eqn)[1] :]
+    return work + _ROW * sum(var.aval.size > eqn.params["length"] for var in stacks)
 
 
 def native_time(recurrence: Recurrence) -> float:

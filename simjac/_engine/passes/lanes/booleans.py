@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from simjac._engine.jaxpr import jaxprs
+from simjac._engine.jaxpr import jaxprs, products
 from simjac._engine.jaxpr.rewrites import Rewrite
 from simjac._engine.passes.lanes import values
 from simjac._engine.passes.lanes.grid import shrink
@@ -41,18 +41,10 @@ def _dot(eqn: Any, side: int) -> Rewrite:
     depth = [shapes[0][axis] for axis in contracted[0]]
     if math.prod(depth) > 1 and out.ndim > len(batch[0]):
         return None
-    free = [
-        [d for d in range(len(s)) if d not in (*b, *c)]
-        for s, b, c in zip(shapes, batch, contracted)
-    ]
-    middle = len(batch[0]) + len(free[0])
-    others = range(middle, out.ndim), range(len(batch[0]), middle)
 
     def product(*operands: Any) -> Any:
-        aligned = [
-            lax.expand_dims(lax.transpose(x, (*batch[i], *free[i], *contracted[i])), others[i])
-            for i, x in enumerate(operands)
-        ]
+        dimensions, ranks = eqn.params["dimension_numbers"], list(map(len, shapes))
+        aligned = [products.aligned(dimensions, i, x, ranks) for i, x in enumerate(operands)]
         terms = _selected(aligned[side], aligned[1 - side], out.dtype)
         return terms.sum(range(out.ndim, terms.ndim))
 
