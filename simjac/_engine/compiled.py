@@ -160,21 +160,21 @@ class Compiled:
         return kernels
 
     def _run(self, kernels: Any, args: Sequence[Any], *wrappers: Callable[..., Any]) -> list[Any]:
-        """Fine masks cost time, and matter only beside a NaN, which would then reach a result."""
+        """Masks cost time, and matter only beside a NaN, which would then reach a result."""
 
-        def run(steps: Sequence[schedule.Step]) -> list[Any]:
-            fun: Any = lambda *args: self.planned.ends.run(steps, kernels, args)
+        def run(fun: Callable[..., list[Any]]) -> list[Any]:
             for wrapper in wrappers:
                 fun = functools.partial(wrapper, fun)
             return fun(*args)
 
+        along = lambda steps: lambda *args: self.planned.ends.run(steps, kernels, args)
         hasty = [getattr(step, "hasty", None) or step for step in self.steps]
-        is_single = hasty == self.steps or self.summary.has_effects
-        if is_single or shards.names_an_outer_axis(self.function.jaxpr):
-            return run(self.steps)
-        results, start = run(hasty), len(self.request.passed)
-        is_sound = jnp.stack([jnp.isfinite(y).all() for y in results[start:]]).all()
-        again = lambda: run(self.steps)[start:]
+        first = self.planned.plain or (along(hasty) if hasty != self.steps else None)
+        if not first or self.summary.has_effects or shards.names_an_outer_axis(self.function.jaxpr):
+            return run(along(self.steps))
+        results, start = run(first), len(self.request.passed)
+        is_sound = jnp.stack([jnp.isfinite(y.sum()) for y in results[start:]]).all()
+        again = lambda: run(along(self.steps))[start:]
         return results[:start] + lax.cond(is_sound, lambda: results[start:], again)
 
     def on_cpu(self, *args: Any) -> list[Any]:

@@ -29,6 +29,7 @@ from simjac._engine.passes.join.tangent import Tangents
 from simjac._engine.passes.lanes import values
 from simjac._engine.passes.lanes.interpreter import VALUES_ONLY, Interpreter
 from simjac._engine.passes.lanes.scalariser import Scalariser
+from simjac._engine.passes.sweep import plain
 from simjac._engine.passes.sweep.floor import Floor
 from simjac._engine.request import Ends, Kind, Pattern, Request, Result, constant_result, result
 from simjac._engine.tuning import Budget
@@ -46,6 +47,7 @@ class Planned:
             data for each argument, each followed by any traced indices.
         eliminator: the last that was used, with its record of graphs and orders.
         storage: that of a matrix, which can say where it fills in.
+        plain: code of JAX's own to try first; see `sweep.plain`.
     """
 
     function: jaxprs.Closed
@@ -60,6 +62,7 @@ class Planned:
     nnz: int = 0
     eliminator: Eliminator | None = None
     storage: Storage | None = None
+    plain: jaxprs.Closed | None = None
 
     @property
     def ends(self) -> Ends:
@@ -182,13 +185,18 @@ def join(p: Planned) -> Planned:
     p = replace(p, program=program, eliminator=eliminator, storage=storage)
     is_native = not p.budget.copies_functions and request.backend != "cuda"
     storage.culprit = functools.partial(blame.culprit, graph)
-    for argument, matrix in zip(request.arguments, Floor(graph, request, is_native).jacobians()):
+    floor = Floor(graph, request, is_native)
+    for argument, matrix in zip(request.arguments, floor.jacobians()):
         if is_symmetric and len(arguments) == 1:
             matrix = symmetry.from_upper_triangle(storage.algebra, matrix)
         p = (_sparse if request.sparse else _dense)(p, storage, matrix, p.operands(argument))
     passed = len(request.passed)
     guarded = [buckets.nan_on_overflow(program, own) for own in p.results[passed:]]
-    return replace(p, results=[*p.results[:passed], *guarded])
+    p = replace(p, results=[*p.results[:passed], *guarded])
+    if not (is_native and graph.calls):
+        return p
+    wanted = [own.aval for own in p.results]
+    return replace(p, plain=plain.products(p.function, request, wanted, floor.time))
 
 
 def _sparse(p: Planned, storage: Storage, matrix: assembly.Matrix, leaves: list[Any]) -> Planned:

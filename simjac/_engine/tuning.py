@@ -78,6 +78,7 @@ SWEEP_MARGIN = 1.2
 LEAST_ELIMINATION_NS, LEAST_TABLE_BYTES, TABLES_PER_ENTRY = 300_000, 2**28, 4
 SAMPLED_COLUMNS = 32
 CHUNK_BYTES, CHUNK_COLUMNS = 2**19, (32, 256)  # of one vertex; the fewest and most at a time
+PLAIN_CHUNK_BYTES = 2**21  # of the largest array in JAX's own products
 TURNED_COLUMNS = 8  # with more, the transposes round each operation miss the cache
 # A cluster of columns: the bytes of one of its rows, and the time that a matrix entry takes for it.
 CLUSTER_BYTES, CLUSTER_ENTRY_TIME = 128, 1.6

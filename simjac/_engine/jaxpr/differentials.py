@@ -176,16 +176,6 @@ def with_registered_rules(eqn: Any, used: dict[str, None]) -> Any:
     return jaxprs.map_inner(eqn, lambda inner: with_registered_rules(inner, used))
 
 
-def with_true_bounds(eqn: Any) -> Any:
-    """An index that is promised to be in range, and is not, is clamped by a read and dropped by a
-    write. JAX's reverse mode does the opposite in each case, unless the equation says so."""
-    modes, name = jax.lax.GatherScatterMode, eqn.primitive.name
-    if eqn.params.get("mode") is not modes.PROMISE_IN_BOUNDS:
-        return jaxprs.map_inner(eqn, with_true_bounds) if jaxprs.holds_code(eqn) else eqn
-    mode = modes.CLIP if name == "gather" else modes.FILL_OR_DROP
-    return eqn.replace(params=eqn.params | {"mode": mode})
-
-
 def complaint(
     at_point: Callable[..., tuple[Function, list[Any]]], avals: Sequence[Any], reverse: bool
 ) -> Exception | None:

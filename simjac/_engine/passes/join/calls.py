@@ -58,14 +58,14 @@ def _probed(about: Linearisation) -> tuple[bool, bool]:
     return not complaints[0], not complaints[1]
 
 
-def _most_columns(call: Call) -> float:
+def most_columns(eqn: Any, work: float) -> float:
     """At a time. A scan's columns should fill its steps, and keep its history in the cache."""
-    if not (call.equation and (eqn := call.equation.eqn).primitive.name == "scan"):
+    if eqn.primitive.name != "scan":
         return math.inf
-    return max(tuning.SCAN_COLUMNS, tuning.FULL_STEP_NS * eqn.params["length"] / call.work)
+    return max(tuning.SCAN_COLUMNS, tuning.FULL_STEP_NS * eqn.params["length"] / max(work, 1))
 
 
-def _by_chunks(fun: Callable[..., Any], stacks: Sequence[Any], most: float) -> list[Any]:
+def by_chunks(fun: Callable[..., Any], stacks: Sequence[Any], most: float) -> list[Any]:
     total = len(stacks[0])
     if total < 2 * most:
         return list(fun(stacks))
@@ -98,7 +98,8 @@ def on_columns(
     """
     fun, primals = at_point(about, known)
     sources, pullback = jax.vjp(fun, *primals) if reverse else (primals, None)
-    is_fine = keeps_masks and about.call.has_fine_masks
+    is_fine, equation = keeps_masks and about.call.has_fine_masks, about.call.equation
+    most = most_columns(equation.eqn, about.call.work) if equation else math.inf
 
     def apply(stacks: Sequence[Any]) -> list[Any]:
         moving = [i for i, stack in enumerate(stacks) if stack is not None]
@@ -119,7 +120,7 @@ def on_columns(
         if len(given[0]) == 1:
             return [result[None] for result in one([stack[0] for stack in given])]
         try:
-            return _by_chunks(jax.vmap(one), given, _most_columns(about.call))
+            return by_chunks(jax.vmap(one), given, most)
         except RuntimeError:  # a primitive or a callback with no batching rule
             return list(jax.lax.map(one, given))
 

@@ -17,14 +17,12 @@ from simjac._engine import limits, masks, registry, tuning
 from simjac._engine.ir.nodes import Node
 from simjac._engine.jaxpr import (
     batch_axes,
-    determinants,
     differentials,
-    history,
     jaxprs,
+    mending,
     parameters,
     products,
     rewrites,
-    sealed,
     shards,
     walk,
 )
@@ -160,8 +158,7 @@ class Interpreter:
             self.program.fallbacks[name, jaxprs.source_line(eqn)] = None
         if wanted and name in _OPERATORS:
             eqn = differentials.with_registered_rules(eqn, self.program.rules)
-            whole = masks.explicit(determinants.mended(differentials.with_true_bounds(eqn)))
-            fun = jaxprs.as_function(history.shortened(sealed.in_scans(whole)))
+            fun = jaxprs.as_function(mending.for_jax(masks.explicit(eqn)))
             backward = differentials.needs_cotangents(eqn)
             return opaque.call(self.s, eqn, args, fun=fun, needs_cotangents=backward)
         if wanted:

@@ -11,7 +11,7 @@ from jax.extend.core import jaxprs_in_params
 
 from simjac._engine import masks, tuning
 from simjac._engine.ir.program import Call, Equation, Layout
-from simjac._engine.jaxpr import batch_axes, differentials, jaxprs, parameters, shards
+from simjac._engine.jaxpr import batch_axes, jaxprs, mending, parameters, shards
 from simjac._engine.passes.lanes import values
 from simjac._engine.passes.lanes.scalariser import Scalariser
 from simjac._engine.passes.lanes.values import Value
@@ -38,12 +38,12 @@ def _flops(eqn: Any) -> int:
     return 2 * size * math.prod(eqn.invars[0].aval.shape[axis] for axis in contracted)
 
 
-def _work(eqn: Any, is_fused: bool = False) -> float:
+def work(eqn: Any, is_fused: bool = False) -> float:
     """Roughly the nanoseconds that XLA takes."""
     name, size = eqn.primitive.name, sum(getattr(var.aval, "size", 0) for var in eqn.outvars)
     if inner := list(jaxprs_in_params(eqn.params)):
         steps = tuning.WHILE_STEPS if name == "while" else eqn.params.get("length", 1)
-        return size + steps * sum(_work(own, True) for jaxpr in inner for own in jaxpr.eqns)
+        return size + steps * sum(work(own, True) for jaxpr in inner for own in jaxpr.eqns)
     flops = _flops(eqn) if name == "dot_general" else 0
     if name == "conv_general_dilated":
         weights, (features, *_) = eqn.invars[1].aval, eqn.params["dimension_numbers"][1]
@@ -134,7 +134,7 @@ def call(
     avals = [var.aval for var in eqn.outvars] if results is None else results
     outputs = [values.new_buffers(aval, bool(moving), linear) for aval in avals]
     constants = [arg if values.is_constant(arg) else None for arg in args]
-    bound = fun or jaxprs.as_function(differentials.with_true_bounds(eqn) if moving else eqn)
+    bound = fun or jaxprs.as_function(mending.with_true_bounds(eqn) if moving else eqn)
 
     def on_flat(*flat: Any) -> list[Any]:
         pending = iter(flat)
@@ -165,7 +165,7 @@ def call(
             not is_spare and _decides(eqn),
             factors(eqn) if eqn.primitive.name == "dot_general" and counts == [1, 1, 1] else (),
             equation=Equation(eqn, constants, moving, ends) if is_plain else None,
-            work=_work(eqn),
+            work=work(eqn),
             is_one_operation=not jaxprs.holds_code(eqn),
             has_fine_masks=results is None and _has_fine_masks(eqn) and s.program.selects(),
             selects=_has_fine_masks(eqn) and masks.selects(eqn),

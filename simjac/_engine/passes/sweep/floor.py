@@ -49,6 +49,7 @@ class Floor:
         self._graph, self._request, self._is_native = graph, request, is_native
         self._storage, self._insides = graph.storage, Insides(graph)
         self._starts = [0, *itertools.accumulate(source.size for source in graph.sources)]
+        self.time = 0.0  # roughly the nanoseconds that the result takes
         self._height, self._width = graph.sink.size, self._starts[-1]
 
     def jacobians(self) -> list[Matrix]:
@@ -64,7 +65,10 @@ class Floor:
             found = None
         finally:
             self._storage.watch = None
-        return self._swept() if found is None else self._thinned(found)
+        if found is None:
+            return self._swept()
+        self.time = self._storage.time
+        return self._thinned(found)
 
     def _thinned(self, found: list[Matrix]) -> list[Matrix]:
         """A matrix product may have filled a block in which most entries are always zero."""
@@ -213,6 +217,7 @@ class Floor:
             self._storage.check(self._pattern.size, 2 * INDEX.itemsize + 8, what="The result")
         found = [Matrix((self._height, source.size)) for source in self._graph.sources]
         for own in self._passes:
+            self.time += own.total * self._times[own.route.reverse]
             local = self._local(own)
             buffer = self._add_sweep(own, local)
             for matrix, start in zip(found, self._starts):

@@ -1,0 +1,60 @@
+"""A dense matrix whose plan gains nothing comes from JAX's own products, with the same answers."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from engine.checks import assert_close
+
+import simjac as sj
+from simjac._engine.passes.sweep import plain
+
+X = np.linspace(0.5, 2, 12)
+
+
+@pytest.fixture
+def used(monkeypatch):
+    """Every plan is taken to be slow. Lists whether each was replaced."""
+    found, products = [], plain.products
+
+    def eager(*args):
+        found.append(result := products(*args[:-1], np.inf))
+        return result
+
+    monkeypatch.setattr(plain, "products", eager)
+    monkeypatch.setattr(plain.tuning, "PLAIN_CHUNK_BYTES", 1)
+    monkeypatch.setattr(plain.tuning, "CHUNK_COLUMNS", (5, 256))
+    return found
+
+
+def spectrum(x):
+    return jnp.abs(jnp.fft.fft(jnp.sin(x))) ** 2
+
+
+@pytest.mark.parametrize("rows", [3, 12])
+def test_trees_in_both_directions(used, rows):
+    f = lambda p: {"a": spectrum(p[0].ravel() * p[1])[:rows].reshape(3, -1), "b": p[0][:1] * p[1]}
+    p = X.reshape(4, 3), np.float64(0.7)
+    found, expected = sj.value_and_jacobian(f)(p), (f(p), jax.jit(jax.jacfwd(f))(p))
+    assert any(used)
+    jax.tree.map(assert_close, found, expected)
+
+
+def test_a_hessian_follows_a_clamped_read(used):
+    f = lambda at: lambda p: jnp.sum(jnp.log(spectrum(p[0] * p[1]))) * p[0][np.array([at])][0]
+    found = sj.hessian(f(99))((X, X[::-1]))
+    assert any(used)
+    jax.tree.map(assert_close, found, jax.jit(jax.hessian(f(11)))((X, X[::-1])))
+
+
+def test_the_plan_runs_where_an_unread_entry_is_nan(used):
+    f = lambda shift: lambda x: spectrum(jnp.sqrt(x - shift * (np.arange(12) == 0))[1:])[:2]
+    found = sj.jacobian(f(9))(X)
+    assert any(used)
+    assert_close(found, jax.jit(jax.jacfwd(f(0)))(X))
+
+
+def test_a_quotient_keeps_its_range_in_float32(used):
+    f = lambda x, unit: spectrum(x * unit / (x[::-1] * unit))
+    found = sj.jacobian(f)(np.float32(X), np.float32(1e25))
+    assert_close(found, jax.jit(jax.jacfwd(f))(X, 1.0), 1e-5)
