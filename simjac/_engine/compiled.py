@@ -18,6 +18,7 @@ from simjac._engine.ir.kernel import Kernel
 from simjac._engine.ir.nodes import Buffer
 from simjac._engine.ir.program import Call
 from simjac._engine.jaxpr import jaxprs, shards
+from simjac._engine.masks import twofold
 from simjac._engine.passes import schedule
 from simjac._engine.passes.lanes import kernels
 from simjac._engine.pipeline import Planned, plan
@@ -159,6 +160,14 @@ class Compiled:
             disk.write(self._name, pickle.dumps((self.summary, launches)))
         return kernels
 
+    @functools.cached_property
+    def _is_run_once(self) -> bool:
+        """An effect must not be repeated, and devices that wait for each other must agree."""
+        is_collective = self.summary.is_collective or shards.names_an_outer_axis(
+            self.function.jaxpr
+        )
+        return self.summary.has_effects or is_collective
+
     def _run(self, kernels: Any, args: Sequence[Any], *wrappers: Callable[..., Any]) -> list[Any]:
         """Masks cost time, and matter only beside a NaN, which would then reach a result."""
 
@@ -170,7 +179,7 @@ class Compiled:
         along = lambda steps: lambda *args: self.planned.ends.run(steps, kernels, args)
         hasty = [getattr(step, "hasty", None) or step for step in self.steps]
         first = self.planned.plain or (along(hasty) if hasty != self.steps else None)
-        if not first or self.summary.has_effects or shards.names_an_outer_axis(self.function.jaxpr):
+        if not first or self._is_run_once:
             return run(along(self.steps))
         results, start = run(first), len(self.request.passed)
         is_sound = jnp.stack([jnp.isfinite(y.sum()) for y in results[start:]]).all()
@@ -209,10 +218,18 @@ class Compiled:
         program = self.planned.program
         with self._lock:
             steps = schedule.schedule(program, self.planned.ends.buffers, keep_rules=True)
-        code: dict[Any, Callable[..., Any]] = {
-            **{s: functools.partial(kernels.bind, s) for s in steps if isinstance(s, Kernel)},
-            **{s: lambda args, call=call: call.fun(*args) for s, call in program.restated.items()},
-        }
+        is_typed = bool(shards.types_in(self.function.jaxpr))
+
+        def run(step: schedule.Step, args: Sequence[Any]) -> Sequence[Any]:
+            if isinstance(step, Kernel):
+                return kernels.bind(step, args)
+            call = program.restated.get(step, step)
+            if call.hasty and not (is_typed or self._is_run_once):
+                return twofold.bind(call.fun, call.hasty.fun, args)
+            return call.fun(*args)
+
+        is_own = lambda step: isinstance(step, Kernel) or step.hasty or step in program.restated
+        code: Any = {step: functools.partial(run, step) for step in steps if is_own(step)}
         avals = [var.aval for var in self.function.jaxpr.invars]
         with standard_promotion():
             return jaxprs.trace(lambda *args: self.planned.ends.run(steps, code, args), avals)

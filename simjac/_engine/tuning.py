@@ -132,6 +132,7 @@ class Budget(NamedTuple):
     solved_batch: float = math.inf  # the fewest small linear systems that are written out
     shared: int = 4  # the longest axis that is always unrolled where its elements share a producer
     spreads: bool = False  # whether a product of two matrices may have a lane for each term
+    keeps_hasty: bool = False  # whether a twofold call stays whole, which hides its sparsity
     swept: int = 0  # edges in all the graphs that are swept, being too broad to eliminate
     # XLA rounds an elementary function by the length of its loop, so a strict one must be stored.
     copies_functions: bool = False
@@ -140,7 +141,7 @@ class Budget(NamedTuple):
 # A value that is stored, or made by an opaque call, costs a gradient only a vector of adjoints.
 # It costs a matrix a sparse product.
 BUDGETS = {
-    **dict.fromkeys(("value", "jvp", "grad"), Budget(inlined=12, filter=MAX_STENCIL)),
+    **dict.fromkeys(("value", "jvp", "grad"), Budget(12, filter=MAX_STENCIL, keeps_hasty=True)),
     "jacobian": Budget(inlined=1500, product=1536, weighted=2**23, shifts=8, spreads=True),
     "hessian": Budget(500, product=1536, weighted=2**23, shifts=8, spreads=True, weights=100),
 }

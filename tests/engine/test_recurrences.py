@@ -87,7 +87,7 @@ def test_a_step_that_threads_share(compiled):
 
 
 def test_a_step_that_writes_little_of_a_large_carry_stays_with_xla(compiled):
-    step = lambda i, u: u.at[i].set(jnp.sin(u[i - 1]) + u[i])
+    step = lambda i, u: u.at[i].add(jnp.sin(u[i - 1]))
     f, u = lambda u: lax.fori_loop(1, 500, step, u)[499], jnp.asarray(normal(100_000))
     assert_close(sj.grad(f)(u), jax.jit(jax.grad(f))(u))
     assert not compiled

@@ -156,7 +156,7 @@ class Linearisation(NamedTuple):
 
     @property
     def hasty(self) -> "Linearisation":
-        return self._replace(call=replace(self.call.hasty or self.call, has_fine_masks=False))
+        return self._replace(call=self.call.hasty or replace(self.call, has_fine_masks=False))
 
 
 Stage = Sum | Call

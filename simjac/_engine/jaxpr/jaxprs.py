@@ -22,6 +22,7 @@ _CALL_BODIES = {
     "call": "call_jaxpr",
     "eval_jaxpr": "call_jaxpr",
     "simjac_sealed": "body",
+    "simjac_twofold": "careful",
 }
 CUSTOM_CALLS = frozenset({"custom_jvp_call", "custom_vjp_call"})
 _HIGH = "call_hi_primitive"

@@ -6,6 +6,7 @@ linear code is run again here with a mask beside each value, and a masked produc
 selections  find the selections in a function, and make a select of each
 linear      run linear code with masks
 products    matrix products and convolutions
+twofold     pass such code, and its hasty form, to an outer transformation
 """
 
 from simjac._engine.masks.linear import applied

@@ -168,8 +168,8 @@ class Adjoints(Sweep):
             masks = [self._reached(outputs, 1, functools.partial(list, own))[0] for own in ends]
         else:
             adjoints, masked = self._given(call, outputs)
-            pullback = functools.partial(calls.pullback, program, about, adjoints)
-            pulled = program.add_call(calls.with_masks(pullback, masked))
+            pullback = lambda own, flags: calls.pullback(program, own, adjoints, flags)
+            pulled = program.add_call(calls.with_masks(pullback, about, masked))
             is_fine = masked is not None
             masks = self._reached(outputs, len(pulled), lambda: calls.layouts(about)[::-1])
         for i, buffer, mask in zip(about.moving, pulled, masks):

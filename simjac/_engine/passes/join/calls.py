@@ -134,15 +134,15 @@ def live_entries(vectors: Sequence[Any], masked: Sequence[bool] | None) -> list[
 
 
 def with_masks(
-    make: Callable[[Sequence[bool] | None], Call], masked: Sequence[bool] | None
+    make: Callable[..., Call], about: Linearisation, masked: Sequence[bool] | None
 ) -> Call:
-    """The call that `make` gives for vectors that are `masked`, with its hasty form."""
-    call = make(masked)
+    """The call `make(about, masked)`, for vectors that may keep masks, with its hasty form."""
+    call = make(about, masked)
     if masked is not None:
-        plain = make(None)
+        plain = call.hasty = make(about.hasty if about.call.hasty else about, None)
         signless: Any = lambda fun: fun and (lambda *args: list(map(unsigned, fun(*args))))
         plain.fun, plain.backward = signless(plain.fun), signless(plain.backward)
-        plain.outputs, call.hasty = call.outputs, plain
+        plain.outputs, plain.has_fine_masks = call.outputs, False
     return call
 
 
@@ -197,8 +197,11 @@ def restate(program: Program, stage: Call, about: Linearisation) -> None:
 
     JAX differentiates that code next, and does not apply the rule again unless the code calls it.
     """
-    if not stage.has_rules:
-        return
+    if stage.has_rules:
+        program.restated[stage] = _restated(about)
+
+
+def _restated(about: Linearisation) -> Call:
     # Finding out traces the call twice, and most plans are never differentiated again.
     call, is_reversible = about.call, functools.cache(lambda: directions(about)[1])
 
@@ -208,7 +211,8 @@ def restate(program: Program, stage: Call, about: Linearisation) -> None:
         return (jax.vjp(whole, *moving) if is_reversible() else jax.jvp(whole, moving, moving))[0]
 
     equation = call.equation and call.equation._replace(is_pulled=True)
-    program.restated[stage] = dataclasses.replace(call, fun=fun, equation=equation)
+    hasty = call.hasty and _restated(about.hasty)
+    return dataclasses.replace(call, fun=fun, equation=equation, hasty=hasty)
 
 
 def unmasked(program: Program, buffer: Buffer, owners: np.ndarray) -> Term:

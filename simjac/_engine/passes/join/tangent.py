@@ -67,7 +67,7 @@ class Tangents(Sweep):
         sources, targets = [call.inputs[i] for i in moving], [call.outputs[i] for i in about.kept]
         vectors, masked = self._given(call, sources)
 
-        def push(masked: Sequence[bool] | None, *args: Any) -> Sequence[Any]:
+        def push(about: Linearisation, masked: Sequence[bool] | None, *args: Any) -> Sequence[Any]:
             (fun, primals), given = calls.at_point(about, args[: len(known)]), args[len(known) :]
             if is_forward:
                 linear = lambda own: jax.jvp(fun, primals, own)[1]
@@ -79,8 +79,8 @@ class Tangents(Sweep):
 
         outputs = [Buffer(target.size, target.dtype) for target in targets]
         ends = known + vectors, outputs, 2 * call.flops
-        make = lambda masked: Call(functools.partial(push, masked), *ends, fusable=call.fusable)
-        self._program.add_call(calls.with_masks(make, masked))
+        make = lambda *how: Call(functools.partial(push, *how), *ends, fusable=call.fusable)
+        self._program.add_call(calls.with_masks(make, about, masked))
         masks = self._reached(sources, len(targets), lambda: calls.layouts(about))
         for target, output, mask in zip(targets, outputs, masks):
             self._add_whole(target, output, mask, masked is not None)

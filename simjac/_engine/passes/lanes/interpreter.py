@@ -107,6 +107,10 @@ class Interpreter:
             limits.check(what, size, _PLANNING_BYTES, self.program.memory_limit, remedy)
         if self.s.is_wide and len(self.s.nodes) > tuning.MAX_WIDE_NODES:
             raise TooBroad
+        if name == "simjac_twofold" and self.s.budget.keeps_hasty:
+            whole, backward = mending.for_jax(eqn), differentials.needs_cotangents(eqn)
+            fun, hasty = (jaxprs.closed(whole.params[key]).typed for key in ("careful", "hasty"))
+            return opaque.call(self.s, eqn, args, fun=fun, hasty=hasty, needs_cotangents=backward)
         if (body := jaxprs.call_body(eqn)) is not None:
             return self.run(body, args, level)
         if name in shards.CASTS:

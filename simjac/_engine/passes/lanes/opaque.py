@@ -1,5 +1,6 @@
 """Wraps an equation that cannot be scalarised as a call, a vertex of the coarse graph."""
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -118,6 +119,7 @@ def call(
     fusable: bool = False,
     is_spare: bool = False,
     fun: Callable[..., Sequence[Any]] | None = None,
+    hasty: Callable[..., Sequence[Any]] | None = None,
     results: Sequence[Any] | None = None,
 ) -> list[Value]:
     """The results of `eqn`, loaded from a call. `fun` and `results` replace it by other code.
@@ -136,7 +138,7 @@ def call(
     constants = [arg if values.is_constant(arg) else None for arg in args]
     bound = fun or jaxprs.as_function(mending.with_true_bounds(eqn) if moving else eqn)
 
-    def on_flat(*flat: Any) -> list[Any]:
+    def on_flat(bound: Callable[..., Any], *flat: Any) -> list[Any]:
         pending = iter(flat)
         arrays = [
             values.unflatten([next(pending) for _ in own], var.aval)
@@ -150,25 +152,27 @@ def call(
     ends = [i for i, own in enumerate(operands) if own], [len(args) + i for i in range(len(avals))]
     counts = [len(own) for own in operands + outputs]
     s.program.has_scans |= jaxprs.has_scan(eqn)
-    s.program.add_call(
-        Call(
-            on_flat,
-            inputs,
-            list(itertools.chain(*outputs)),
-            _flops(eqn),
-            functools.cache(lambda: _layouts(eqn, moving, counts)),
-            describe(eqn) if moving else "",
-            needs_cotangents,
-            fusable,
-            bool(eqn.effects),
-            _has_rules(eqn),
-            not is_spare and _decides(eqn),
-            factors(eqn) if eqn.primitive.name == "dot_general" and counts == [1, 1, 1] else (),
-            equation=Equation(eqn, constants, moving, ends) if is_plain else None,
-            work=work(eqn),
-            is_one_operation=not jaxprs.holds_code(eqn),
-            has_fine_masks=results is None and _has_fine_masks(eqn) and s.program.selects(),
-            selects=_has_fine_masks(eqn) and masks.selects(eqn),
-        )
+    stage = Call(
+        functools.partial(on_flat, bound),
+        inputs,
+        list(itertools.chain(*outputs)),
+        _flops(eqn),
+        functools.cache(lambda: _layouts(eqn, moving, counts)),
+        describe(eqn) if moving else "",
+        needs_cotangents,
+        fusable,
+        bool(eqn.effects),
+        _has_rules(eqn),
+        not is_spare and _decides(eqn),
+        factors(eqn) if eqn.primitive.name == "dot_general" and counts == [1, 1, 1] else (),
+        equation=Equation(eqn, constants, moving, ends) if is_plain else None,
+        work=work(eqn),
+        is_one_operation=not jaxprs.holds_code(eqn),
     )
+    if hasty:
+        stage.hasty = dataclasses.replace(stage, fun=functools.partial(on_flat, hasty))
+        stage.has_fine_masks = stage.selects = True
+    elif results is None and _has_fine_masks(eqn) and s.program.selects():
+        stage.has_fine_masks, stage.selects = True, masks.selects(eqn)
+    s.program.add_call(stage)
     return [values.of_buffers(s, own, aval) for own, aval in zip(outputs, avals)]
