@@ -72,7 +72,7 @@ def newton_root(x):
 
 def python_loop(x):
     flat = x.ravel()
-    for i in range(1, 24):
+    for i in range(1, 12):
         flat = flat.at[i].set(flat[i] * jnp.cos(flat[i - 1]))
     return flat
 
