@@ -181,8 +181,10 @@ class Compiled:
         first = self.planned.plain or (along(hasty) if hasty != self.steps else None)
         if not first or self._is_run_once:
             return run(along(self.steps))
-        results, start = run(first), len(self.request.passed)
-        is_sound = jnp.stack([jnp.isfinite(y.sum()) for y in results[start:]]).all()
+        results = run(first)
+        start = 0 if self.request.kind == "value" else len(self.request.passed)
+        totals = [y.sum() for y in results[start:] if jaxprs.is_inexact(y)]
+        is_sound = jnp.array(list(map(jnp.isfinite, totals))).all()
         again = lambda: run(along(self.steps))[start:]
         return results[:start] + lax.cond(is_sound, lambda: results[start:], again)
 

@@ -44,6 +44,12 @@ def test_second_derivatives(program, product):
     assert_close(found, jax.jit(lambda x: jax.jvp(slope, (x,), (DIRECTION,))[1])(X))
 
 
+def test_many_members_of_a_batch():
+    points = np.linspace(1, 2, 70)[:, None] * X
+    found = jax.vmap(sj.grad(energy(programs.in_the_step, as_written)))(points)
+    assert_close(found, jax.jit(jax.vmap(jax.grad(energy(programs.in_the_step, guarded))))(points))
+
+
 def test_a_swept_loop():
     step = lambda keep, c: programs.root_of(keep, jnp.maximum(c, 0), c) + 0.1 * jnp.roll(c, 1)
     f, x = lambda keep, x: programs.loop(partial(step, keep), x), np.resize(X, 150)
