@@ -12,9 +12,9 @@ from jax.extend.core import jaxprs_in_params
 
 from simjac._engine.jaxpr import jaxprs, shards, walk
 
-_EXTREMES = {"max": lax.lt, "min": lax.gt, "reduce_max": lax.lt, "reduce_min": lax.gt}
+_EXTREMES = frozenset({"max", "min", "reduce_max", "reduce_min"})
 # The code of a rule or a kernel is not looked at.
-_SELECTING = jaxprs.CUSTOM_CALLS | {*_EXTREMES} | frozenset(
+_SELECTING = jaxprs.CUSTOM_CALLS | _EXTREMES | frozenset(
     "clamp cond dynamic_update_slice reduce_window_max reduce_window_min scatter scatter-max "
     "scatter-min select_and_gather_add select_and_scatter_add select_n "
     "simjac_kernel sort top_k".split()
@@ -76,12 +76,17 @@ def selects(code: Any) -> bool:
 
 def _extreme(eqn: Any, *operands: Any) -> list[Any]:
     """JAX multiplies the tangent of a loser by zero."""
-    loses = _EXTREMES[eqn.primitive.name]
     fixed = list(map(lax.stop_gradient, operands))
     if "axes" in eqn.params:
         others = [lax.expand_dims(jaxprs.bind(eqn, *fixed)[0], eqn.params["axes"])]
     else:
         others = fixed[::-1]
+
+    def loses(own: Any, best: Any) -> Any:
+        # XLA may round two copies of the winner differently.
+        lead = best - own if eqn.primitive.name.endswith("max") else own - best
+        return lead > jnp.minimum(abs(best), abs(own)) * float(jnp.finfo(best.dtype).eps) ** 0.5
+
     gated = [jnp.where(loses(own, y), own, x) for x, own, y in zip(operands, fixed, others)]
     return jaxprs.bind(eqn, *gated)
 

@@ -58,18 +58,13 @@ def products(
     avals = [var.aval for var in jaxpr.invars]
     ends = [avals[i] for i in leaves], [var.aval for var in jaxpr.outvars[: request.outputs]]
     columns, rows = (sum(aval.size for aval in own) for own in ends)
-    reverse, count = (
-        rows < columns and not is_hessian,
-        columns if is_hessian else min(rows, columns),
-    )
-    passes = 3 if is_hessian else 1
+    reverse = rows < columns and not is_hessian
+    count, passes = rows if reverse else columns, 3 if is_hessian else 1
     time = passes * count * sum(opaque.work(eqn, True) for eqn in jaxpr.eqns)
     if time * tuning.SWEEP_MARGIN > to_beat or shards.types_in(jaxpr) or masks.selects(jaxpr):
         return None
-    (dtype, *others), equations = (
-        {a.dtype for own in ends for a in own},
-        list(jaxprs.all_equations(jaxpr)),
-    )
+    dtype, *others = {aval.dtype for own in ends for aval in own}
+    equations = list(jaxprs.all_equations(jaxpr))
     if others or dtype not in (np.float32, np.float64):
         return None
     if not all(_is_jaxs_own(eqn, dtype) for eqn in equations):
