@@ -11,7 +11,7 @@ from jax import lax
 
 import simjac as sj
 from benchmarks import cliff_programs
-from simjac._engine import tuning
+from simjac._engine import masks, tuning
 from simjac._engine.backends import cpu
 from simjac._engine.scans import costs
 
@@ -86,8 +86,9 @@ def test_a_step_that_threads_share(compiled):
     assert compiled
 
 
-def test_a_step_that_writes_little_of_a_large_carry_stays_with_xla(compiled):
-    step = lambda i, u: u.at[i].add(jnp.sin(u[i - 1]))
+def test_a_step_that_writes_little_of_a_large_carry_stays_with_xla(compiled, monkeypatch):
+    monkeypatch.setattr(masks, "selects", lambda _: False)  # the form with masks is another loop
+    step = lambda i, u: u.at[i].set(jnp.sin(u[i - 1]) + u[i])
     f, u = lambda u: lax.fori_loop(1, 500, step, u)[499], jnp.asarray(normal(100_000))
     assert_close(sj.grad(f)(u), jax.jit(jax.grad(f))(u))
     assert not compiled

@@ -201,12 +201,12 @@ def mixed_axes(jaxpr: Any) -> list[int]:
     return [d for d, n in enumerate(jaxpr.invars[-1].aval.shape) if n > 1 and not stays(d)]
 
 
-def _derivative(eqn: Any, moving: Sequence[int]) -> tuple[Any, bool]:
-    """Its jaxpr, and whether that runs in reverse, which a `while` cannot."""
+def _derivative(eqn: Any, moving: Sequence[int]) -> tuple[jaxprs.Closed, bool]:
+    """Its code, and whether that runs in reverse, which a `while` cannot."""
     try:
-        return differentials.applied(eqn, moving, reverse=True).jaxpr, True
+        return differentials.applied(eqn, moving, reverse=True), True
     except differentials.NoRule:
-        return differentials.applied(eqn, moving, reverse=False).jaxpr, False
+        return differentials.applied(eqn, moving, reverse=False), False
 
 
 def independent_axes(eqn: Any, moving: Sequence[int], has_rules: bool) -> list[tuple[Axes, Axes]]:
