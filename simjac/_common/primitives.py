@@ -24,7 +24,7 @@ def define(
     evaluate: Rule | None,
     abstract: Rule,
     *,
-    batch: Rule,
+    batch: Rule | None,
     jvp: Rule | None = None,
     transpose: Rule | None = None,
     lowered: dict[str | None, Rule] | None = None,
@@ -35,6 +35,7 @@ def define(
 
     `evaluate` is JAX code, and is also what is compiled, unless `lowered` gives other code for
     some platforms, with None for all the rest. Without `jvp` the results have zero tangents.
+    Without `batch` the caller registers one of JAX's general rules.
     """
     primitive, ours = Primitive(name), standard_promotion()
     primitive.multiple_results = multiple_results
@@ -50,7 +51,8 @@ def define(
             mlir.register_lowering(primitive, lowering, platform)
     if transpose:
         ad.primitive_transposes[primitive] = ours(transpose)
-    batching.primitive_batchers[primitive] = ours(batch)
+    if batch:
+        batching.primitive_batchers[primitive] = ours(batch)
     return primitive
 
 

@@ -49,6 +49,11 @@ class Summary(NamedTuple):
     has_degree: bool  # whether the plan holds only within its `max_degree`
     bytes: int  # roughly what the plan holds
 
+    @property
+    def is_pure(self) -> bool:
+        """If not it runs only once: an effect must not repeat, and devices must stay in step."""
+        return not (self.has_effects or self.is_collective)
+
 
 class Compiled:
     """The derivative that `request` asks for, as a function of the operands of `function`.
@@ -113,7 +118,8 @@ class Compiled:
             flops,
             2 * sum(call.flops for call in calls) > flops,
             any(call.has_effects for call in calls),
-            bool(planned.program.collective),
+            # A collective may also lie in a rule, which only planning opens.
+            bool(planned.program.collective) or shards.names_an_outer_axis(self.function.jaxpr),
             bool(planned.program.degrees),
             2 * tables + _NODE_BYTES * len(nodes) + constants,
         )
@@ -160,14 +166,6 @@ class Compiled:
             disk.write(self._name, pickle.dumps((self.summary, launches)))
         return kernels
 
-    @functools.cached_property
-    def _is_run_once(self) -> bool:
-        """An effect must not be repeated, and devices that wait for each other must agree."""
-        is_collective = self.summary.is_collective or shards.names_an_outer_axis(
-            self.function.jaxpr
-        )
-        return self.summary.has_effects or is_collective
-
     def _run(self, kernels: Any, args: Sequence[Any], *wrappers: Callable[..., Any]) -> list[Any]:
         """Masks cost time, and matter only beside a NaN, which would then reach a result."""
 
@@ -179,7 +177,7 @@ class Compiled:
         along = lambda steps: lambda *args: self.planned.ends.run(steps, kernels, args)
         hasty = [getattr(step, "hasty", None) or step for step in self.steps]
         first = self.planned.plain or (along(hasty) if hasty != self.steps else None)
-        if not first or self._is_run_once:
+        if not (first and self.summary.is_pure):
             return run(along(self.steps))
         results = run(first)
         start = 0 if self.request.kind == "value" else len(self.request.passed)
@@ -226,7 +224,7 @@ class Compiled:
             if isinstance(step, Kernel):
                 return kernels.bind(step, args)
             call = program.restated.get(step, step)
-            if call.hasty and not (is_typed or self._is_run_once):
+            if call.hasty and self.summary.is_pure and not is_typed:
                 return twofold.bind(call.fun, call.hasty.fun, args)
             return call.fun(*args)
 

@@ -59,15 +59,8 @@ class Entry:
         ]
 
     @functools.cached_property
-    def _is_collective(self) -> bool:
-        # A collective may also lie in a rule, which only planning opens.
-        in_rule = self.compiled.summary.is_collective
-        return in_rule or shards.names_an_outer_axis(self.function.jaxpr)
-
-    @functools.cached_property
     def _is_plain(self) -> bool:
-        is_placed = shards.types_in(self.function.jaxpr)
-        return not (is_placed or self._is_collective or self.compiled.summary.has_effects)
+        return self.compiled.summary.is_pure and not shards.types_in(self.function.jaxpr)
 
     @functools.cached_property
     def _whole(self) -> Callable[..., list[Any]]:
@@ -112,16 +105,14 @@ class Entry:
     def _with_types(self, args: Sequence[Any]) -> list[Any]:
         axes = shards.varying(shards.types_in(self.function.jaxpr))
         plain = [shards.stripped(arg, axes) for arg in args]
-        if self._is_collective or self.compiled.summary.has_effects:
-            results = self._in_the_open(plain)
-        else:
-            results = self._executable(*plain)
+        summary = self.compiled.summary
+        results = self._executable(*plain) if summary.is_pure else self._in_the_open(plain)
         outputs = [var.aval for var in self.function.jaxpr.outvars]
         passed = [
             shards.restored(r, outputs[i], axes) for r, i in zip(results, self.request.passed)
         ]
         blocks = zip(results[len(passed) :], self._ends(axes), strict=True)
-        exchanges = self._is_collective
+        exchanges = summary.is_collective
         return passed + [shards.derivative(block, *ends, axes, exchanges) for block, ends in blocks]
 
     def _ends(self, axes: frozenset[Any]) -> Iterator[tuple[Any, Any, int | None]]:
@@ -177,7 +168,7 @@ class Entry:
         return list(map(read, jaxpr.outvars))
 
     def _is_open(self, eqn: Any) -> bool:
-        if not self._is_collective:
+        if not self.compiled.summary.is_collective:
             return bool(eqn.effects)
         has_rule = any(
             e.primitive.name in jaxprs.CUSTOM_CALLS for e in jaxprs.nested_equations(eqn)

@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 
 import simjac
+from simjac._engine import masks
 from simjac._engine.jaxpr import jaxprs
 
 X = jnp.arange(3.0)
@@ -90,3 +91,13 @@ def test_imports_run_one_way():
                 continue
             assert parts[1] in ("_engine", "_common"), (path, name)
             assert not stage(place) or stage(parts) <= stage(place), (path, name)
+
+
+def test_jaxs_smooth_functions_are_known_by_name():
+    """Each holds a select or a custom rule. A new name would only double the time to set up."""
+    matrix = lambda fun: lambda x: fun(jnp.outer(x, x) + 1)
+    vector = jax.nn.softplus, jnp.diag, lambda x: jnp.logaddexp(x, 1), jax.nn.logsumexp
+    solve = lambda a: jnp.linalg.solve(a, X)
+    for fun in (*vector, *map(matrix, (jnp.trace, jnp.linalg.cholesky, solve))):
+        assert not masks.selects(jax.make_jaxpr(fun)(X).jaxpr), fun
+    assert masks.selects(jax.make_jaxpr(jax.nn.relu)(X).jaxpr)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -179,18 +180,31 @@ def all_equations(jaxpr: Any) -> Iterator[Any]:
 
 
 def map_inner(eqn: Any, change: Callable[[Any], Any]) -> Any:
-    """The equation, with `change` applied to each equation of the jaxprs that it calls."""
+    """The equation, with `change` applied to each equation of the jaxprs that it calls.
+
+    What does not change stays the same object, by which JAX remembers its work on a jaxpr.
+    """
+
+    def rebuilt(whole: Any, parts: Any, fun: Callable[[Any], Any], make: Any) -> Any:
+        new = list(map(fun, parts))
+        return whole if all(map(operator.is_, new, parts)) else make(new)
 
     def mapped(value: Any) -> Any:
         if isinstance(value, core.Jaxpr):
-            return value.replace(eqns=[change(inner) for inner in value.eqns])
+            return rebuilt(value, value.eqns, change, lambda new: value.replace(eqns=new))
         if isinstance(value, core.ClosedJaxpr):
-            return value.replace(jaxpr=mapped(value.jaxpr))
+            return rebuilt(value, [value.jaxpr], mapped, lambda new: value.replace(jaxpr=new[0]))
         if hasattr(value, "_make"):  # a named tuple, as a linear solve keeps its parts in
-            return value._make(map(mapped, value))
-        return tuple(map(mapped, value)) if type(value) is tuple else value
+            return rebuilt(value, value, mapped, value._make)
+        return rebuilt(value, value, mapped, tuple) if type(value) is tuple else value
 
-    return eqn.replace(params={key: mapped(value) for key, value in eqn.params.items()})
+    with_params = lambda new: eqn.replace(params=dict(zip(eqn.params, new)))
+    return rebuilt(eqn, eqn.params.values(), mapped, with_params)
+
+
+def throughout(change: Callable[[Any], Any], eqn: Any) -> Any:
+    """The equation, with `change` applied to it and to all those inside it."""
+    return change(map_inner(eqn, functools.partial(throughout, change)))
 
 
 def scan_groups(eqn: Any) -> tuple[int, int]:

@@ -4,19 +4,24 @@ from typing import Any
 
 from jax import lax
 
-from simjac._engine.jaxpr import determinants, history, jaxprs, sealed
+from simjac._engine.jaxpr import determinants, history, jaxprs, sealed, slopes
 
 _MODES = lax.GatherScatterMode
+
+
+def _bounded(eqn: Any) -> Any:
+    if eqn.params.get("mode") is not _MODES.PROMISE_IN_BOUNDS:
+        return eqn
+    mode = _MODES.CLIP if eqn.primitive.name == "gather" else _MODES.FILL_OR_DROP
+    return eqn.replace(params=eqn.params | {"mode": mode})
 
 
 def with_true_bounds(eqn: Any) -> Any:
     """An index that is promised to be in range, and is not, is clamped by a read and dropped by a
     write. JAX's reverse mode does the opposite in each case, unless the equation says so."""
-    if eqn.params.get("mode") is not _MODES.PROMISE_IN_BOUNDS:
-        return jaxprs.map_inner(eqn, with_true_bounds) if jaxprs.holds_code(eqn) else eqn
-    mode = _MODES.CLIP if eqn.primitive.name == "gather" else _MODES.FILL_OR_DROP
-    return eqn.replace(params=eqn.params | {"mode": mode})
+    return jaxprs.throughout(_bounded, eqn)
 
 
 def for_jax(eqn: Any) -> Any:
-    return history.shortened(sealed.in_scans(determinants.mended(with_true_bounds(eqn))))
+    eqn = slopes.mended(determinants.mended(with_true_bounds(eqn)))
+    return history.shortened(sealed.in_scans(eqn))

@@ -13,7 +13,7 @@ from jax.extend.core import Var
 from jax.interpreters import ad
 
 from simjac._common.primitives import define
-from simjac._engine.jaxpr import differentials, jaxprs
+from simjac._engine.jaxpr import differentials, jaxprs, slopes
 
 
 def in_scans(eqn: Any) -> Any:
@@ -45,7 +45,8 @@ def _run_sealed(fun: Callable[..., Any], primals: Any, tangents: Any = ()) -> An
                 return eqn
         return _seal(eqn)
 
-    results = jaxprs.closed(traced).mapped(seal).typed(*primals, *jax.tree.leaves(tangents))
+    rule = jaxprs.closed(traced).mapped(slopes.mended).mapped(seal)
+    results = rule.typed(*primals, *jax.tree.leaves(tangents))
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 

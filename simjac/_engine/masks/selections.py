@@ -5,6 +5,7 @@ import functools
 import re
 from collections.abc import Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import jax.numpy as jnp
 from jax import lax
@@ -26,6 +27,8 @@ _SMOOTH = re.compile(
 _KEEPING = shards.CASTS | frozenset(
     "broadcast_in_dim convert_element_type copy reshape rev slice squeeze transpose".split()
 )
+
+_known: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
 
 
 class _Role(enum.IntEnum):
@@ -69,9 +72,11 @@ def selects(code: Any) -> bool:
     operands = [_role_of(var.aval, _Role.MOVING) for var in code.invars]
     if hasattr(code, "primitive"):
         return _Role.SELECTED in _roles(code, operands)
-    function = jaxprs.Closed(code, [None] * len(code.constvars))
-    still = lambda value, aval: _role_of(aval, _Role.STILL)
-    return _Role.SELECTED in walk.propagate(function, operands, _roles, still)
+    if code not in _known:
+        function = jaxprs.Closed(code, [None] * len(code.constvars))
+        still = lambda value, aval: _role_of(aval, _Role.STILL)
+        _known[code] = _Role.SELECTED in walk.propagate(function, operands, _roles, still)
+    return _known[code]
 
 
 def _extreme(eqn: Any, *operands: Any) -> list[Any]:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,10 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from simjac._engine import limits, masks, tuning
+from simjac._engine import limits, masks
 from simjac._engine.ir.nodes import Buffer
 from simjac._engine.ir.program import Call, Layout, Linearisation, Program, Term
-from simjac._engine.jaxpr import differentials, jaxprs
+from simjac._engine.jaxpr import differentials
 from simjac._engine.passes.eliminate.labels import encoded, is_masked, unsigned
 
 _PRODUCTS = "dot_general", "conv_general_dilated"
@@ -58,24 +57,6 @@ def _probed(about: Linearisation) -> tuple[bool, bool]:
     return not complaints[0], not complaints[1]
 
 
-def most_columns(eqn: Any, work: float) -> float:
-    """At a time. A scan's columns should fill its steps, and keep its history in the cache."""
-    if eqn.primitive.name != "scan":
-        return math.inf
-    return max(tuning.SCAN_COLUMNS, tuning.FULL_STEP_NS * eqn.params["length"] / max(work, 1))
-
-
-def by_chunks(fun: Callable[..., Any], stacks: Sequence[Any], most: float) -> list[Any]:
-    total = len(stacks[0])
-    if total < 2 * most:
-        return list(fun(stacks))
-    count = int(total // most)
-    size = -(-total // count)
-    padded = [jnp.pad(x, ((0, count * size - total), (0, 0))) for x in stacks]
-    results = jax.lax.map(fun, [x.reshape(count, size, -1) for x in padded])
-    return [y.reshape(count * size, -1)[:total] for y in results]
-
-
 def through(
     linear: Callable[[list[Any]], Sequence[Any]],
     vectors: Sequence[Any],
@@ -87,44 +68,6 @@ def through(
     if live is None:
         return list(linear(typed))
     return list(map(encoded, *masks.applied(linear, typed, live)))
-
-
-def on_columns(
-    about: Linearisation, known: Sequence[Any], reverse: bool, keeps_masks: bool = False
-) -> Callable[[Sequence[Any]], list[Any]]:
-    """The Jacobian or its transpose, on a stack of vectors, or None, for each source.
-
-    With `keeps_masks`, what is masked in all the vectors stays so, as far as the call can tell.
-    """
-    fun, primals = at_point(about, known)
-    sources, pullback = jax.vjp(fun, *primals) if reverse else (primals, None)
-    is_fine, equation = keeps_masks and about.call.has_fine_masks, about.call.equation
-    most = most_columns(equation.eqn, about.call.work) if equation else math.inf
-
-    def apply(stacks: Sequence[Any]) -> list[Any]:
-        moving = [i for i, stack in enumerate(stacks) if stack is not None]
-        given, dtypes = [stacks[i] for i in moving], [sources[i].dtype for i in moving]
-        live = [~is_masked(stack).all(0) for stack in given] if is_fine else None
-
-        def linear(vectors: Sequence[Any]) -> Any:
-            if pullback is not None:
-                own = dict(zip(moving, vectors))
-                return pullback([own.get(i, jnp.zeros_like(y)) for i, y in enumerate(sources)])
-            part = differentials.restricted(fun, primals, moving)
-            return jax.jvp(part, [primals[i] for i in moving], list(vectors))[1]
-
-        def one(vectors: Sequence[Any]) -> Any:
-            results = through(linear, vectors, dtypes, live)
-            return list(map(unsigned, results)) if keeps_masks and not is_fine else results
-
-        if len(given[0]) == 1:
-            return [result[None] for result in one([stack[0] for stack in given])]
-        try:
-            return by_chunks(jax.vmap(one), given, most)
-        except RuntimeError:  # a primitive or a callback with no batching rule
-            return list(jax.lax.map(one, given))
-
-    return apply
 
 
 def live_entries(vectors: Sequence[Any], masked: Sequence[bool] | None) -> list[Any] | None:
@@ -165,21 +108,6 @@ def _by_columns(
     ends = np.cumsum([x.size for x in primals])
     columns = jnp.split(jax.vmap(column)(jnp.eye(ends[-1], dtype="f4")), ends[:-1])
     return [own.astype(x.dtype) for own, x in zip(columns, primals)]
-
-
-def kept_entries(call: Call) -> int:
-    """Roughly what one column of a derivative keeps, as a pullback does every step of a loop."""
-    equation = call.equation
-    is_pulled_loop = equation and equation.is_pulled and equation.eqn.primitive.name == "scan"
-    return int(call.work / tuning.WORK_PER_KEPT_ENTRY) if is_pulled_loop else 0
-
-
-def history_entries(call: Call) -> int:
-    """The least that reverse mode keeps of a scan: the carry of every step."""
-    if not (call.equation and (eqn := call.equation.eqn).primitive.name == "scan"):
-        return 0
-    carried = eqn.outvars[: jaxprs.scan_groups(eqn)[1]]
-    return eqn.params["length"] * sum(var.aval.size for var in carried)
 
 
 def layouts(about: Linearisation) -> tuple[list[Layout], list[Layout]]:

@@ -16,7 +16,7 @@ from jax import lax
 
 from simjac._engine.ir.program import Layout, Linearisation
 from simjac._engine.passes.eliminate.labels import is_masked, unsigned
-from simjac._engine.passes.join import calls
+from simjac._engine.passes.join import applications, calls
 
 # From a stack of vectors, or None, for each source, to the same for each target.
 Applied = Callable[[Sequence[Any]], list[Any]]
@@ -122,10 +122,10 @@ def _with_masks(x: Any, hidden: Any, layout: Layout) -> Any:
 
 
 def of_call(about: Linearisation, known: Sequence[Any], reverse: bool) -> Applied:
-    """As `calls.on_columns`. A single column's masks pass by whole elements of the batch."""
+    """As `applications.on_columns`. A single column's masks pass by whole elements of the batch."""
     if is_product(about):
         return of_product(about, known, reverse, 0, True)
-    linear = calls.on_columns(about, known, reverse, keeps_masks=True)
+    linear = applications.on_columns(about, known, reverse, keeps_masks=True)
     before, after = calls.layouts(about)[:: -1 if reverse else 1]
 
     def apply(stacks: Sequence[Any]) -> list[Any]:

@@ -16,7 +16,7 @@ from simjac._engine import tuning
 from simjac._engine.ir.nodes import INDEX, Buffer
 from simjac._engine.ir.program import Call, Linearisation
 from simjac._engine.passes.eliminate.labels import unsigned
-from simjac._engine.passes.join import calls, dense, masked
+from simjac._engine.passes.join import applications, calls, dense, masked
 from simjac._engine.passes.join.matrix import Dense, Entry, Matrix, add, collect, identity
 from simjac._engine.passes.join.products import multiply
 from simjac._engine.passes.join.storage import Storage
@@ -50,8 +50,8 @@ class Operator:
         known = calls.coefficients(about.call)
         for buffer in (*self.sources, *self.targets):
             self._storage.check(slots * buffer.size, dtype.itemsize)
-        scratch = slots * calls.kept_entries(about.call)
-        scratch += self._reverse * calls.history_entries(about.call)
+        scratch = slots * applications.kept_entries(about.call)
+        scratch += self._reverse * applications.history_entries(about.call)
         self._storage.check(scratch, dtype.itemsize)
         self._storage.spend(slots * about.call.work)
 
@@ -65,7 +65,7 @@ class Operator:
                 for result, out in zip(results, outputs)
             ]
 
-        on_columns = masked.of_call if self._storage.keeps_masks else calls.on_columns
+        on_columns = masked.of_call if self._storage.keeps_masks else applications.on_columns
         inputs = known + [seed for seed in seeds if seed is not None]
         outputs = [Buffer(slots * target.size, dtype) for target in self.targets]
         call = Call(functools.partial(applied, about), inputs, outputs, slots * about.call.flops)

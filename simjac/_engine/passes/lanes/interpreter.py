@@ -24,6 +24,7 @@ from simjac._engine.jaxpr import (
     products,
     rewrites,
     shards,
+    slopes,
     walk,
 )
 from simjac._engine.limits import TooBroad
@@ -167,7 +168,7 @@ class Interpreter:
             return opaque.call(self.s, eqn, args, fun=fun, needs_cotangents=backward)
         if wanted:
             try:
-                linearized = differentials.linearized(eqn, moving, None)
+                linearized = differentials.linearized(slopes.mended(eqn), moving, None)
             except differentials.NoRule:
                 # It may yet have one direction, or lie where no derivative is asked for.
                 return opaque.call(self.s, eqn, args)

@@ -10,20 +10,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal
 
 from simjac._engine import masks, registry, tuning
 from simjac._engine.jaxpr import differentials, jaxprs, mending, shards
-from simjac._engine.passes.join import calls
+from simjac._engine.passes.join import applications
 from simjac._engine.passes.lanes import opaque
 from simjac._engine.request import Request
 
 
-def _is_jaxs_own(eqn: Any, dtype: Any) -> bool:
-    name = eqn.primitive.name
-    # The slope of JAX's quotient squares the divisor, which soon leaves the range of float32.
-    is_fragile = name == "div" and dtype != np.float64 and not isinstance(eqn.invars[1], Literal)
-    return not (is_fragile or name == "custom_vjp_call" or registry.rule_for(eqn.primitive))
+def _is_jaxs_own(eqn: Any) -> bool:
+    return not (eqn.primitive.name == "custom_vjp_call" or registry.rule_for(eqn.primitive))
 
 
 def _blocks(
@@ -42,7 +38,7 @@ def _blocks(
 
     # XLA would push constant seeds through while it compiles, and slowly.
     numbers = jax.lax.optimization_barrier(jnp.arange(ends[-1])[:, None])
-    stacks = calls.by_chunks(lambda own: jax.vmap(column)(*own), [numbers], most)
+    stacks = applications.by_chunks(lambda own: jax.vmap(column)(*own), [numbers], most)
     table = [jnp.split(stack, ends[:-1]) for stack in stacks]
     return [x if reverse else x.T for row in (zip(*table) if reverse else table) for x in row]
 
@@ -67,12 +63,13 @@ def products(
     equations = list(jaxprs.all_equations(jaxpr))
     if others or dtype not in (np.float32, np.float64):
         return None
-    if not all(_is_jaxs_own(eqn, dtype) for eqn in equations):
+    if not all(map(_is_jaxs_own, equations)):
         return None
     whole = function.mapped(mending.for_jax)
     sizes = [getattr(var.aval, "size", 0) for eqn in equations for var in eqn.outvars]
     most = max(tuning.PLAIN_CHUNK_BYTES / (dtype.itemsize * max(sizes)), tuning.CHUNK_COLUMNS[0])
-    most = min(most, *(calls.most_columns(eqn, passes * opaque.work(eqn)) for eqn in equations))
+    for eqn in equations:
+        most = min(most, applications.most_columns(eqn, passes * opaque.work(eqn)))
     if 2 * min(most, count) * dtype.itemsize * time / count > request.memory_limit:
         return None
 

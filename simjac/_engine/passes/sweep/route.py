@@ -13,7 +13,7 @@ from simjac._engine.ir.nodes import Buffer
 from simjac._engine.ir.program import Call, Linearisation
 from simjac._engine.jaxpr import jaxprs
 from simjac._engine.passes.eliminate.labels import ONE
-from simjac._engine.passes.join import assembly, calls, masked
+from simjac._engine.passes.join import applications, assembly, calls, masked
 from simjac._engine.passes.join.coarse import CoarseGraph
 from simjac._engine.passes.join.matrix import Matrix
 from simjac._engine.passes.join.storage import Storage, count
@@ -215,13 +215,17 @@ class Route:
     def held(self) -> int:
         """At most the rows that are alive at once."""
         steps = [step.about.call for step in self.applications]
-        inside = (calls.kept_entries(own) + 3 * sum(b.size for b in own.outputs) for own in steps)
+        inside = (
+            applications.kept_entries(own) + 3 * sum(b.size for b in own.outputs) for own in steps
+        )
         return 8 * self.widest + max(inside, default=0)
 
     @property
     def history(self) -> int:
         """The entries that are kept for all columns."""
-        return self.reverse * sum(calls.history_entries(s.about.call) for s in self.applications)
+        return self.reverse * sum(
+            applications.history_entries(s.about.call) for s in self.applications
+        )
 
     @property
     def products(self) -> int:

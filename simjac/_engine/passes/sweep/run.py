@@ -19,7 +19,7 @@ from simjac._engine.ir.nodes import INDEX, Buffer
 from simjac._engine.jaxpr import jaxprs
 from simjac._engine.passes import schedule
 from simjac._engine.passes.eliminate.labels import unsigned
-from simjac._engine.passes.join import calls, masked
+from simjac._engine.passes.join import applications, calls, masked
 from simjac._engine.passes.sweep.bodies import Body
 from simjac._engine.passes.sweep.route import Application, Factor, Product, Route
 
@@ -164,7 +164,7 @@ def _application(step: Application, known: Known, reverse: bool, is_native: bool
     if masked.is_product(about):
         exact, quick = (masked.of_product(about, values, reverse, 1, m) for m in (True, False))
     else:
-        ways = masked.of_call, calls.on_columns
+        ways = masked.of_call, applications.on_columns
         exact, quick = (_turned(way(about, values, reverse)) for way in ways)
 
     def apply(found: Columns, careful: Any) -> Any:
