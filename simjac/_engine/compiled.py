@@ -21,6 +21,7 @@ from simjac._engine.jaxpr import jaxprs, shards
 from simjac._engine.masks import twofold
 from simjac._engine.passes import schedule
 from simjac._engine.passes.lanes import kernels
+from simjac._engine.passes.sweep import plain
 from simjac._engine.pipeline import Planned, plan
 from simjac._engine.request import Ends, Pattern, Request
 from simjac._engine.scans import Scans
@@ -161,10 +162,17 @@ class Compiled:
         hasty = [step.hasty for step in self._native if isinstance(step, Call) and step.hasty]
         kernels |= {step: self._fused(step) for step in hasty}
         is_whole = all(isinstance(step, Kernel) and step in kernels for step in self.steps)
-        if self._name and is_whole:
+        if self._name and is_whole and not self._plain:
             launches = {Call(list, s.inputs, s.outputs): kernels[s] for s in self.steps}
             disk.write(self._name, pickle.dumps((self.summary, launches)))
         return kernels
+
+    @functools.cached_property
+    def _plain(self) -> plain.Products | None:
+        if not (self._is_native and self.request.is_matrix):
+            return None
+        with standard_promotion():
+            return plain.products(self.function, self.request, self.steps, self.planned.time)
 
     def _run(self, kernels: Any, args: Sequence[Any], *wrappers: Callable[..., Any]) -> list[Any]:
         """Masks cost time, and matter only beside a NaN, which would then reach a result."""
@@ -176,15 +184,18 @@ class Compiled:
 
         along = lambda steps: lambda *args: self.planned.ends.run(steps, kernels, args)
         hasty = [getattr(step, "hasty", None) or step for step in self.steps]
-        first = self.planned.plain or (along(hasty) if hasty != self.steps else None)
-        if not (first and self.summary.is_pure):
+        if not (self.summary.is_pure and (self._plain or hasty != self.steps)):
             return run(along(self.steps))
-        results = run(first)
+        results = run(self._plain.code if self._plain else along(hasty))
         start = 0 if self.request.kind == "value" else len(self.request.passed)
         totals = [y.sum() for y in results[start:] if jaxprs.is_inexact(y)]
         is_sound = jnp.array(list(map(jnp.isfinite, totals))).all()
-        again = lambda: run(along(self.steps))[start:]
-        return results[:start] + lax.cond(is_sound, lambda: results[start:], again)
+        # A branch copies what it returns, so that is where to transpose.
+        is_turned = self._plain and self._plain.are_transposed
+        kept = lambda: [(y.T if is_turned else y).ravel() for y in results[start:]]
+        again = lambda: [y.ravel() for y in run(along(self.steps))[start:]]
+        flats = results[:start] + lax.cond(is_sound, kept, again)
+        return [y.reshape(own.aval.shape) for y, own in zip(flats, self.planned.results)]
 
     def on_cpu(self, *args: Any) -> list[Any]:
         if self._launches is not None:

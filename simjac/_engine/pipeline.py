@@ -29,7 +29,6 @@ from simjac._engine.passes.join.tangent import Tangents
 from simjac._engine.passes.lanes import values
 from simjac._engine.passes.lanes.interpreter import VALUES_ONLY, Interpreter
 from simjac._engine.passes.lanes.scalariser import Scalariser
-from simjac._engine.passes.sweep import plain
 from simjac._engine.passes.sweep.floor import Floor
 from simjac._engine.request import Ends, Kind, Pattern, Request, Result, constant_result, result
 from simjac._engine.tuning import Budget
@@ -47,7 +46,7 @@ class Planned:
             data for each argument, each followed by any traced indices.
         eliminator: the last that was used, with its record of graphs and orders.
         storage: that of a matrix, which can say where it fills in.
-        plain: code of JAX's own to try first; see `sweep.plain`.
+        time: of a matrix, roughly the nanoseconds that its products or sweeps take.
     """
 
     function: jaxprs.Closed
@@ -62,7 +61,7 @@ class Planned:
     nnz: int = 0
     eliminator: Eliminator | None = None
     storage: Storage | None = None
-    plain: jaxprs.Closed | None = None
+    time: float = 0.0
 
     @property
     def ends(self) -> Ends:
@@ -192,11 +191,7 @@ def join(p: Planned) -> Planned:
         p = (_sparse if request.sparse else _dense)(p, storage, matrix, p.operands(argument))
     passed = len(request.passed)
     guarded = [buckets.nan_on_overflow(program, own) for own in p.results[passed:]]
-    p = replace(p, results=[*p.results[:passed], *guarded])
-    if not (is_native and graph.calls):
-        return p
-    wanted = [own.aval for own in p.results]
-    return replace(p, plain=plain.products(p.function, request, wanted, floor.time))
+    return replace(p, results=[*p.results[:passed], *guarded], time=floor.time)
 
 
 def _sparse(p: Planned, storage: Storage, matrix: assembly.Matrix, leaves: list[Any]) -> Planned:
@@ -251,14 +246,15 @@ def through_passes(function: jaxprs.Closed, request: Request, budget: Budget) ->
 def plan(function: jaxprs.Closed, request: Request, is_native: bool) -> Planned:
     """A permutation may come from a fused plan or a fine one, and goes with the one it fits."""
     named = isinstance(request.order, str)
-    budget = tuning.BUDGETS[request.kind]._replace(copies_functions=not is_native)
+    given: Any = dict(copies_functions=not is_native, is_sparse=request.sparse)
+    budget = tuning.BUDGETS[request.kind]._replace(**given)
     if is_native:
         budget = budget._replace(solved_batch=tuning.MIN_SOLVED_BATCH[request.is_matrix])
     if is_native and request.is_matrix:
         budget = budget._replace(hidden=tuning.MAX_HIDDEN, swept=tuning.MAX_SWEPT)
     if named and not is_native:
         budget = budget._replace(breadth=tuning.MAX_BREADTH_ON_XLA)
-    small = tuning.FINE._replace(copies_functions=not is_native)
+    small = tuning.FINE._replace(**given)
     try:
         fused = through_passes(function, request, budget)
     except limits.TooBroad:

@@ -13,6 +13,7 @@ MAX_UNROLLED_EQUATIONS = 2000
 MAX_EQUATIONS_IN_A_LANE, MAX_LANE_SIDE = 8000, 512  # of a batch of scans, and the operands of one
 MAX_MAPPED_SIZE = 2**24  # elements of one array
 MAX_STENCIL = 128  # products that one entry of a convolution may sum
+MAX_IDLE_SHARE = 0.25  # of a `cond` that runs every branch: unfused work, over its longest branch
 MAX_MOVING_FILTER = 16  # entries, in a Hessian by them
 MAX_DENSITY = 0.2  # of a constant matrix that is treated as sparse
 MAX_SPREAD_PRODUCT = 2**24  # multiplications in a matrix product that has a lane for each
@@ -69,6 +70,7 @@ KERNEL_COST = 20_000
 
 SWEEP_TIMES = {True: (0.07, 0.25), False: (2.0, 1.0)}  # of an entry and a row, if native or not
 TABLE_BYTE_TIME, DENSE_ENTRY_TIME, FLOP_TIME = 0.025, 1.0, 0.02
+KERNEL_FLOP_TIME = 0.1
 TURNED_ENTRY_TIME = 1.5  # to take an entry of a sweep into JAX's layout, or out of it
 FUSED_ENTRY_TIME = 0.4  # of one equation in a loop's body
 WHILE_STEPS = 50  # assumed of a loop whose length is not known
@@ -78,7 +80,7 @@ SWEEP_MARGIN = 1.2
 LEAST_ELIMINATION_NS, LEAST_TABLE_BYTES, TABLES_PER_ENTRY = 300_000, 2**28, 4
 SAMPLED_COLUMNS = 32
 CHUNK_BYTES, CHUNK_COLUMNS = 2**19, (32, 256)  # of one vertex; the fewest and most at a time
-PLAIN_CHUNK_BYTES = 2**21  # of the largest array in JAX's own products
+CACHED_ENTRIES = 2**17  # of the largest array in JAX's own products
 TURNED_COLUMNS = 8  # with more, the transposes round each operation miss the cache
 # A cluster of columns: the bytes of one of its rows, and the time that a matrix entry takes for it.
 CLUSTER_BYTES, CLUSTER_ENTRY_TIME = 128, 1.6
@@ -132,6 +134,7 @@ class Budget(NamedTuple):
     solved_batch: float = math.inf  # the fewest small linear systems that are written out
     shared: int = 4  # the longest axis that is always unrolled where its elements share a producer
     spreads: bool = False  # whether a product of two matrices may have a lane for each term
+    is_sparse: bool = False  # whether the result is, so that it matters what a call hides
     keeps_hasty: bool = False  # whether a twofold call stays whole, which hides its sparsity
     swept: int = 0  # edges in all the graphs that are swept, being too broad to eliminate
     # XLA rounds an elementary function by the length of its loop, so a strict one must be stored.

@@ -22,7 +22,7 @@ def used(monkeypatch):
         return result
 
     monkeypatch.setattr(plain, "products", eager)
-    monkeypatch.setattr(plain.tuning, "PLAIN_CHUNK_BYTES", 1)
+    monkeypatch.setattr(plain.tuning, "CACHED_ENTRIES", 1)
     monkeypatch.setattr(plain.tuning, "CHUNK_COLUMNS", (5, 256))
     return found
 

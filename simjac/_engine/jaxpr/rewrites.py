@@ -14,34 +14,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from simjac._engine import tuning
-from simjac._engine.jaxpr import differentials, idle, jaxprs, products
+from simjac._engine.jaxpr import differentials, idle, jaxprs
 
 Rewrite = Callable[..., Any] | None
-
-_POLYNOMIAL = frozenset(
-    "add broadcast_in_dim cond convert_element_type dot_general eq iota jit mul neg sub "
-    "transpose".split()
-)
-
-
-def _is_matrix_polynomial(inner: list[Any]) -> bool:
-    """Of large matrices. It has no sparsity to find, and nothing to mask."""
-    found = [own for own in inner if own.primitive.name == "dot_general"]
-    is_large = any(min(products.sizes(own)[1:]) > tuning.MAX_UNKNOWNS for own in found)
-    return is_large and {own.primitive.name for own in inner} <= _POLYNOMIAL
-
-
-def _cond(eqn: Any) -> Rewrite:
-    # Every branch will run, so none may loop without end, call out, or cost much.
-    inner = list(jaxprs.nested_equations(eqn))
-    unsafe = {"while", "scan", "pure_callback", "ffi_call", "platform_index"}
-    if (
-        eqn.effects
-        or any(e.primitive.name in unsafe for e in inner)
-        or _is_matrix_polynomial(inner)
-    ):
-        return None
-    return functools.partial(idle.select, list(map(jaxprs.closed, eqn.params["branches"])))
 
 
 def _uses_rbg(eqn: Any) -> bool:
@@ -216,7 +191,6 @@ def _polynomial(eqn: Any) -> Rewrite:
 
 
 REWRITES: dict[str, Callable[[Any], Rewrite]] = {
-    "cond": _cond,
     "scan": _scan,
     "cumsum": _cumulative(lax.add),
     "cumprod": _cumulative(lax.mul),

@@ -1,7 +1,7 @@
 """Applies the Jacobian of an opaque call to many columns, and says how many to take at a time."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -9,16 +9,21 @@ import jax.numpy as jnp
 
 from simjac._engine import tuning
 from simjac._engine.ir.program import Call, Linearisation
-from simjac._engine.jaxpr import differentials, jaxprs
+from simjac._engine.jaxpr import differentials, jaxprs, work
 from simjac._engine.passes.eliminate.labels import is_masked, unsigned
 from simjac._engine.passes.join import calls
 
 
-def most_columns(eqn: Any, work: float) -> float:
-    """At a time. A scan's columns should fill its steps, and keep its history in the cache."""
-    if eqn.primitive.name != "scan":
-        return math.inf
-    return max(tuning.SCAN_COLUMNS, tuning.FULL_STEP_NS * eqn.params["length"] / max(work, 1))
+def most_columns(equations: Iterable[Any], passes: float = 1) -> float:
+    """At a time. They should stay in the cache; a scan's should fill its steps, but no more."""
+    most = math.inf
+    for eqn in equations:
+        largest = max((getattr(var.aval, "size", 0) for var in eqn.outvars), default=0)
+        most = min(most, max(tuning.CACHED_ENTRIES / max(largest, 1), tuning.CHUNK_COLUMNS[0]))
+        if eqn.primitive.name == "scan":
+            step = max(passes * work.time(eqn), 1) / max(eqn.params["length"], 1)
+            most = min(most, max(tuning.SCAN_COLUMNS, tuning.FULL_STEP_NS / step))
+    return most
 
 
 def by_chunks(fun: Callable[..., Any], stacks: Sequence[Any], most: float) -> list[Any]:
@@ -42,7 +47,9 @@ def on_columns(
     fun, primals = calls.at_point(about, known)
     sources, pullback = jax.vjp(fun, *primals) if reverse else (primals, None)
     is_fine, equation = keeps_masks and about.call.has_fine_masks, about.call.equation
-    most = most_columns(equation.eqn, about.call.work) if equation else math.inf
+    is_whole = not equation or not jaxprs.holds_code(equation.eqn)
+    inner = () if is_whole else jaxprs.nested_equations(equation.eqn)
+    most = most_columns(inner, 3 if equation and equation.is_pulled else 1)
 
     def apply(stacks: Sequence[Any]) -> list[Any]:
         moving = [i for i, stack in enumerate(stacks) if stack is not None]

@@ -17,6 +17,7 @@ from simjac._engine import limits, masks, registry, tuning
 from simjac._engine.ir.nodes import Node
 from simjac._engine.jaxpr import (
     batch_axes,
+    conds,
     differentials,
     jaxprs,
     mending,
@@ -276,6 +277,8 @@ class Interpreter:
             branches = eqn.params["branches"]
             branch = jaxprs.closed(branches[int(np.clip(args[0], 0, len(branches) - 1))])
             return lambda index, *operands: branch(*operands)
+        if name == "cond":
+            return conds.as_selects(eqn, self.s.budget.is_sparse)
         if name == "scan" and moving and not self.s.budget.batched_loops:
             if batch_axes.has_small_blocks(eqn, moving):
                 return None

@@ -3,16 +3,15 @@
 import dataclasses
 import functools
 import itertools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeGuard
 
 import numpy as np
 from jax.extend.core import jaxprs_in_params
 
-from simjac._engine import masks, tuning
+from simjac._engine import masks
 from simjac._engine.ir.program import Call, Equation, Layout
-from simjac._engine.jaxpr import batch_axes, jaxprs, mending, parameters, shards
+from simjac._engine.jaxpr import batch_axes, jaxprs, mending, parameters, shards, work
 from simjac._engine.passes.lanes import values
 from simjac._engine.passes.lanes.scalariser import Scalariser
 from simjac._engine.passes.lanes.values import Value
@@ -28,31 +27,6 @@ _WINDOWS = "conv_", "reduce_window_", "select_and_"
 def describe(eqn: Any) -> str:
     line = jaxprs.source_line(eqn)
     return f"'{eqn.primitive.name}'" + (f" at {line}" if line else "")
-
-
-def _flops(eqn: Any) -> int:
-    """Exact for a matrix product; otherwise one for each element of each result."""
-    size = sum(var.aval.size for var in eqn.outvars)
-    if eqn.primitive.name != "dot_general":
-        return size
-    (contracted, _), _ = eqn.params["dimension_numbers"]
-    return 2 * size * math.prod(eqn.invars[0].aval.shape[axis] for axis in contracted)
-
-
-def work(eqn: Any, is_fused: bool = False) -> float:
-    """Roughly the nanoseconds that XLA takes."""
-    name, size = eqn.primitive.name, sum(getattr(var.aval, "size", 0) for var in eqn.outvars)
-    if inner := list(jaxprs_in_params(eqn.params)):
-        steps = tuning.WHILE_STEPS if name == "while" else eqn.params.get("length", 1)
-        return size + steps * sum(work(own, True) for jaxpr in inner for own in jaxpr.eqns)
-    flops = _flops(eqn) if name == "dot_general" else 0
-    if name == "conv_general_dilated":
-        weights, (features, *_) = eqn.invars[1].aval, eqn.params["dimension_numbers"][1]
-        flops = 2 * size * weights.size // max(weights.shape[features], 1)
-    elif name in batch_axes.MATRIX:
-        flops = 4 * size * eqn.invars[0].aval.shape[-1]
-    entry = tuning.FUSED_ENTRY_TIME if is_fused and not flops else tuning.DENSE_ENTRY_TIME
-    return entry * size + tuning.FLOP_TIME * flops
 
 
 def _is_structured(eqn: Any, moving: Sequence[int]) -> bool:
@@ -156,7 +130,7 @@ def call(
         functools.partial(on_flat, bound),
         inputs,
         list(itertools.chain(*outputs)),
-        _flops(eqn),
+        work.flops(eqn),
         functools.cache(lambda: _layouts(eqn, moving, counts)),
         describe(eqn) if moving else "",
         needs_cotangents,
@@ -166,7 +140,7 @@ def call(
         not is_spare and _decides(eqn),
         factors(eqn) if eqn.primitive.name == "dot_general" and counts == [1, 1, 1] else (),
         equation=Equation(eqn, constants, moving, ends) if is_plain else None,
-        work=work(eqn),
+        work=work.time(eqn),
         is_one_operation=not jaxprs.holds_code(eqn),
     )
     if hasty:

@@ -247,8 +247,13 @@ class Route:
                 assert (equation := step.about.call.equation)
                 length = 1 if equation.is_pulled else equation.eqn.params["length"]
                 total += length * step.inside[1].time(True)
+            elif masked.is_product(step.about):
+                # `work` counts its result, and a factor that moves may be far larger.
+                entries = sum(b.size for b in (*step.sources, *step.targets))
+                excess = max(entries - 2 * step.about.call.outputs[0].size, 0)
+                total += step.about.call.work + tuning.DENSE_ENTRY_TIME * excess
             else:
-                turned = 0 if masked.is_product(step.about) else sum(b.size for b in step.targets)
+                turned = sum(b.size for b in step.targets)
                 total += step.about.call.work + 2 * tuning.TURNED_ENTRY_TIME * turned
         return total
 

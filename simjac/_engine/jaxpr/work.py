@@ -1,0 +1,33 @@
+"""Estimates the nanoseconds that XLA takes for an equation."""
+
+import math
+from typing import Any
+
+from jax.extend.core import jaxprs_in_params
+
+from simjac._engine import tuning
+from simjac._engine.jaxpr import batch_axes
+
+
+def flops(eqn: Any) -> int:
+    """Exact for a matrix product; otherwise one for each element of each result."""
+    size = sum(var.aval.size for var in eqn.outvars)
+    if eqn.primitive.name != "dot_general":
+        return size
+    (contracted, _), _ = eqn.params["dimension_numbers"]
+    return 2 * size * math.prod(eqn.invars[0].aval.shape[axis] for axis in contracted)
+
+
+def time(eqn: Any, is_fused: bool = False) -> float:
+    name, size = eqn.primitive.name, sum(getattr(var.aval, "size", 0) for var in eqn.outvars)
+    if inner := list(jaxprs_in_params(eqn.params)):
+        steps = tuning.WHILE_STEPS if name == "while" else eqn.params.get("length", 1)
+        return size + steps * sum(time(own, True) for jaxpr in inner for own in jaxpr.eqns)
+    count = flops(eqn) if name == "dot_general" else 0
+    if name == "conv_general_dilated":
+        weights, (features, *_) = eqn.invars[1].aval, eqn.params["dimension_numbers"][1]
+        count = 2 * size * weights.size // max(weights.shape[features], 1)
+    elif name in batch_axes.MATRIX:
+        count = 4 * size * eqn.invars[0].aval.shape[-1]
+    entry = tuning.FUSED_ENTRY_TIME if is_fused and not count else tuning.DENSE_ENTRY_TIME
+    return entry * size + tuning.FLOP_TIME * count
