@@ -4,6 +4,7 @@ Each takes a `Planned` and returns another. It adds stages to a fork of the prog
 given stays as it was; only the store of interned nodes, which never change, is shared.
 """
 
+import contextlib
 import functools
 import itertools
 import math
@@ -26,6 +27,7 @@ from simjac._engine.passes.join.adjoint import Adjoints
 from simjac._engine.passes.join.coarse import CoarseGraph
 from simjac._engine.passes.join.storage import Storage
 from simjac._engine.passes.join.tangent import Tangents
+from simjac._engine.passes.join.waves import waves
 from simjac._engine.passes.lanes import values
 from simjac._engine.passes.lanes.interpreter import VALUES_ONLY, Interpreter
 from simjac._engine.passes.lanes.scalariser import Scalariser
@@ -151,7 +153,7 @@ def tangents(p: Planned) -> Planned:
 def gradient(p: Planned) -> Planned:
     """One reverse sweep, as a result."""
     program, leaves = p.program.forked(), p.request.leaves
-    eliminator = Eliminator(_algebra(program), p.request.order, p.budget.breadth)
+    eliminator = Eliminator(_algebra(program), p.request.order, p.budget)
     swept = Adjoints(program, eliminator, p.sink)
     pulled = [
         result(aval, list(map(swept.buffer, p.inputs[i])), (1, -1))
@@ -175,7 +177,7 @@ def join(p: Planned) -> Planned:
     """The Jacobian of the sink by each argument, assembled."""
     request, program = p.request, p.program.forked()
     storage = Storage(program, p.eliminator.algebra if p.eliminator else _algebra(program))
-    eliminator = Eliminator(storage.algebra, request.order, p.budget.breadth, p.budget.swept)
+    eliminator = Eliminator(storage.algebra, request.order, p.budget)
     eliminator.edge_products = p.eliminator.edge_products if p.eliminator else 0
     arguments = list(map(p.buffers, request.arguments))
     graph = CoarseGraph(storage, eliminator, arguments, p.sink, request.differentiations)
@@ -233,10 +235,27 @@ PASSES: dict[Kind, Sequence[Callable[[Planned], Planned]]] = {
 }
 
 
-def through_passes(function: jaxprs.Closed, request: Request, budget: Budget) -> Planned:
+def _started(function: jaxprs.Closed, request: Request, budget: Budget) -> Planned:
     selects = functools.cache(lambda: masks.selects(function.jaxpr))
     program = Program(request.memory_limit, request.max_degree, selects)
-    planned = Planned(function, request, budget, program)
+    return Planned(function, request, budget, program)
+
+
+def _stages(function: jaxprs.Closed, request: Request, budget: Budget) -> int:
+    p = lanes(_started(function, request, budget))
+    return sum(map(len, waves(p.program, p.sink, 1)))
+
+
+def _tiny_solves(function: jaxprs.Closed) -> int:
+    return sum(
+        eqn.primitive.name in ("cholesky", "lu")
+        and eqn.invars[0].aval.shape[-1] <= tuning.MAX_NARROW_UNKNOWNS
+        for eqn in jaxprs.all_equations(function.jaxpr)
+    )
+
+
+def through_passes(function: jaxprs.Closed, request: Request, budget: Budget) -> Planned:
+    planned = _started(function, request, budget)
     for step in PASSES[request.kind]:
         planned = step(planned)
         verify.after(step.__name__, planned.program.stages)
@@ -249,7 +268,9 @@ def plan(function: jaxprs.Closed, request: Request, is_native: bool) -> Planned:
     given: Any = dict(copies_functions=not is_native, is_sparse=request.sparse)
     budget = tuning.BUDGETS[request.kind]._replace(**given)
     if is_native:
-        budget = budget._replace(solved_batch=tuning.MIN_SOLVED_BATCH[request.is_matrix])
+        is_many = request.is_matrix and _tiny_solves(function) >= tuning.MANY_SOLVES
+        least = 1 if is_many else tuning.MIN_SOLVED_BATCH[request.is_matrix]
+        budget = budget._replace(solved_batch=least)
     if is_native and request.is_matrix:
         budget = budget._replace(hidden=tuning.MAX_HIDDEN, swept=tuning.MAX_SWEPT)
     if named and not is_native:
@@ -258,6 +279,9 @@ def plan(function: jaxprs.Closed, request: Request, is_native: bool) -> Planned:
     try:
         fused = through_passes(function, request, budget)
     except limits.TooBroad:
+        if is_native and named and _stages(function, request, small) > tuning.MAX_FINE_STAGES:
+            with contextlib.suppress(limits.TooBroad):
+                return through_passes(function, request, budget._replace(**tuning.LONG))
         return through_passes(function, request, small)
     fits = lambda own: len(own.eliminator.order) == len(request.order)
     if named or fits(fused):

@@ -22,6 +22,7 @@ MAX_UNKNOWNS = 12  # of a system that is solved in a lane
 MAX_NARROW_UNKNOWNS = 3  # of one that needs no wider budget than other code
 # Below these many systems the time to compile is not won back: for a matrix, and for a vector.
 MIN_SOLVED_BATCH = {True: 16, False: 64}
+MANY_SOLVES = 4  # single systems in one function, which as calls would cut it into many stages
 MAX_WIDE_NODES = 40_000  # in a function whose small matrices are written out
 SHORT = 16  # the longest axis that is unrolled by choice
 MAX_POSITIONS = 100  # nodes that one operation may make
@@ -30,6 +31,7 @@ MAX_SELECTED = 4  # expressions along a long axis that are joined by selects, an
 MAX_UNROLLED_TOTAL = 200  # nodes in a sum to a scalar, where a loop loses no fusion
 WORTH_STORING = 10  # operations, below which recomputing beats a load
 MANY_READS = 4  # of each lane, past which `Budget.recomputed` applies
+MAX_CHAINED_STAGES = 4  # that may each compute again all the steps before them
 MAX_WHOLE_POWER = 16
 MANY_ROWS = 256  # of a product, from which a long sum is worth the time to compile it
 WIDE_LAYER = 128  # weights
@@ -70,7 +72,7 @@ KERNEL_COST = 20_000
 
 SWEEP_TIMES = {True: (0.07, 0.25), False: (2.0, 1.0)}  # of an entry and a row, if native or not
 TABLE_BYTE_TIME, DENSE_ENTRY_TIME, FLOP_TIME = 0.025, 1.0, 0.02
-KERNEL_FLOP_TIME = 0.1
+KERNEL_FLOP_TIME, STAGE_TIME = 0.1, 1000
 TURNED_ENTRY_TIME = 1.5  # to take an entry of a sweep into JAX's layout, or out of it
 FUSED_ENTRY_TIME = 0.4  # of one equation in a loop's body
 WHILE_STEPS = 50  # assumed of a loop whose length is not known
@@ -134,6 +136,7 @@ class Budget(NamedTuple):
     solved_batch: float = math.inf  # the fewest small linear systems that are written out
     shared: int = 4  # the longest axis that is always unrolled where its elements share a producer
     spreads: bool = False  # whether a product of two matrices may have a lane for each term
+    few_lanes_weight: int = FEW_LANES_WEIGHT
     is_sparse: bool = False  # whether the result is, so that it matters what a call hides
     keeps_hasty: bool = False  # whether a twofold call stays whole, which hides its sparsity
     swept: int = 0  # edges in all the graphs that are swept, being too broad to eliminate
@@ -155,6 +158,9 @@ MAX_BREADTH_ON_XLA = 3_500  # since XLA copies an expression into each of its us
 # For a function that is too broad to fuse.
 FINE = Budget(40, positions=4, summed=100, product=1536, breadth=math.inf, batched_loops=False)
 FINE = FINE._replace(weighted=2**23, layers=False)
+# Where that has more stages than this, one long kernel compiles sooner, however few its lanes.
+MAX_FINE_STAGES = 60
+LONG: dict[str, Any] = dict(few_lanes_weight=1, solved_batch=1, breadth=MAX_SWEPT)
 # For the values of a step in a recurrence, where one more kernel costs little, and a call all.
 STEP = Budget(12, recomputed=1, product=1536, solved_batch=1)
 # For the body of a loop, whose edges are swept.

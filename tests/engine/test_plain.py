@@ -57,4 +57,19 @@ def test_the_plan_runs_where_an_unread_entry_is_nan(used):
 def test_a_quotient_keeps_its_range_in_float32(used):
     f = lambda x, unit: spectrum(x * unit / (x[::-1] * unit))
     found = sj.jacobian(f)(np.float32(X), np.float32(1e25))
+    assert any(used)
     assert_close(found, jax.jit(jax.jacfwd(f))(X, 1.0), 1e-5)
+
+
+def test_a_value_that_is_compared_meets_itself(used):
+    """Eager JAX computes each array once."""
+
+    def f(x):
+        y = jnp.sin(x) * x * 1.1 + x * 0.3
+        above = y - y[jnp.argmin(y)] > 0
+        return jnp.where(y >= jnp.median(y), y, 0) + jnp.where(above, y * y, 7 * y)
+
+    jacobian = sj.jacobian(f)
+    for x in np.random.default_rng(0).normal(size=(20, 21)).astype(np.float32):
+        assert_close(jacobian(x), jax.jacfwd(f)(x), 1e-5)
+    assert any(used)

@@ -49,7 +49,7 @@ def _quotient(a: Any, b: Any) -> Any:
     return lax.div(a, lax.select(lax.eq(a, a), b, a))
 
 
-def _stored(x: Any) -> Any:
+def stored(x: Any) -> Any:
     """x, which XLA neither folds as a constant nor computes again: it never copies a division."""
     return _quotient(lax.optimization_barrier(x), x.dtype.type(1))
 
@@ -120,7 +120,7 @@ class _Emitter:
         kernel = self.kernel
         known: dict[Any, Any] = dict(zip(kernel.inputs, inputs))
         decisive = {node.data[0] for node in kernel.strict if node.op == "load"}
-        known |= {b: _stored(known[b]) for b in kernel.inputs if b in decisive}
+        known |= {b: stored(known[b]) for b in kernel.inputs if b in decisive}
         runs: dict[Buffer, list[_Run]] = {buffer: [] for buffer in kernel.outputs}
         for loop in kernel.loops:
             for node in loop.nodes:

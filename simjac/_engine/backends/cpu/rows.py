@@ -174,6 +174,7 @@ class Rows:
             for first, count, offset in parts:
                 row = tile.at(rows[count], scalar).at(offset, scalar)
                 view.put(start, first, row.load(scalar, count), run.exclusive)
+                block.code.split_if_long(block.never)
 
         def by_entry() -> None:
             columns = [n for _, count, at in parts for k in range(count) for n in (at + k, count)]

@@ -14,6 +14,8 @@ from simjac._engine.ir.nodes import DROP, Buffer, Node
 _IRREGULAR_SHARE = 1 / 8
 _SAMPLES = 7
 _WIDEST_SEGMENT = 32  # entries; a longer row outlasts the wait for the one before it
+# Stores. Each column has branches of its own, which LLVM compiles in quadratic time.
+_MOST_COLUMNS = 1500
 # The most stack that a loop may need if every value is spilled.
 _STACK_BYTES = 2**20
 _WIDEST_BYTES = 64
@@ -80,7 +82,8 @@ def lay_out(loop: Loop, vector_bytes: int) -> Layout:
     static: dict[Buffer, list[Run]] = defaultdict(list)
     for (buffer, index), group in groups.items():
         table = index.data if index.op == "table" else None
-        step = 1 if table is not None and is_contiguous(table, layout.width) else None
+        is_column = table is not None and is_contiguous(table, layout.width)
+        step = 1 if is_column and len(loop.stores) <= _MOST_COLUMNS else None
         if len(group) <= _WIDEST_SEGMENT and _has_segments(layout, buffer, index, len(group)):
             step = 0
         runs = static[buffer] if table is not None and step is None else layout.runs

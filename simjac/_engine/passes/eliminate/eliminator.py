@@ -1,6 +1,5 @@
 """Eliminates the graph of each loop of a plan in the order asked for, and keeps the record."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -12,6 +11,7 @@ from simjac._engine.passes.eliminate import orders
 from simjac._engine.passes.eliminate.directions import Row, Sweep
 from simjac._engine.passes.eliminate.labels import ONE, Algebra, Label
 from simjac._engine.passes.eliminate.linearised import LinearisedGraph, linearise
+from simjac._engine.tuning import Budget
 
 Order = str | tuple[int, ...]
 
@@ -30,10 +30,9 @@ class Graph:
 class Eliminator:
     """Numbers the vertices of successive graphs consecutively, from 0."""
 
-    def __init__(
-        self, algebra: Algebra, order: Order, breadth: float = math.inf, swept: int = 0
-    ) -> None:
-        self._breadth_left, self._swept_left = breadth, swept
+    def __init__(self, algebra: Algebra, order: Order, budget: Budget = tuning.BODY) -> None:
+        self._breadth_left, self._swept_left = budget.breadth, budget.swept
+        self._weight = lambda lanes: budget.few_lanes_weight if lanes < tuning.FEW_LANES else 1
         self.algebra = algebra
         self._order = order
         self._ranks = {} if isinstance(order, str) else {v: i for i, v in enumerate(order)}
@@ -60,7 +59,7 @@ class Eliminator:
     def _eliminate(
         self, graph: LinearisedGraph, lanes: int, wanted: orders.Wanted
     ) -> list[dict[int, Label]]:
-        self._breadth_left -= graph.breadth() * _weight(lanes)
+        self._breadth_left -= graph.breadth() * self._weight(lanes)
         if self._breadth_left < 0:
             raise TooBroad
         shift = len(self.order) - graph.inputs
@@ -83,12 +82,14 @@ class Eliminator:
         """One in place of elimination, if only that is short enough to compile."""
         lanes, breadth = loop[0][1].lanes, graph.breadth()
         edges = sum(map(len, graph.into))
-        if breadth * _weight(lanes) <= self._breadth_left or edges > min(breadth, self._swept_left):
+        if breadth * self._weight(lanes) <= self._breadth_left or edges > min(
+            breadth, self._swept_left
+        ):
             return None
         sweep = Sweep(self.algebra, graph, loop)
-        if edges * _weight(sweep.lanes) > self._swept_left or not sweep.has_small_tables:
+        if edges * self._weight(sweep.lanes) > self._swept_left or not sweep.has_small_tables:
             return None
-        self._swept_left -= edges * _weight(sweep.lanes)
+        self._swept_left -= edges * self._weight(sweep.lanes)
         self.edge_products += edges * sweep.lanes
         return sweep
 
@@ -115,10 +116,6 @@ class Eliminator:
             (buffer, term, {graph.nodes[s]: label for s, label in sorted(row.items())})
             for (buffer, term), row in zip(loop, rows)
         ]
-
-
-def _weight(lanes: int) -> int:
-    return tuning.FEW_LANES_WEIGHT if lanes < tuning.FEW_LANES else 1
 
 
 def _mirrors(

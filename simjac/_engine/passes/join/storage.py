@@ -89,7 +89,7 @@ class Storage:
             self.spend(entries * tuning.DENSE_ENTRY_TIME)
 
     def spend(self, time: float) -> None:
-        self.time += time
+        self.time += time + tuning.STAGE_TIME
         if self.watch is not None:
             self.watch()
 

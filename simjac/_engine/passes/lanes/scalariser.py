@@ -27,6 +27,7 @@ from simjac._engine.ir.nodes import (
 from simjac._engine.ir.program import Program, Term
 from simjac._engine.limits import TooBroad
 from simjac._engine.passes.lanes.grid import Grid, broadcast, compress
+from simjac._engine.passes.lanes.stores import Stores
 from simjac._engine.tuning import Budget
 
 
@@ -61,8 +62,7 @@ class Scalariser:
         self.nodes = program.nodes
         self.budget = budget
         self._by_serial: dict[int, Node] = {}
-        self._stored: dict[tuple[Node, ...], Node] = {}
-        self._loads: dict[Node, Node] = {}  # of nodes that were too heavy to inline
+        self._stores = Stores(program)
         self._lanes_read: dict[Node, int] = {}
 
     @property
@@ -122,23 +122,11 @@ class Scalariser:
                     stack.append(arg)
         return len(seen)
 
-    def _store(self, nodes: tuple[Node, ...]) -> Node:
-        """A load of all the lanes of `nodes`, one after another."""
-        if nodes not in self._stored:
-            terms, size = [], 0
-            for node in nodes:
-                lanes = max(node.lanes, 1)
-                terms.append(Term(self.nodes.iota(lanes), size, node, lanes))
-                size += lanes
-            buffer = self.program.add_sum(size, nodes[0].dtype, terms, -0.0)
-            self._stored[nodes] = self.program.whole(buffer)
-        return self._stored[nodes]
-
     def with_copy(self, node: Node) -> Node:
         """An elementary function, paired with a stored copy if the back end may need one."""
         if not self.budget.copies_functions or node.op not in ELEMENTARY:
             return node
-        copy = self._store((self.nodes.apply("stop", node, data=ONCE),))
+        copy = self._stores.of((self.nodes.apply("stop", node, data=ONCE),))
         return self.nodes.raw("ruled", (node, copy), node.dtype, ONCE)
 
     def remap(self, node: Node, lane: Node) -> Node:
@@ -146,6 +134,8 @@ class Scalariser:
         if node.lanes and not self.nodes.has_remapped(node, lane):
             if lane is self.nodes.iota(node.lanes):
                 return node
+            if self._stores.has_chain:
+                (node,) = self._stores.shortened([node])
             read = self._lanes_read[node] = self._lanes_read.get(node, 0) + lane.lanes
             if read > 1.5 * node.lanes:
                 # Storing hides sparsity from the kernel, so only a value with no edges is eager.
@@ -158,35 +148,30 @@ class Scalariser:
                     if 2 * lane.lanes > node.lanes
                     else 0
                 )
-            if budget and self.weight([node], budget) > budget:
-                short = self._shortened(node)
+            if budget and self.weight([node], budget) > budget and self._may_store(node, lane):
+                (short,) = self._stores.shortened([node])
                 if short is node or self.weight([short], budget) > budget:
                     self._refuse_a_long_stencil(short)
-                    short = self._loads[node] = self._store((short,))
+                    short = self._stores.loads[node] = self._stores.of((short,))
                 node = short
         return self.nodes.remap(node, lane)
+
+    def _may_store(self, node: Node, lane: Node) -> bool:
+        """Its kernel would repeat all the scalars under it: in a long chain, every earlier step."""
+        if node.active or lane.lanes > tuning.MANY_ROWS:
+            return True
+        if self.weight([node], self.budget.summed // 8) > self.budget.summed // 8:
+            return True
+        scalars = sum(not own.lanes and own.op not in LEAVES for own in reachable([node]))
+        return scalars <= tuning.WORTH_STORING * lane.lanes
 
     def _refuse_a_long_stencil(self, heavy: Node) -> None:
         """Fused steps of a stencil repeat each other's work, so a run of them is best cut short."""
         if heavy.active and self.budget.shifts < math.inf:
-            stored = {load.data[0] for load in self._loads.values() if load.active}
+            stored = {load.data[0] for load in self._stores.loads.values() if load.active}
             read = Counter(node.data[0] for node in reachable([heavy]) if node.op == "load")
             if any(read[buffer] > self.budget.shifts for buffer in stored):
                 raise TooBroad
-
-    def _shortened(self, root: Node) -> Node:
-        """The same value, from the loads of what has been stored since it was made.
-
-        Otherwise each step of u + f(u) would hold all the steps before it.
-        """
-        if not self._loads:
-            return root
-        new, loads = dict[Node, Node](), self._loads
-        for node in reachable([root], lambda n: () if n in loads or not n.lanes else n.args):
-            args = tuple(new.get(arg, arg) for arg in node.args)
-            if node in loads or args != node.args:
-                new[node] = loads.get(node) or self.nodes.rebuild(node, args)
-        return new.get(root, root)
 
     def _remap_static(self, node: Node, lanes: np.ndarray, along: Sequence[int]) -> Node:
         if not node.lanes:
@@ -220,7 +205,7 @@ class Scalariser:
         sizes = np.array([max(node.lanes, 1) for node in nodes])
         which = which.reshape(grid.serials.shape)
         lanes = (np.cumsum(sizes) - sizes)[which] + np.where(sizes[which] > 1, grid.lanes, 0)
-        load = self._store(nodes)
+        load = self._stores.of(nodes)
         self._by_serial[load.serial] = load
         serial = np.full([1] * len(grid.shape), load.serial, INDEX)
         return Grid(grid.shape, grid.dtype, serial, lanes.astype(INDEX))
@@ -415,10 +400,13 @@ class Scalariser:
             order = np.argsort(flat, kind="stable")
             cuts = list(zip(nodes, np.split(order, np.flatnonzero(np.diff(flat[order])) + 1)))
             positions, lanes = positions.reshape(-1), lanes.reshape(-1)
-        for node, cut in cuts:
-            for mine, places in _without_repeats(lanes[cut], positions[cut], node.lanes):
-                value = self._shortened(self._remap_static(node, mine, mine.shape))
-                yield Term(*self.nodes.positions(places), value, mine.size)
+        uses = [
+            (self._remap_static(node, mine, mine.shape), places)
+            for node, cut in cuts
+            for mine, places in _without_repeats(lanes[cut], positions[cut], node.lanes)
+        ]
+        for value, (_, places) in zip(self._stores.for_a_stage([use[0] for use in uses]), uses):
+            yield Term(*self.nodes.positions(places), value, places.size)
 
     def traced_terms(self, grid: Grid, base: Grid, offsets: np.ndarray) -> Iterator[Term]:
         """Adds each element at a traced `base`, negative to drop it, plus a static offset."""
@@ -427,7 +415,8 @@ class Scalariser:
         window = [axis for axis, n in enumerate(grids[2].lanes.shape) if 1 < n <= 4][-2:]
         unrolled = self._choose_axes(grids, grid.shape, window)
         lanes = grid.size // math.prod(grid.shape[axis] for axis in unrolled)
-        for value, start, shift in zip(*[self.align(g, grid.shape, unrolled) for g in grids]):
+        values, starts, shifts = (self.align(g, grid.shape, unrolled) for g in grids)
+        for value, start, shift in zip(self._stores.for_a_stage(values), starts, shifts):
             shift, offset = self.nodes.split_offset(shift)
             yield Term(self.nodes.apply("add", start, shift), offset, value, lanes)
 

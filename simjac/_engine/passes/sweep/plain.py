@@ -1,10 +1,11 @@
 """JAX's own products with the whole function, for a dense matrix whose plan would gain nothing.
 
 They are tried first, and the plan runs if they are not finite. So they may be used only where a
-finite result is the plan's: the function must have no rule of the engine's, and no selection by a
-value that XLA might round in two ways.
+finite result is the plan's: the function must have no rule of the engine's, and what it compares
+must be computed only once; see `passes.strict`.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,12 +15,16 @@ import numpy as np
 from jax import lax
 
 from simjac._engine import masks, registry, tuning
+from simjac._engine.backends import xla
 from simjac._engine.ir.kernel import Kernel
 from simjac._engine.ir.nodes import LEAVES
-from simjac._engine.jaxpr import differentials, jaxprs, mending, shards, work
+from simjac._engine.jaxpr import differentials, jaxprs, mending, shards, walk, work
 from simjac._engine.passes import schedule
 from simjac._engine.passes.join import applications
 from simjac._engine.request import Request
+
+# XLA may copy these into each user, and there round them in another way.
+_COPIED = frozenset("cos dot_general integer_pow mul sin square tan".split())
 
 
 class Products(NamedTuple):
@@ -31,6 +36,30 @@ class Products(NamedTuple):
 
 def _is_jaxs_own(eqn: Any) -> bool:
     return not (eqn.primitive.name == "custom_vjp_call" or registry.rule_for(eqn.primitive))
+
+
+@jax.custom_jvp
+def _once(x: Any) -> Any:
+    return xla.stored(x)
+
+
+_once.defjvp(lambda primals, tangents: (_once(*primals), *tangents))
+
+
+def _strictly(code: Any, *args: Any) -> list[Any]:
+    """Runs the code so that every copy of a value has the same bits."""
+
+    def once(x: Any) -> Any:
+        return _once(x) if jnp.issubdtype(jax.typeof(x).dtype, jnp.floating) else x
+
+    def equation(eqn: Any, operands: list[Any]) -> list[Any]:
+        if eqn.primitive.name == "jit":
+            return walk.propagate(jaxprs.call_body(eqn), operands, equation)
+        results = jaxprs.as_function(eqn)(*operands)
+        is_exact = eqn.primitive.name not in _COPIED and not jaxprs.holds_code(eqn)
+        return results if is_exact else list(map(once, results))
+
+    return walk.propagate(code, list(map(once, args)), equation)
 
 
 def _blocks(
@@ -81,6 +110,17 @@ def _may_round_apart(steps: Sequence[schedule.Step]) -> bool:
     return any(node.op not in LEAVES for node in strict)
 
 
+def _may_stand_in(function: jaxprs.Closed, request: Request, is_strict: bool) -> bool:
+    jaxpr = function.jaxpr
+    ends = *(jaxpr.invars[i] for i in request.leaves), *jaxpr.outvars[: request.outputs]
+    dtype, *others = {var.aval.dtype for var in ends}
+    if others or dtype not in (np.float32, np.float64) or shards.types_in(jaxpr):
+        return False
+    if is_strict and jaxprs.contains(jaxpr, {"cond", "remat2", "scan"}):
+        return False
+    return all(map(_is_jaxs_own, jaxprs.all_equations(jaxpr)))
+
+
 def products(
     function: jaxprs.Closed, request: Request, steps: Sequence[schedule.Step], joins: float
 ) -> Products | None:
@@ -92,38 +132,32 @@ def products(
     if request.sparse or not is_free or to_beat < tuning.LEAST_ELIMINATION_NS:
         return None
     avals = [var.aval for var in jaxpr.invars]
-    ends = [avals[i] for i in leaves], [var.aval for var in jaxpr.outvars[: request.outputs]]
-    columns, rows = (sum(aval.size for aval in own) for own in ends)
+    widths = [avals[i].size for i in leaves]
+    heights = widths if is_hessian else [var.aval.size for var in jaxpr.outvars[: request.outputs]]
+    rows, columns = sum(heights), sum(widths)
     # Rows need no transposing, but a loop would keep its history for them.
     is_square = rows == columns and not jaxprs.contains(jaxpr, {"scan", "while"})
     reverse = (rows < columns or is_square) and not is_hessian
     count, passes = rows if reverse else columns, 3 if is_hessian else 1
-    time = passes * count * sum(work.time(eqn, True) for eqn in jaxpr.eqns)
-    if time * tuning.SWEEP_MARGIN > to_beat or shards.types_in(jaxpr):
+    each = passes * sum(work.time(eqn, True) for eqn in jaxpr.eqns)
+    starts = passes * sum(1 for _ in jaxprs.all_equations(jaxpr)) * tuning.STAGE_TIME / 2
+    if (count * each + starts) * tuning.SWEEP_MARGIN > to_beat:
         return None
-    if _may_round_apart(steps) and masks.selects(jaxpr):
+    is_strict = _may_round_apart(steps) and masks.selects(jaxpr)
+    most = applications.most_columns(jaxprs.all_equations(jaxpr), passes)
+    # A nanosecond writes about one entry.
+    fits = 2 * min(most, count) * each * avals[leaves[0]].dtype.itemsize <= request.memory_limit
+    if not (fits and _may_stand_in(function, request, is_strict)):
         return None
-    dtype, *others = {aval.dtype for own in ends for aval in own}
-    equations = list(jaxprs.all_equations(jaxpr))
-    if others or dtype not in (np.float32, np.float64):
-        return None
-    if not all(map(_is_jaxs_own, equations)):
-        return None
-    whole = function.mapped(mending.for_jax)
-    most = applications.most_columns(equations, passes)
-    if 2 * min(most, count) * dtype.itemsize * time / count > request.memory_limit:
-        return None
-
+    mended = function.mapped(mending.for_jax)
+    whole = functools.partial(_strictly, mended) if is_strict else mended
     # XLA fuses the transpose of a single chunk into what makes it.
     is_turned = not reverse and count >= 2 * most
 
     def run(*args: Any) -> list[Any]:
         fun = differentials.restricted(whole, args, leaves, range(request.outputs))
         slope = jax.grad(lambda *own: fun(*own)[0].sum(), tuple(range(len(leaves))))
-        point, sizes = (
-            [args[i] for i in leaves],
-            [a.size for a in ends[not (reverse or is_hessian)]],
-        )
+        point, sizes = [args[i] for i in leaves], widths if reverse else heights
         blocks = _blocks(slope if is_hessian else fun, point, sizes, reverse, most)
         blocks = blocks if reverse or is_turned else [block.T for block in blocks]
         values = whole(*args)
