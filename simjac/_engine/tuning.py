@@ -47,6 +47,7 @@ MAX_SWEPT_TABLES = 2**27  # entries in the constants of a loop with a lane for e
 MAX_AFFINE_TERMS = 16
 SEARCH_WORK = 5_000_000  # edge products tried in one search; a count, so that searches repeat
 SEARCH_STEPS_PER_VERTEX = 60
+MAX_TRIED = 3000  # vertices in a loop of few lanes, past which comparing orders never repays
 MAX_LEAST_FILL_VERTICES = 3000  # past which scoring takes longer than it saves
 
 # Products and assembly

@@ -14,6 +14,7 @@ from native.harness import assert_same, run
 from native.random_kernels import interpret, random_kernel
 
 from simjac._engine.backends import xla
+from simjac._engine.backends.cpu import call
 from simjac._engine.backends.llvm import host
 
 
@@ -27,7 +28,10 @@ def check(seed, against_xla):
     kernel, arrays = random_kernel(seed, functions=against_xla)
     with np.errstate(invalid="ignore"):
         expected = run(kernel, arrays, xla) if against_xla else interpret(kernel, arrays)
-    with mock.patch.object(host, "target", return_value=target_for(seed)):
+    with (
+        mock.patch.object(host, "target", return_value=target_for(seed)),
+        mock.patch.object(call, "effort_for", return_value="usual" if seed % 3 else "quick"),
+    ):
         results = run(kernel, arrays)
         for at_end in (False, True):
             for found, wanted in zip(run_fenced(kernel, arrays, at_end), results):

@@ -74,7 +74,7 @@ done:
 def kernel() -> Any:
     """The compiled recurrence, or None where this process cannot run code of its own making."""
     try:
-        library = load_llvm(_SOURCE, ["recur"], {}, optimise=True)
+        library = load_llvm(_SOURCE, ["recur"], {}, "optimised")
     except (ImportError, OSError, RuntimeError):
         return None
     pointer, real = ctypes.c_void_p, ctypes.c_double

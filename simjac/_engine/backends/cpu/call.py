@@ -22,6 +22,8 @@ from simjac._engine.ir.nodes import Buffer
 
 Call = Callable[[Sequence[jax.Array]], list[jax.Array]]
 
+_LONG_KERNEL, _FEW_LANES = 4000, 32
+
 _calls: WeakKeyDictionary[Kernel, dict[host.Target, Call]] = WeakKeyDictionary()
 
 
@@ -68,13 +70,21 @@ def _write(
     return names, plan
 
 
+def effort_for(kernel: Kernel) -> host.Effort:
+    """Better code for a long kernel with few lanes repays only after some 50,000 calls."""
+    nodes = sum(len(loop.nodes) for loop in kernel.loops)
+    work = sum(len(loop.nodes) * loop.lanes for loop in kernel.loops)
+    return "quick" if nodes >= _LONG_KERNEL and work <= _FEW_LANES * nodes else "usual"
+
+
 def _load(
     code: Kernel | Recurrence, module: Module, tables: Words, program: Any, scratch: list[Buffer]
 ) -> Call:
     signature = Signature.of(code, [jax.ShapeDtypeStruct((b.size,), b.dtype) for b in scratch])
-    launch = _Launch(
-        dispatch.load(dispatch.pack(module.source())), tables.pack(), program, signature
+    operand = dispatch.pack(
+        module.source(), effort_for(code) if isinstance(code, Kernel) else "usual"
     )
+    launch = _Launch(dispatch.load(operand), tables.pack(), program, signature)
     launch.make_room()
     return launch
 

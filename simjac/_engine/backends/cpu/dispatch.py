@@ -43,12 +43,12 @@ class _Table(NamedTuple):
 class Code:
     """Keeps a kernel loaded."""
 
-    def __init__(self, key: int, source: str, operand: np.ndarray) -> None:
+    def __init__(self, key: int, source: str, effort: Any, operand: np.ndarray) -> None:
         self.operand = operand
         table = register()
         record = f"@record = constant {{i64, ptr}} {{i64 {key}, ptr @handler}}\n"
         imports = runtime.symbols(host.target())
-        library = host.load(record + source, ["handler", "record"], imports)
+        library = host.load(record + source, ["handler", "record"], imports, effort)
         self.handler = library["handler"]
         first = key % _SLOTS
         # With no free slot, each call asks `_link`.
@@ -77,8 +77,8 @@ def identity() -> str:
     return disk.name_of(host.target(), runtime.identity())
 
 
-def pack(source: str) -> np.ndarray:
-    text = f"{identity()}\n{source}"
+def pack(source: str, effort: host.Effort = "usual") -> np.ndarray:
+    text = f"{identity()}\n{effort}\n{source}"
     key, body = int(disk.name_of(text)[:15], 16), zlib.compress(text.encode(), 1)
     return np.frombuffer(_HEADER.pack(key, len(body)) + body, np.uint8)
 
@@ -92,10 +92,11 @@ def load(operand: np.ndarray) -> Code:
             for _ in range(count):
                 _retired.pop(0).close()
         if (code := _loaded.get(key)) is None:
-            context, source = zlib.decompress(operand[_HEADER.size :].data).decode().split("\n", 1)
+            text = zlib.decompress(operand[_HEADER.size :].data).decode()
+            context, effort, source = text.split("\n", 2)
             if context != identity():
                 raise ValueError(_REFUSAL)
-            code = _loaded[key] = Code(key, source, operand)
+            code = _loaded[key] = Code(key, source, effort, operand)
         return code
 
 

@@ -73,7 +73,7 @@ def identity() -> str:
 
 @cache
 def _library(target: host.Target) -> Any:
-    return host.load(_module().source(), list(_module().functions), {}, optimise=True)
+    return host.load(_module().source(), list(_module().functions), {}, "optimised")
 
 
 def symbols(target: host.Target) -> dict[str, int]:

@@ -5,13 +5,17 @@ import os
 import threading
 from collections.abc import Mapping, Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from simjac._engine import disk
 
 # Guards LLVM, and everything that must happen once in a process.
 LOCK = threading.RLock()
 _serials = itertools.count()
+
+# Kernels arrive vectorised and free of repeats, so being "optimised" would only cost them time.
+# "quick" compiles 3 to 15 times sooner than "usual", and runs about 1.5 times as long.
+Effort = Literal["quick", "usual", "optimised"]
 
 
 class Target(NamedTuple):
@@ -57,20 +61,20 @@ def _linker() -> Any:
 
 
 @cache
-def _machine(host: Target) -> Any:
+def _machine(host: Target, level: int) -> Any:
     processor = binding().Target.from_triple(binding().get_process_triple())
     return processor.create_target_machine(
-        cpu=host.cpu, features=host.features, opt=2, reloc="pic", codemodel="small"
+        cpu=host.cpu, features=host.features, opt=level, reloc="pic", codemodel="small"
     )
 
 
-def _compile(source: str, optimise: bool) -> bytes:
-    llvm, machine = binding(), _machine(target())
+def _compile(source: str, effort: Effort) -> bytes:
+    llvm, machine = binding(), _machine(target(), 0 if effort == "quick" else 2)
     # A context of its own frees the module's constants and types along with it.
     with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
         module.verify()
-        if optimise:
+        if effort == "optimised":
             tuning = llvm.create_pipeline_tuning_options(2)
             tuning.loop_unrolling = tuning.loop_interleaving = False
             passes = llvm.create_pass_builder(machine, tuning)
@@ -79,21 +83,18 @@ def _compile(source: str, optimise: bool) -> bytes:
 
 
 def load(
-    source: str, exports: Sequence[str], imports: Mapping[str, int], optimise: bool = False
+    source: str, exports: Sequence[str], imports: Mapping[str, int], effort: Effort = "usual"
 ) -> Any:
     """Compiles LLVM source into this process. The result maps `exports` to their addresses, and
     the code is unloaded when it is closed or freed.
 
-    Kernels arrive vectorised and free of repeats, so `optimise` would only cost them time.
     """
     llvm = binding()
     with LOCK:
         linker, system = _linker(), (llvm.get_process_triple(), llvm.llvm_version_info)
-        name = disk.is_enabled() and disk.name_of(
-            disk.version(), system, target(), optimise, source
-        )
+        name = disk.is_enabled() and disk.name_of(disk.version(), system, target(), effort, source)
         if (compiled := disk.read(name) if name else None) is None:
-            compiled = _compile(source, optimise)
+            compiled = _compile(source, effort)
             if name:
                 disk.write(name, compiled)
         library = llvm.JITLibraryBuilder().add_object_img(compiled)

@@ -65,6 +65,8 @@ class Eliminator:
         shift = len(self.order) - graph.inputs
         self._record(graph, lanes)
         order: str | Sequence[int] = self._order
+        if order == "auto" and lanes < tuning.FEW_LANES and len(graph.vertices) > tuning.MAX_TRIED:
+            order = "reverse" if len(graph.outputs) == 1 else "markowitz"
         if not isinstance(order, str):
             order = sorted(graph.vertices, key=lambda v: self._ranks.get(v + shift, -1))
         state = orders.eliminate(self.algebra, graph, order, wanted)

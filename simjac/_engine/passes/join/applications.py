@@ -47,9 +47,9 @@ def on_columns(
     fun, primals = calls.at_point(about, known)
     sources, pullback = jax.vjp(fun, *primals) if reverse else (primals, None)
     is_fine, equation = keeps_masks and about.call.has_fine_masks, about.call.equation
-    is_whole = not equation or not jaxprs.holds_code(equation.eqn)
-    inner = () if is_whole else jaxprs.nested_equations(equation.eqn)
-    most = most_columns(inner, 3 if equation and equation.is_pulled else 1)
+    most = math.inf
+    if equation and jaxprs.holds_code(equation.eqn):
+        most = most_columns(jaxprs.nested_equations(equation.eqn), 3 if equation.is_pulled else 1)
 
     def apply(stacks: Sequence[Any]) -> list[Any]:
         moving = [i for i, stack in enumerate(stacks) if stack is not None]
