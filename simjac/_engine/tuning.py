@@ -73,7 +73,9 @@ KERNEL_COST = 20_000
 
 SWEEP_TIMES = {True: (0.07, 0.25), False: (2.0, 1.0)}  # of an entry and a row, if native or not
 TABLE_BYTE_TIME, DENSE_ENTRY_TIME, FLOP_TIME = 0.025, 1.0, 0.02
-KERNEL_FLOP_TIME, STAGE_TIME = 0.1, 1000
+KERNEL_FLOP_TIME, EQUATION_TIME = 0.1, 500
+# Past so many stages, each product is also charged a thousandth of the time to compile it.
+MANY_STAGES, COMPILING_TIME = 80, 30_000
 TURNED_ENTRY_TIME = 1.5  # to take an entry of a sweep into JAX's layout, or out of it
 FUSED_ENTRY_TIME = 0.4  # of one equation in a loop's body
 WHILE_STEPS = 50  # assumed of a loop whose length is not known

@@ -68,6 +68,7 @@ class Storage:
         self._stored: dict[Matrix, Stored | None] = {}
         self._traced: dict[Matrix, list[Group]] = {}
         self.keeps_masks, self.time, self.table_bytes = False, 0.0, 0
+        self._first_stage = len(program.stages)
         self.watch: Callable[[], None] | None = None
         self.culprit: Callable[[], str] = str
 
@@ -89,7 +90,8 @@ class Storage:
             self.spend(entries * tuning.DENSE_ENTRY_TIME)
 
     def spend(self, time: float) -> None:
-        self.time += time + tuning.STAGE_TIME
+        is_long = len(self.program.stages) > self._first_stage + tuning.MANY_STAGES
+        self.time += time + is_long * tuning.COMPILING_TIME
         if self.watch is not None:
             self.watch()
 

@@ -140,7 +140,7 @@ def products(
     reverse = (rows < columns or is_square) and not is_hessian
     count, passes = rows if reverse else columns, 3 if is_hessian else 1
     each = passes * sum(work.time(eqn, True) for eqn in jaxpr.eqns)
-    starts = passes * sum(1 for _ in jaxprs.all_equations(jaxpr)) * tuning.STAGE_TIME / 2
+    starts = passes * sum(1 for _ in jaxprs.all_equations(jaxpr)) * tuning.EQUATION_TIME
     if (count * each + starts) * tuning.SWEEP_MARGIN > to_beat:
         return None
     is_strict = _may_round_apart(steps) and masks.selects(jaxpr)
