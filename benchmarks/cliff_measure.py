@@ -105,9 +105,11 @@ def training(made: Any) -> dict[str, Any]:
     def step(library):
         loss = lambda params, x: jnp.sum((library.grad(energy, 1)(params, x) - target) ** 2)
         slope = jax.jit(jax.grad(loss))
-        return _timed(lambda: slope(params, x))
+        return lambda: slope(params, x)
 
-    (found, setup, seconds), (expected, _, theirs) = step(sj), step(jax)
+    calls = step(sj), step(jax)
+    (found, setup, _), (expected, _, _) = map(_timed, calls)
+    seconds, theirs = best_times(calls, 200)
     _verify(ravel_pytree(found)[0], ravel_pytree(expected)[0])
     return dict(setup=setup, seconds=seconds, jax=theirs)
 

@@ -297,3 +297,43 @@ def trajectory(steps: int = 500) -> Workload:
         return jnp.sum(lax.scan(step, (start, 0 * start), length=steps)[0][1] ** 2) / 2
 
     return Workload(f, jnp.ones(2), 2)
+
+
+def experts(tokens: int = 4) -> Workload:
+    """Machine learning: one of sixteen networks, chosen by a `switch`."""
+    layers = normal(16, 2, 128, 128) / 11
+    networks = [lambda x, w=w: jnp.tanh(jnp.tanh(x @ w[0]) @ w[1]) for w in layers]
+    f = lambda x: lax.switch(jnp.argmax(x[0, :16]), networks, x)
+    return Workload(f, jnp.asarray(normal(tokens, 128)), 1)
+
+
+def unrolled_filter(steps: int = 10) -> Workload:
+    """Estimation: the likelihood of a Kalman filter in a Python loop, by its two matrices."""
+
+    def f(p):
+        move, observe, mean, spread, total = p[:3], p[3:], jnp.zeros(3), jnp.eye(3), 0
+        for reading in normal(steps, 2):
+            mean, spread = move @ mean, move @ spread @ move.T + 0.1 * np.eye(3)
+            noise, error = observe @ spread @ observe.T + np.eye(2), reading - observe @ mean
+            gain = jnp.linalg.solve(noise, observe @ spread).T
+            mean, spread = mean + gain @ error, spread - gain @ noise @ gain.T
+            total += error @ jnp.linalg.solve(noise, error) + jnp.linalg.slogdet(noise)[1]
+        return total
+
+    return Workload(f, jnp.asarray(normal(5, 3) / 3), 2)
+
+
+def conjugate_gradients(n: int = 200) -> Workload:
+    """Numerical analysis: twenty steps of a solver in a Python loop, by the matrix's diagonal."""
+
+    def f(k):
+        diagonal = 2 + 0.1 * jax.nn.sigmoid(k)
+        x, residual, direction = jnp.zeros(n), jnp.ones(n), jnp.ones(n)
+        for _ in range(20):
+            image = diagonal * direction - jnp.roll(direction, 1) - jnp.roll(direction, -1)
+            length = residual @ residual / (direction @ image)
+            x, after = x + length * direction, residual - length * image
+            direction, residual = after + after @ after / (residual @ residual) * direction, after
+        return x
+
+    return Workload(f, jnp.asarray(normal(n)), 1)

@@ -15,8 +15,8 @@ import sys
 
 from benchmarks.__main__ import python
 
-# The first argument of each, then one that makes its input ten times as large. The Hessian of
-# `ewald` and the Jacobian of `sinkhorn` are dense, so there it is the result that grows tenfold.
+# The first argument of each, then one that makes its input ten times as large. Where the derivative
+# is dense, as for `ewald` and `sinkhorn`, it is the result that grows tenfold.
 SIZES = {
     "sparse_product": (50_000, 500_000),
     "orthogonality": (50, 158),
@@ -36,6 +36,9 @@ SIZES = {
     "volatility": (5000, 50_000),
     "epidemic": (500, 5000),
     "trajectory": (500, 5000),
+    "experts": (4, 13),
+    "unrolled_filter": (10, 100),
+    "conjugate_gradients": (200, 632),
 }
 TRAINING = {"message_training": (6, 13), "descriptor_training": (8, 17)}
 

@@ -172,7 +172,8 @@ class Compiled:
         if not (self._is_native and self.request.is_matrix):
             return None
         with standard_promotion():
-            return plain.products(self.function, self.request, self.steps, self.planned.time)
+            patterns, time = self.planned.patterns, self.planned.time
+            return plain.products(self.function, self.request, self.steps, patterns, time)
 
     def _run(self, kernels: Any, args: Sequence[Any], *wrappers: Callable[..., Any]) -> list[Any]:
         """Masks cost time, and matter only beside a NaN, which would then reach a result."""

@@ -1,10 +1,11 @@
-"""A dense matrix whose plan gains nothing comes from JAX's own products, with the same answers."""
+"""A matrix whose plan would be slower comes from JAX's own products, with the same answers."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from engine.checks import assert_close
+from engine.checks import assert_close, summed
+from jax import lax
 
 import simjac as sj
 from simjac._engine.passes.sweep import plain
@@ -40,6 +41,18 @@ def test_trees_in_both_directions(used, rows):
     jax.tree.map(assert_close, found, expected)
 
 
+@pytest.mark.parametrize("rows, is_full", [(3, False), (12, False), (3, True), (12, True)])
+def test_a_sparse_result_keeps_its_pattern(used, rows, is_full):
+    def f(p):
+        more = [p[0].sum() * p[1][:2] + p[1].prod()] if is_full else [p[1][:2] ** 2]
+        return [spectrum(jnp.concatenate([*p, p[0][:1]]))[:rows], *more]
+
+    flat, p = lambda x: jnp.concatenate(f([x[:8], x[8:]])), [X[:8], X[8:11]]
+    found = sj.jacobian(f, sparse=True)(p)
+    assert any(used) and found.nse == 11 * rows + (22 if is_full else 2)
+    assert_close(summed(found), jax.jit(jax.jacfwd(flat))(X[:11]))
+
+
 def test_a_hessian_follows_a_clamped_read(used):
     f = lambda at: lambda p: jnp.sum(jnp.log(spectrum(p[0] * p[1]))) * p[0][np.array([at])][0]
     found = sj.hessian(f(99))((X, X[::-1]))
@@ -67,7 +80,8 @@ def test_a_value_that_is_compared_meets_itself(used):
     def f(x):
         y = jnp.sin(x) * x * 1.1 + x * 0.3
         above = y - y[jnp.argmin(y)] > 0
-        return jnp.where(y >= jnp.median(y), y, 0) + jnp.where(above, y * y, 7 * y)
+        upper = lax.cond(x[0] > 0, lambda: jnp.where(y >= jnp.median(y), y, 0), lambda: y)
+        return upper + jnp.where(above, y * y, 7 * y)
 
     jacobian = sj.jacobian(f)
     for x in np.random.default_rng(0).normal(size=(20, 21)).astype(np.float32):

@@ -22,7 +22,8 @@ def time(eqn: Any, is_fused: bool = False) -> float:
     name, size = eqn.primitive.name, sum(getattr(var.aval, "size", 0) for var in eqn.outvars)
     if inner := list(jaxprs_in_params(eqn.params)):
         steps = tuning.WHILE_STEPS if name == "while" else eqn.params.get("length", 1)
-        return size + steps * sum(time(own, True) for jaxpr in inner for own in jaxpr.eqns)
+        parts = [sum(time(own, True) for own in jaxpr.eqns) for jaxpr in inner]
+        return size + steps * (max(parts) if name == "cond" else sum(parts))
     count = flops(eqn) if name == "dot_general" else 0
     if name == "conv_general_dilated":
         weights, (features, *_) = eqn.invars[1].aval, eqn.params["dimension_numbers"][1]

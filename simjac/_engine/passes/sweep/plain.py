@@ -1,4 +1,4 @@
-"""JAX's own products with the whole function, for a dense matrix whose plan would gain nothing.
+"""JAX's own products with the whole function, for a matrix whose plan would be slower.
 
 They are tried first, and the plan runs if they are not finite. So they may be used only where a
 finite result is the plan's: the function must have no rule of the engine's, and what it compares
@@ -18,17 +18,18 @@ from simjac._engine import masks, registry, tuning
 from simjac._engine.backends import xla
 from simjac._engine.ir.kernel import Kernel
 from simjac._engine.ir.nodes import LEAVES
-from simjac._engine.jaxpr import differentials, jaxprs, mending, shards, walk, work
+from simjac._engine.jaxpr import differentials, jaxprs, mending, parameters, shards, walk, work
+from simjac._engine.limits import MAX_INDEX
 from simjac._engine.passes import schedule
 from simjac._engine.passes.join import applications
-from simjac._engine.request import Request
+from simjac._engine.request import Pattern, Request
 
 # XLA may copy these into each user, and there round them in another way.
 _COPIED = frozenset("cos dot_general integer_pow mul sin square tan".split())
 
 
 class Products(NamedTuple):
-    """`code` gives the passed values, then each block as a matrix."""
+    """`code` gives the passed values, then each block as a matrix, or the sparse data."""
 
     code: jaxprs.Closed
     are_transposed: bool
@@ -53,8 +54,11 @@ def _strictly(code: Any, *args: Any) -> list[Any]:
         return _once(x) if jnp.issubdtype(jax.typeof(x).dtype, jnp.floating) else x
 
     def equation(eqn: Any, operands: list[Any]) -> list[Any]:
-        if eqn.primitive.name == "jit":
-            return walk.propagate(jaxprs.call_body(eqn), operands, equation)
+        if (body := jaxprs.call_body(eqn)) is not None:
+            return walk.propagate(body, operands, equation)
+        if eqn.primitive.name == "cond" and parameters.are_understood(eqn):
+            branch = lambda code: lambda: walk.propagate(code, operands[1:], equation)
+            return lax.switch(operands[0], list(map(branch, eqn.params["branches"])))
         results = jaxprs.as_function(eqn)(*operands)
         is_exact = eqn.primitive.name not in _COPIED and not jaxprs.holds_code(eqn)
         return results if is_exact else list(map(once, results))
@@ -104,6 +108,16 @@ def _blocks(
     return [x for row in (zip(*table) if reverse else table) for x in row]
 
 
+def _listed(blocks: Sequence[Any], leaves: int, reverse: bool, pattern: Pattern) -> Any:
+    """The entries of a sparse result, from `_blocks`."""
+    table = [blocks[at : at + leaves] for at in range(0, len(blocks), leaves)]
+    whole = jnp.block(table if reverse else list(map(list, zip(*table))))
+    if len(pattern.constant) == whole.size:
+        return (whole if reverse else whole.T).ravel()
+    down, across = pattern.constant.T[:: 1 if reverse else -1]
+    return whole.ravel()[down * whole.shape[1] + across]
+
+
 def _may_round_apart(steps: Sequence[schedule.Step]) -> bool:
     """Whether a strict value is computed, and not only read."""
     strict = (node for step in steps if isinstance(step, Kernel) for node in step.strict)
@@ -116,20 +130,28 @@ def _may_stand_in(function: jaxprs.Closed, request: Request, is_strict: bool) ->
     dtype, *others = {var.aval.dtype for var in ends}
     if others or dtype not in (np.float32, np.float64) or shards.types_in(jaxpr):
         return False
-    if is_strict and jaxprs.contains(jaxpr, {"cond", "remat2", "scan"}):
+    if is_strict and jaxprs.contains(jaxpr, {"scan"}):
         return False
     return all(map(_is_jaxs_own, jaxprs.all_equations(jaxpr)))
 
 
 def products(
-    function: jaxprs.Closed, request: Request, steps: Sequence[schedule.Step], joins: float
+    function: jaxprs.Closed,
+    request: Request,
+    steps: Sequence[schedule.Step],
+    patterns: Sequence[Pattern],
+    joins: float,
 ) -> Products | None:
     """None unless quicker than a plan with these steps, whose own products take `joins` ns."""
     jaxpr, leaves, is_hessian = function.jaxpr, request.leaves, request.kind == "hessian"
     flops = sum(schedule.flops(step) for step in steps if isinstance(step, Kernel))
     to_beat = max(joins, tuning.KERNEL_FLOP_TIME * flops)
     is_free = request.order == request.backend == "auto" and len(request.arguments) == 1
-    if request.sparse or not is_free or to_beat < tuning.LEAST_ELIMINATION_NS:
+    if (
+        any(own.is_traced for own in patterns)
+        or not is_free
+        or to_beat < tuning.LEAST_ELIMINATION_NS
+    ):
         return None
     avals = [var.aval for var in jaxpr.invars]
     widths = [avals[i].size for i in leaves]
@@ -141,25 +163,30 @@ def products(
     count, passes = rows if reverse else columns, 3 if is_hessian else 1
     each = passes * sum(work.time(eqn, True) for eqn in jaxpr.eqns)
     starts = passes * sum(1 for _ in jaxprs.all_equations(jaxpr)) * tuning.EQUATION_TIME
-    if (count * each + starts) * tuning.SWEEP_MARGIN > to_beat:
+    listing = request.sparse * rows * columns * tuning.DENSE_ENTRY_TIME
+    if (count * each + starts + listing) * tuning.SWEEP_MARGIN > to_beat:
         return None
     is_strict = _may_round_apart(steps) and masks.selects(jaxpr)
     most = applications.most_columns(jaxprs.all_equations(jaxpr), passes)
     # A nanosecond writes about one entry.
-    fits = 2 * min(most, count) * each * avals[leaves[0]].dtype.itemsize <= request.memory_limit
+    held = 2 * min(most, count) * each + 3 * listing
+    fits = held * avals[leaves[0]].dtype.itemsize <= request.memory_limit and listing < MAX_INDEX
     if not (fits and _may_stand_in(function, request, is_strict)):
         return None
     mended = function.mapped(mending.for_jax)
     whole = functools.partial(_strictly, mended) if is_strict else mended
     # XLA fuses the transpose of a single chunk into what makes it.
-    is_turned = not reverse and count >= 2 * most
+    is_turned = not (reverse or request.sparse) and count >= 2 * most
 
     def run(*args: Any) -> list[Any]:
         fun = differentials.restricted(whole, args, leaves, range(request.outputs))
         slope = jax.grad(lambda *own: fun(*own)[0].sum(), tuple(range(len(leaves))))
         point, sizes = [args[i] for i in leaves], widths if reverse else heights
         blocks = _blocks(slope if is_hessian else fun, point, sizes, reverse, most)
-        blocks = blocks if reverse or is_turned else [block.T for block in blocks]
+        if request.sparse:
+            blocks = [_listed(blocks, len(leaves), reverse, *patterns)]
+        elif not (reverse or is_turned):
+            blocks = [block.T for block in blocks]
         values = whole(*args)
         return [*(values[i] for i in request.passed), *blocks]
 
