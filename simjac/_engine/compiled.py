@@ -188,14 +188,19 @@ class Compiled:
         if not (self.summary.is_pure and (self._plain or hasty != self.steps)):
             return run(along(self.steps))
         results = run(self._plain.code if self._plain else along(hasty))
-        start = 0 if self.request.kind == "value" else len(self.request.passed)
+        # Hasty steps give the same values, and differ only in derivatives.
+        passed = len(self.request.passed)
+        start = 0 if self._plain or self.request.kind == "value" else passed
         totals = [y.sum() for y in results[start:] if jaxprs.is_inexact(y)]
         is_sound = jnp.array(list(map(jnp.isfinite, totals))).all()
-        # A branch copies what it returns, so that is where to transpose.
-        is_turned = self._plain and self._plain.are_transposed
-        kept = lambda: [(y.T if is_turned else y).ravel() for y in results[start:]]
-        again = lambda: [y.ravel() for y in run(along(self.steps))[start:]]
-        flats = results[:start] + lax.cond(is_sound, kept, again)
+        flat = lambda arrays: [y.ravel() for y in arrays[start:]]
+
+        def kept() -> list[Any]:
+            # A branch copies what it returns, so that is where to transpose.
+            is_turned = self._plain and self._plain.are_transposed
+            return flat([y.T if is_turned and i >= passed else y for i, y in enumerate(results)])
+
+        flats = results[:start] + lax.cond(is_sound, kept, lambda: flat(run(along(self.steps))))
         return [y.reshape(own.aval.shape) for y, own in zip(flats, self.planned.results)]
 
     def on_cpu(self, *args: Any) -> list[Any]:

@@ -279,7 +279,7 @@ def plan(function: jaxprs.Closed, request: Request, is_native: bool) -> Planned:
     try:
         fused = through_passes(function, request, budget)
     except limits.TooBroad:
-        if is_native and named and _stages(function, request, small) > tuning.MAX_FINE_STAGES:
+        if is_native and _stages(function, request, small) > tuning.MAX_FINE_STAGES:
             with contextlib.suppress(limits.TooBroad):
                 return through_passes(function, request, budget._replace(**tuning.LONG))
         return through_passes(function, request, small)

@@ -53,6 +53,13 @@ def test_a_sparse_result_keeps_its_pattern(used, rows, is_full):
     assert_close(summed(found), jax.jit(jax.jacfwd(flat))(X[:11]))
 
 
+def test_other_values_pass_through(used):
+    aux = lambda x: (np.arange(3), 1.5, x > 1, jax.random.key(0), x.reshape(3, 4) * 1j)
+    found, passed = sj.jacobian(lambda x: (jnp.tile(spectrum(x), 2), aux(x)), has_aux=True)(X)
+    assert any(used) and all(np.all(a == b) for a, b in zip(passed, aux(X)))
+    assert_close(found[12:], jax.jit(jax.jacfwd(spectrum))(X))
+
+
 def test_a_hessian_follows_a_clamped_read(used):
     f = lambda at: lambda p: jnp.sum(jnp.log(spectrum(p[0] * p[1]))) * p[0][np.array([at])][0]
     found = sj.hessian(f(99))((X, X[::-1]))

@@ -147,11 +147,8 @@ def products(
     flops = sum(schedule.flops(step) for step in steps if isinstance(step, Kernel))
     to_beat = max(joins, tuning.KERNEL_FLOP_TIME * flops)
     is_free = request.order == request.backend == "auto" and len(request.arguments) == 1
-    if (
-        any(own.is_traced for own in patterns)
-        or not is_free
-        or to_beat < tuning.LEAST_ELIMINATION_NS
-    ):
+    is_static = not any(own.is_traced for own in patterns)
+    if not (is_free and is_static) or to_beat < tuning.LEAST_ELIMINATION_NS:
         return None
     avals = [var.aval for var in jaxpr.invars]
     widths = [avals[i].size for i in leaves]
@@ -187,7 +184,7 @@ def products(
             blocks = [_listed(blocks, len(leaves), reverse, *patterns)]
         elif not (reverse or is_turned):
             blocks = [block.T for block in blocks]
-        values = whole(*args)
+        values = list(map(jnp.asarray, whole(*args)))
         return [*(values[i] for i in request.passed), *blocks]
 
     try:
