@@ -14,7 +14,7 @@ from native.harness import assert_same, run
 from native.random_kernels import interpret, random_kernel
 
 from simjac._engine.backends import xla
-from simjac._engine.backends.cpu import call
+from simjac._engine.backends.cpu import call, runs
 from simjac._engine.backends.llvm import host
 
 
@@ -31,6 +31,7 @@ def check(seed, against_xla):
     with (
         mock.patch.object(host, "target", return_value=target_for(seed)),
         mock.patch.object(call, "effort_for", return_value="usual" if seed % 3 else "quick"),
+        mock.patch.object(runs, "_MOST_COLUMNS", runs._MOST_COLUMNS if seed % 5 else 0),
     ):
         results = run(kernel, arrays)
         for at_end in (False, True):
