@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 import jax
 import numpy as np
 
+from simjac._engine import tuning
 from simjac._engine.backends.cpu import dispatch, heap, recurrence, runtime
 from simjac._engine.backends.cpu.loop import write_loop
 from simjac._engine.backends.cpu.owners import by_owner, sorted_by_place
@@ -22,7 +23,7 @@ from simjac._engine.ir.nodes import Buffer
 
 Call = Callable[[Sequence[jax.Array]], list[jax.Array]]
 
-_LONG_KERNEL, _FEW_LANES = 4000, 32
+_LONG_KERNEL = 4000  # nodes
 
 _calls: WeakKeyDictionary[Kernel, dict[host.Target, Call]] = WeakKeyDictionary()
 
@@ -74,16 +75,15 @@ def effort_for(kernel: Kernel) -> host.Effort:
     """Better code for a long kernel with few lanes repays only after some 50,000 calls."""
     nodes = sum(len(loop.nodes) for loop in kernel.loops)
     work = sum(len(loop.nodes) * loop.lanes for loop in kernel.loops)
-    return "quick" if nodes >= _LONG_KERNEL and work <= _FEW_LANES * nodes else "usual"
+    return "quick" if nodes >= _LONG_KERNEL and work <= tuning.FEW_LANES * nodes else "usual"
 
 
 def _load(
     code: Kernel | Recurrence, module: Module, tables: Words, program: Any, scratch: list[Buffer]
 ) -> Call:
     signature = Signature.of(code, [jax.ShapeDtypeStruct((b.size,), b.dtype) for b in scratch])
-    operand = dispatch.pack(
-        module.source(), effort_for(code) if isinstance(code, Kernel) else "usual"
-    )
+    is_quick = isinstance(code, Kernel) and effort_for(code) == "quick"
+    operand = dispatch.pack((dispatch.QUICK if is_quick else "") + module.source())
     launch = _Launch(dispatch.load(operand), tables.pack(), program, signature)
     launch.make_room()
     return launch

@@ -24,6 +24,7 @@ from simjac._engine.backends.llvm import abi, frames, host
 from simjac._engine.backends.llvm.ir import Function, Module
 
 TARGET = "simjac_kernel"
+QUICK = "; quick\n"  # a comment that may begin a source; see `host.Effort`
 
 _HEADER = struct.Struct("<qq")
 _SLOTS, _PROBES = 2**14, 8
@@ -43,11 +44,12 @@ class _Table(NamedTuple):
 class Code:
     """Keeps a kernel loaded."""
 
-    def __init__(self, key: int, source: str, effort: Any, operand: np.ndarray) -> None:
+    def __init__(self, key: int, source: str, operand: np.ndarray) -> None:
         self.operand = operand
         table = register()
         record = f"@record = constant {{i64, ptr}} {{i64 {key}, ptr @handler}}\n"
         imports = runtime.symbols(host.target())
+        effort: host.Effort = "quick" if source.startswith(QUICK) else "usual"
         library = host.load(record + source, ["handler", "record"], imports, effort)
         self.handler = library["handler"]
         first = key % _SLOTS
@@ -77,8 +79,8 @@ def identity() -> str:
     return disk.name_of(host.target(), runtime.identity())
 
 
-def pack(source: str, effort: host.Effort = "usual") -> np.ndarray:
-    text = f"{identity()}\n{effort}\n{source}"
+def pack(source: str) -> np.ndarray:
+    text = f"{identity()}\n{source}"
     key, body = int(disk.name_of(text)[:15], 16), zlib.compress(text.encode(), 1)
     return np.frombuffer(_HEADER.pack(key, len(body)) + body, np.uint8)
 
@@ -92,11 +94,10 @@ def load(operand: np.ndarray) -> Code:
             for _ in range(count):
                 _retired.pop(0).close()
         if (code := _loaded.get(key)) is None:
-            text = zlib.decompress(operand[_HEADER.size :].data).decode()
-            context, effort, source = text.split("\n", 2)
+            context, source = zlib.decompress(operand[_HEADER.size :].data).decode().split("\n", 1)
             if context != identity():
                 raise ValueError(_REFUSAL)
-            code = _loaded[key] = Code(key, source, effort, operand)
+            code = _loaded[key] = Code(key, source, operand)
         return code
 
 

@@ -14,7 +14,7 @@ LOCK = threading.RLock()
 _serials = itertools.count()
 
 # Kernels arrive vectorised and free of repeats, so being "optimised" would only cost them time.
-# "quick" compiles 3 to 15 times sooner than "usual", and runs about 1.5 times as long.
+# "quick" compiles 2 to 15 times sooner than "usual", and runs about 1.5 times as long.
 Effort = Literal["quick", "usual", "optimised"]
 
 
@@ -86,9 +86,7 @@ def load(
     source: str, exports: Sequence[str], imports: Mapping[str, int], effort: Effort = "usual"
 ) -> Any:
     """Compiles LLVM source into this process. The result maps `exports` to their addresses, and
-    the code is unloaded when it is closed or freed.
-
-    """
+    the code is unloaded when it is closed or freed."""
     llvm = binding()
     with LOCK:
         linker, system = _linker(), (llvm.get_process_triple(), llvm.llvm_version_info)
