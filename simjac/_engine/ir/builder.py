@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from simjac._engine.ir.nodes import BOOL, DROP, INDEX, PREDICATES, Buffer, Node, reachable
+from simjac._engine.ir.nodes import BOOL, DROP, FREE, INDEX, PREDICATES, Buffer, Node, reachable
 
 _COMMUTATIVE = frozenset({"add", "mul", "and", "or", "xor", "eq", "ne"})
 # NumPy gives exactly what XLA does for these.
@@ -70,8 +70,11 @@ class Builder:
 
     def raw(self, op: str, args: tuple[Node, ...], dtype: np.dtype, data: Any = None) -> Node:
         """The node as written, with no simplification."""
-        key = (op, dtype.num, data, *[arg.serial for arg in args])
+        serials = [arg.serial for arg in args]
+        key = (op, dtype.num, data, *serials)
         node = self._nodes.get(key)
+        if node is None and data is FREE:
+            node = self._nodes.get((op, dtype.num, None, *serials))
         if node is None:
             node = self._nodes[key] = self._new(op, args, dtype, data)
         return node
@@ -198,7 +201,7 @@ class Builder:
             a, b = args
             if (a.op != "const", a.serial) > (b.op != "const", b.serial):
                 args = (b, a)
-        return self._simplified(op, args, dtype) or self.raw(op, args, dtype, data)
+        return self._simplified(op, args, dtype, data) or self.raw(op, args, dtype, data)
 
     def rebuild(self, node: Node, args: Sequence[Node]) -> Node:
         """The operation of `node`, on other operands."""
@@ -210,26 +213,28 @@ class Builder:
             return self.raw(node.op, tuple(args), node.dtype, node.data)
         return self.apply(node.op, *args, data=node.data)
 
-    def _simplified(self, op: str, args: tuple[Node, ...], dtype: np.dtype) -> Node | None:
+    def _simplified(
+        self, op: str, args: tuple[Node, ...], dtype: np.dtype, data: Any
+    ) -> Node | None:
         # A commutative operation has its constant first.
         a, b = args[0], args[-1]
         if op == "mul":
             if a.op == "const" and abs(a.data) == 1:
-                return b if a.data == 1 else self.apply("neg", b)
+                return b if a.data == 1 else self.apply("neg", b, data=data)
             if dtype.kind == "i" and equals(a, 0):
                 return a
         elif op == "add":
             if equals(a, 0) and (dtype.kind == "i" or np.signbit(a.data)):
                 return b
             if b.op == "neg":
-                return self.apply("sub", a, b.args[0])
+                return self.apply("sub", a, b.args[0], data=data)
             if a.op == "neg":
-                return self.apply("sub", b, a.args[0])
+                return self.apply("sub", b, a.args[0], data=data)
         elif op == "sub":
             if equals(b, 0) and not np.signbit(b.data):
                 return a
             if b.op == "neg":
-                return self.apply("add", a, b.args[0])
+                return self.apply("add", a, b.args[0], data=data)
         elif op == "div":
             return a if equals(b, 1) else None
         elif op == "neg" or op == "not":

@@ -39,9 +39,11 @@ DTYPES = frozenset(map(np.dtype, (bool, np.int32, np.int64, np.float32, np.float
 # An index that stays negative whatever offset is added, so that its store is dropped.
 DROP = -(2**31)
 
-# The `data` of a comparison that may go either way at its boundary; see `emit.strict`.
+# The `data` of a comparison that may go either way at its boundary; see `passes.strict`.
 HARMLESS = "harmless"
 ONCE = "once"
+# The `data` of arithmetic on partials, whose constants may be moved; see `passes.scales`.
+FREE = "free"
 
 COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
 PREDICATES = COMPARISONS | {"is_finite", "is_masked"}

@@ -1,13 +1,14 @@
 """Keeps the stages that the results need, and fuses the sums that can run together."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 from simjac._engine.ir import verify
 from simjac._engine.ir.builder import Builder
 from simjac._engine.ir.kernel import Kernel, Loop, Store
 from simjac._engine.ir.nodes import LEAVES, ONCE, Buffer, Node, reachable
 from simjac._engine.ir.program import Call, Program, Stage, Sum
-from simjac._engine.passes import strict
+from simjac._engine.passes import scales, strict
 
 Step = Kernel | Call
 
@@ -50,6 +51,16 @@ def _kernel(sums: Sequence[Sum], stores: dict[Sum, list[tuple[int, Store]]]) -> 
             loops.setdefault(lanes, Loop(lanes, [])).stores.append(store)
     bases = {stage.output: stage.base for stage in sums if stage.base}
     return Kernel([s.output for s in sums], [s.fill for s in sums], list(loops.values()), bases)
+
+
+def _with_scales_moved(nodes: Builder, kernel: Kernel) -> Kernel:
+    loops, strict = [], set[Node]()
+    for loop in kernel.loops:
+        new = scales.moved(nodes, loop, kernel.strict)
+        stores = [s._replace(index=new[s.index], value=new[s.value]) for s in loop.stores]
+        loops.append(Loop(loop.lanes, stores))
+        strict.update(new[node] for node in loop.nodes if node in kernel.strict)
+    return replace(kernel, loops=loops, strict=frozenset(strict))
 
 
 def _is_copy(
@@ -112,7 +123,7 @@ def schedule(program: Program, results: Sequence[Buffer], keep_rules: bool) -> l
         batches = [fused, *([stage] for stage in sums if stage not in fused)]
         for kernel in (_kernel(batch, stores) for batch in batches if batch):
             kernel.strict = marked.intersection(n for loop in kernel.loops for n in loop.nodes)
-            steps.append(kernel)
+            steps.append(kernel if keep_rules else _with_scales_moved(program.nodes, kernel))
         steps += [stage for stage in levels[own] if isinstance(stage, Call)]
     verify.after("schedule", steps)
     return steps

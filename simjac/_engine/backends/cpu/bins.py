@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from simjac._engine.backends.cpu.runs import Layout, Run
+from simjac._engine.backends.cpu.runs import Layout
 from simjac._engine.ir.nodes import Buffer
 
 BINS = 64
@@ -21,7 +21,7 @@ class Bins:
 
     def __init__(self, layouts: Sequence[Layout], buffers: Sequence[Buffer]) -> None:
         # A row then lies in at most two cells.
-        reach = max((_reach(run, own) for own in layouts for run in own.runs), default=1)
+        reach = max((own.reach(run) for own in layouts for run in own.runs), default=1)
         self._lengths = {buffer: max(-(-buffer.size // _CELLS), reach) for buffer in buffers}
         self._firsts = {buffer: k * _CELLS for k, buffer in enumerate(buffers)}
         self._nowhere = len(buffers) * _CELLS
@@ -52,7 +52,7 @@ class Bins:
         lanes = np.zeros(layout.loop.lanes, np.uint64)
         for run in layout.runs:
             if (buffer := run.buffer) in self._firsts:
-                starts, last = run.starts(), _reach(run, layout) - 1
+                starts, last = run.starts(), layout.reach(run) - 1
                 lanes |= self._bits[self._cells(buffer, starts)]
                 # A row that hangs over the end still writes to the last cell.
                 ends = np.minimum(starts + last, np.maximum(starts, buffer.size - 1))
@@ -71,8 +71,3 @@ class Bins:
             chosen = self._bits[first : first + _CELLS] & np.uint64(bits) != 0
             edges = np.flatnonzero(np.diff(chosen, prepend=False, append=False))
             yield buffer, np.minimum(edges * self._lengths[buffer], buffer.size).reshape(-1, 2)
-
-
-def _reach(run: Run, layout: Layout) -> int:
-    """Several columns are added as two whole vectors, padded with zeros."""
-    return layout.width + 1 if run.step and run.width > 1 else run.width

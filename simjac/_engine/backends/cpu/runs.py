@@ -65,6 +65,10 @@ class Layout:
     def blocks(self) -> int:
         return -(-self.loop.lanes // self.width)
 
+    def reach(self, run: Run) -> int:
+        """The entries that a lane may touch. Several columns are added as two padded vectors."""
+        return self.width + 1 if run.step and run.width > 1 else run.width
+
 
 def lay_out(loop: Loop, vector_bytes: int) -> Layout:
     layout = Layout(loop, _width(loop, vector_bytes))

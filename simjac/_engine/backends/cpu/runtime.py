@@ -232,14 +232,14 @@ def _fill(module: Module, scalar: str) -> None:
 
 
 def _merge(module: Module, scalar: str) -> None:
-    """Arguments: the slots of the result and of its copies, its size, and the number of copies."""
+    """Arguments: the slots of the result and of a copy, and where the copy's entry 0 would be."""
     code = Function(module, f"merge_{scalar}", STEP_PARAMETERS)
     frame, begin, end, arguments = code.parameters
-    slot, scratch, size, count = words(arguments, 4)
+    slot, scratch, origin = words(arguments, 3)
     output, copies = result(frame, slot), result(frame, scratch)
-    with code.count(0, count) as copy, code.count(begin, end) as at:
+    with code.count(begin, end) as at:
         total = output.at(at, scalar)
-        total.store(plus(total.load(scalar), copies.at(copy * size + at, scalar).load(scalar)))
+        total.store(plus(total.load(scalar), copies.at(origin + at, scalar).load(scalar)))
     code.finish()
 
 

@@ -4,7 +4,7 @@ No position is added to by two tasks that may run together, and the division doe
 number of threads, so results repeat bit for bit. Each output is kept safe in one of three ways:
 
 - Nothing adds into it, so tasks share it freely.
-- Each task adds into a private copy, and the copies are summed in order.
+- Each task adds into a private copy of its own `windows`, and the copies are summed in order.
 - It is too large to copy, and tasks that run together write to different `slabs` of it.
 """
 
@@ -18,6 +18,7 @@ from simjac._engine.backends.cpu import costs, runtime
 from simjac._engine.backends.cpu.coverage import mark_exclusive
 from simjac._engine.backends.cpu.runs import Layout
 from simjac._engine.backends.cpu.slabs import Blocks, Fill, Slabs, Task
+from simjac._engine.backends.cpu.windows import Windows, cuts
 from simjac._engine.backends.llvm.memory import Words
 from simjac._engine.ir.kernel import Kernel
 from simjac._engine.ir.nodes import Buffer
@@ -27,7 +28,7 @@ _TASK_COST = 100_000
 _COPY_COST = 2
 _MOST_TASKS = 128  # two for each of 64 cores
 _ENOUGH_TASKS = 32
-_MOST_COPIES = 8
+_MOST_COPIES = 7  # in all, counted as whole ones
 _MOST_COPIED_ENTRIES = 2**25
 _MOST_ROUNDINGS = 100
 # XLA lays copies end to end. These spare entries keep those of a round size in other cache sets.
@@ -51,20 +52,21 @@ class Schedule(NamedTuple):
 
 
 def schedule(kernel: Kernel, layouts: Sequence[Layout]) -> Schedule:
-    planner = _Planner(kernel, layouts)
     block_costs = list(map(_block_cost, layouts))
     work = sum(layout.blocks * cost for layout, cost in zip(layouts, block_costs))
     most = _power_of_two(min(work / _TASK_COST, _MOST_TASKS))
+    planner = _Planner(kernel, layouts, most)
     if most == 1:
         return planner.by_lanes(1)
 
     copy_cost = _COPY_COST * sum(buffer.size for buffer in planner.shared)
-    nearly_free = _power_of_two(min(most, work / 100 / max(copy_cost, 1)))
+    nearly_free = planner.parts_within(work / 100)
     most = min(most, _ENOUGH_TASKS)
     if nearly_free >= most:
         return planner.by_lanes(nearly_free)
     if copy_cost <= work / 10:
-        return planner.by_lanes(_power_of_two(min(most, _MOST_COPIES, 1 + work / 10 / copy_cost)))
+        cheap = planner.parts_within(min(work / 10, _MOST_COPIES * copy_cost))
+        return planner.by_lanes(min(most, cheap))
 
     can_halve = copy_cost <= work / 2
     large = [buffer for buffer in planner.shared if _COPY_COST * buffer.size * most > work / 100]
@@ -73,8 +75,8 @@ def schedule(kernel: Kernel, layouts: Sequence[Layout]) -> Schedule:
         slabs = Slabs(layouts, block_costs, large, 2 * most)
         if slabs.time <= ((work + copy_cost) / 2 if can_halve else 0.8 * work):
             if _keeps_digits(phases := slabs.phases(), layouts):
-                return planner.of_phases(phases, large)
-    return planner.by_lanes(2 if can_halve else 1)
+                return planner.by_slabs(phases, large)
+    return planner.by_lanes(min(2, planner.parts_within(copy_cost)) if can_halve else 1)
 
 
 def _keeps_digits(phases: list[list[Task]], layouts: Sequence[Layout]) -> bool:
@@ -93,13 +95,25 @@ def _block_cost(layout: Layout) -> float:
     return costs.work(layout.loop) + costs.loads(layout.loop, layout.width) + stores
 
 
-def _cuts(size: int, parts: int) -> np.ndarray:
-    return np.arange(parts + 1) * size // parts
+class _Copies(NamedTuple):
+    """Of one output, end to end in the result `slot`: the (begin, end) that each one holds."""
+
+    slot: int
+    spans: np.ndarray
+
+    @property
+    def starts(self) -> np.ndarray:
+        """Of each copy, and then the end of the last."""
+        return np.append(0, np.diff(self.spans).cumsum())
+
+    def origin(self, number: int) -> int:
+        """Where entry 0 of the output would be in a copy."""
+        return int(self.starts[number] - self.spans[number, 0])
 
 
 class _Planner:
-    def __init__(self, kernel: Kernel, layouts: Sequence[Layout]) -> None:
-        self.layouts = layouts
+    def __init__(self, kernel: Kernel, layouts: Sequence[Layout], most: int) -> None:
+        self.layouts, self.most = layouts, most
         self.outputs = kernel.outputs
         self.slots = {buffer: slot for slot, buffer in enumerate(kernel.outputs)}
         self.fills, self.bases = dict(zip(kernel.outputs, kernel.fills)), kernel.bases
@@ -108,47 +122,59 @@ class _Planner:
         added = {run.buffer for layout in layouts for run in layout.runs if not run.exclusive}
         added.update(buffer for layout in layouts for buffer in layout.sums)
         self.shared = [buffer for buffer in kernel.outputs if buffer in added]
+        self.windows = {b: Windows(b, layouts, most) for b in self.shared if most > 1}
         self.words = Words()
         self.header = np.zeros(runtime.HEADER_WORDS, np.int32)
         self.words.add(self.header)
 
-    def by_lanes(self, parts: int) -> Schedule:
-        entries = sum(buffer.size for buffer in self.shared)
-        parts = min(parts, _power_of_two(1 + _MOST_COPIED_ENTRIES / max(entries, 1)))
-        cuts = [_cuts(layout.blocks, parts).tolist() for layout in self.layouts]
-        # Neighbouring parts share a huge page, which two threads at once would each have cleared.
-        apart = [k // 2 + k % 2 * parts // 2 for k in range(parts)]
-        tasks: list[Task] = [
-            [Blocks(loop, *own[part : part + 2]) for loop, own in enumerate(cuts)] for part in apart
-        ]
-        return self.of_phases([tasks], ())
+    def parts_within(self, cost: float) -> int:
+        """The most whose copies cost no more than this."""
+        parts, room = self.most, min(cost / _COPY_COST, _MOST_COPIED_ENTRIES)
+        while sum(np.diff(own.spans(parts)).sum() for own in self.windows.values()) > room:
+            parts //= 2
+        return parts
 
-    def of_phases(self, phases: list[list[Task]], slabbed: Sequence[Buffer]) -> Schedule:
-        """The first task adds into the outputs themselves, and the others into copies."""
+    def by_lanes(self, parts: int) -> Schedule:
+        ends = [cuts(layout.blocks, parts).tolist() for layout in self.layouts]
+        # Neighbouring parts share a huge page, which two threads at once would each have cleared.
+        apart = np.array([k // 2 + k % 2 * parts // 2 for k in range(parts)])
+        tasks: list[Task] = [
+            [Blocks(loop, *own[part : part + 2]) for loop, own in enumerate(ends)] for part in apart
+        ]
+        spans = {b: own.spans(parts)[apart[1:] - 1] for b, own in self.windows.items() if parts > 1}
+        return self._of_phases([tasks], spans, ())
+
+    def by_slabs(self, phases: list[list[Task]], slabbed: Sequence[Buffer]) -> Schedule:
+        others = sum(map(len, phases)) - 1
+        spans = {b: np.tile([0, b.size], (others, 1)) for b in self.shared if b not in slabbed}
+        return self._of_phases(phases, spans, slabbed)
+
+    def _of_phases(
+        self, phases: list[list[Task]], spans: dict[Buffer, np.ndarray], slabbed: Sequence[Buffer]
+    ) -> Schedule:
+        """The first task adds into the outputs themselves, and the others into copies of spans."""
         parts = sum(map(len, phases))
-        copied = [buffer for buffer in self.shared if buffer not in slabbed and parts > 1]
-        scratch = {buffer: len(self.outputs) + k for k, buffer in enumerate(copied)}
-        plain = [buffer for buffer in self.outputs if buffer not in (*scratch, *slabbed)]
+        copies = {b: _Copies(k, spans[b]) for k, b in enumerate(spans, len(self.outputs))}
+        plain = [buffer for buffer in self.outputs if buffer not in (*copies, *slabbed)]
         before = [
-            [step for b in plain for step in self._fill_gaps(b, [_cuts(b.size, parts)[part:][:2]])]
+            [step for b in plain for step in self._fill_gaps(b, [cuts(b.size, parts)[part:][:2]])]
             for part in range(parts)
         ]
         numbers = itertools.count()
         during = [
-            [list(self._steps(task, next(numbers), scratch)) for task in phase] for phase in phases
+            [list(self._steps(task, next(numbers), copies)) for task in phase] for phase in phases
         ]
-        copies = [Buffer((parts - 1) * b.size + _STAGGER, b.dtype) for b in copied]
-        program = self._program([before, *during, self._merges(scratch, parts)])
-        return Schedule(program, copies)
+        scratch = [Buffer(int(own.starts[-1]) + _STAGGER, b.dtype) for b, own in copies.items()]
+        return Schedule(self._program([before, *during, self._merges(copies, parts)]), scratch)
 
-    def _steps(self, task: Task, part: int, scratch: dict[Buffer, int]) -> Iterator[Step]:
+    def _steps(self, task: Task, part: int, copies: dict[Buffer, _Copies]) -> Iterator[Step]:
         views = {buffer: (slot, 0) for buffer, slot in self.slots.items()}
-        for buffer, copy in scratch.items():
+        for buffer, own in copies.items():
             if part:
-                views[buffer] = copy, (part - 1) * buffer.size
-            slot, base = views[buffer]
+                views[buffer] = own.slot, own.origin(part - 1)
             # A copy is filled whole, since even its exclusive runs may fall to another part.
-            yield from self._fill(buffer, slot, np.array([[base, base + buffer.size]]))
+            span = own.starts[part - 1 : part + 1] if part else [0, buffer.size]
+            yield from self._fill(buffer, views[buffer][0], np.array([span]))
         arguments = self._add(list(views.values()))
         for item in task:
             if isinstance(item, Fill):
@@ -158,20 +184,17 @@ class _Planner:
                 end = min(item.end * width, lanes)
                 yield Step(runtime.FIRST_LOOP + item.loop, item.begin * width, end, arguments)
 
-    def _merges(self, scratch: dict[Buffer, int], parts: int) -> list[list[Step]]:
-        adders = min(parts, 1 + parts * sum(buffer.size for buffer in scratch) // _TASK_COST)
-        return [
-            [
-                Step(
-                    runtime.number_of("merge", buffer.dtype),
-                    buffer.size * part // adders,
-                    buffer.size * (part + 1) // adders,
-                    self._add([self.slots[buffer], slot, buffer.size, parts - 1]),
-                )
-                for buffer, slot in scratch.items()
-            ]
-            for part in range(adders)
-        ]
+    def _merges(self, copies: dict[Buffer, _Copies], parts: int) -> list[list[Step]]:
+        adders = min(parts, 1 + int(sum(own.starts[-1] for own in copies.values())) // _TASK_COST)
+        tasks: list[list[Step]] = [[] for _ in range(adders)]
+        for buffer, own in copies.items():
+            merge, ends = runtime.number_of("merge", buffer.dtype), cuts(buffer.size, adders)
+            for number, span in enumerate(own.spans):
+                arguments = self._add([self.slots[buffer], own.slot, own.origin(number)])
+                shares = itertools.pairwise(ends.clip(*span).tolist())
+                for steps, (begin, end) in zip(tasks, shares):
+                    steps += [Step(merge, begin, end, arguments)] if begin < end else []
+        return tasks
 
     def _add(self, numbers: object) -> int:
         return self.words.add(np.asarray(numbers, np.int32))

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from simjac._engine.ir.builder import Builder, equals
-from simjac._engine.ir.nodes import Node
+from simjac._engine.ir.nodes import FREE, Node
 
 
 class Label(NamedTuple):
@@ -56,6 +56,9 @@ class Algebra:
         self.dtype = dtype
         self._most_scale = float(np.finfo(dtype).max) ** 0.2
 
+    def _free(self, op: str, a: Node, b: Node) -> Node:
+        return self.nodes.apply(op, a, b, data=FREE)
+
     def _is_moderate(self, node: Node) -> bool:
         """Whether it is a constant that can be moved in a product without leaving the range."""
         size = abs(float(node.data)) if node.op == "const" else np.inf
@@ -82,7 +85,7 @@ class Algebra:
             mask = self.nodes.apply("and", a.mask, b.mask)
             if equals(mask, False):
                 return None
-        node = self.nodes.apply("mul", a.node, b.node) if a.node and b.node else a.node or b.node
+        node = self._free("mul", a.node, b.node) if a.node and b.node else a.node or b.node
         zeroed = any(x.zeroed and x.node is node and x.mask is mask for x in (a, b))
         return Label(a.scale * b.scale, node, mask, zeroed)
 
@@ -93,7 +96,7 @@ class Algebra:
             if a.mask and either and overlap and equals(either, True) and equals(overlap, False):
                 chosen = self.nodes.apply("select", a.mask, self.unmasked(a), self.unmasked(b))
                 return self.of(chosen)
-            both = self.of(self.nodes.apply("add", self.value(a), self.value(b)), mask=either)
+            both = self.of(self._free("add", self.value(a), self.value(b)), mask=either)
             return both and both._replace(zeroed=True)
         if a.node is b.node:
             total = a.scale + b.scale
@@ -103,11 +106,11 @@ class Algebra:
             a, b = b, a
         scale = a.scale if abs(a.scale) == abs(b.scale) or abs(a.scale) == 1 else 1.0
         left, right = (self.unmasked(Label(x.scale / scale, x.node)) for x in (a, b))
-        return Label(scale, self.nodes.apply("add", left, right), a.mask, a.zeroed and b.zeroed)
+        return Label(scale, self._free("add", left, right), a.mask, a.zeroed and b.zeroed)
 
     def unmasked(self, label: Label) -> Node:
         scale = self.nodes.const(label.scale, self.dtype)
-        return scale if label.node is None else self.nodes.apply("mul", scale, label.node)
+        return scale if label.node is None else self._free("mul", scale, label.node)
 
     def value(self, label: Label) -> Node:
         if label.mask is None or label.zeroed:
