@@ -71,3 +71,12 @@ def test_both_operands_move_and_are_broadcast():
 
     x = np.array([[0.5, 1.2, 2.0], [1.1, 0.3, 0.9]])
     assert_close(jax.vmap(sj.hessian(looped(f)))(x), jax.jit(jax.vmap(jax.hessian(f)))(x))
+
+
+def test_negative_powers_in_float32():
+    def f(x):
+        squares = x * x
+        return 1e20 * (lax.rsqrt(squares[0]) + squares[1] ** -0.5 + 1e8 * squares[2] ** -1)
+
+    found = sj.hessian(looped(f))(np.full(3, 1e8, np.float32))
+    assert_close(found, np.diag([2e-4, 2e-4, 6e-4]), 1e-5)

@@ -4,7 +4,7 @@ import numpy as np
 
 from simjac._engine.ir.builder import Builder
 from simjac._engine.ir.kernel import Kernel, Loop, Store
-from simjac._engine.ir.nodes import BOOL, DROP, FLOAT_FUNCTIONS, INDEX, Buffer
+from simjac._engine.ir.nodes import BOOL, DROP, FLOAT_FUNCTIONS, FREE, INDEX, Buffer
 
 # On small whole numbers these are exact, so that every order of summation gives the same bits.
 _OPS = {
@@ -108,9 +108,9 @@ class _Maker:
                 if k == 0 or rng.random() < 0.9
             ]
         values = list(leaves)
-        for _ in range(8):
+        for data in [None, FREE] * 4:
             a, b, c = (self.pick(*leaves) for _ in range(3))
-            value = build.apply(self.pick("add", "sub", "mul"), a, b)
+            value = build.apply(self.pick("add", "sub", "mul"), a, b, data=data)
             values.append(
                 self.pick(value, build.apply("select", build.apply("lt", a, c), value, c))
             )
@@ -120,7 +120,7 @@ class _Maker:
             powers = build.const(0.5, self.dtype), build.const(-0.25, self.dtype)
             divisor = build.apply("select", build.apply("lt", a, b), *powers)
             quotient = build.apply("div", a, divisor)
-            values += [build.apply("sub", quotient, c), quotient] * 6
+            values += [build.apply("sub", quotient, c, data=FREE), quotient] * 6
         if self.functions and rng.random() < 0.75:
             values += [self.function(self.pick(*values), self.pick(*leaves)) for _ in range(12)]
         return values

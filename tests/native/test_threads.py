@@ -27,6 +27,7 @@ SHUFFLED = np.random.default_rng(0).permutation(LANES)
 ROWS = {
     "disjoint": [LANE],
     "copies": [LANE * 7919 % 101],
+    "windows": [LANE // 100, LANE // 100 + LANE % 20],
     "slabs": [LANE // 2, (LANE // 2 + 40) % (LANES // 2)],
     "shuffled slabs": [SHUFFLED // 2, SHUFFLED // 2 + 40],
     "slabs and exclusive": [2 * LANE, LANE // 3 * 6 + 1],
@@ -58,9 +59,15 @@ def test_division(name, cpu):
     layout = lay_out(sorted_by_place(kernel.loops[0]), 32)
     plan = schedule(kernel, [layout])
     assert plan.program[2] > 1  # tasks that run together
-    assert bool(plan.scratch) == (name == "copies")
+    assert bool(plan.scratch) == (name in ("copies", "windows"))
     assert layout.runs[0].exclusive == (name in ("disjoint", "slabs and exclusive"))
     np.testing.assert_allclose(run(kernel, arrays), interpret(kernel, arrays), atol=1e-11)
+
+
+def test_copies_of_sorted_lanes_hold_only_their_own_stretch():
+    kernel, _ = scatter("windows")
+    plan = schedule(kernel, [lay_out(kernel.loops[0], 32)])
+    assert plan.program[2] >= 8 and plan.scratch[0].size < 2 * kernel.outputs[0].size
 
 
 def test_one_core_gives_the_same_bits():

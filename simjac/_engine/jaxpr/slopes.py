@@ -33,8 +33,15 @@ def _div(y: Any, a: Any, b: Any, da: Any, db: Any) -> Any:
     return _over(_sum(y, (da, lambda t: t), (db, lambda t: -y * t)), b)
 
 
+def _relative(x: Any, dx: Any) -> Any:
+    """Taken first, it spares the slope of a negative power a still lower power."""
+    return dx * _over(jnp.ones_like(x), x)
+
+
 def _pow(y: Any, a: Any, b: Any, da: Any, db: Any) -> Any:
     def by_base(t: Any) -> Any:
+        if not isinstance(b, jax.core.Tracer) and np.all(np.asarray(b) < 0):
+            return _relative(a, t) * (b * y)
         # At 0⁰ the exponent stays, so that every further slope is zero too.
         if isinstance(b, jax.core.Tracer):
             lower = b - ((a != 0) | (b != 0)).astype(b.dtype)
@@ -56,16 +63,23 @@ _TANGENTS: dict[Primitive, Callable[..., Any]] = {
     lax.div_p: _div,
     lax.pow_p: _pow,
     lax.atan2_p: _atan2,
+    lax.integer_pow_p: lambda y, x, dx, n: _relative(x, dx) * (n * y),
+    lax.rsqrt_p: lambda y, x, dx: _relative(x, dx) * (-0.5 * y),
+    lax.sqrt_p: lambda y, x, dx: _relative(y, dx) * 0.5,
+    lax.log_p: lambda y, x, dx: _relative(x, dx),
     lax.expm1_p: lambda y, x, dx: dx * lax.exp(x),
     lax.asinh_p: lambda y, x, dx: _over(dx, lax.cosh(y)),
     lax.acosh_p: lambda y, x, dx: dx * (lax.rsqrt(x - 1) * lax.rsqrt(x + 1)),
 }
+# JAX's own rules for these hold over any range that float64 is used for.
+_NARROW = lax.integer_pow_p, lax.rsqrt_p, lax.sqrt_p, lax.log_p
 
 
 def _stand_in(theirs: Primitive) -> Primitive:
     def jvp(primals: Any, tangents: Any, **params: Any) -> tuple[Any, Any]:
         y = ours.bind(*primals, **params)
-        return y, _TANGENTS[theirs](y, *primals, *tangents)
+        exponent = [params["y"]] if theirs is lax.integer_pow_p else []
+        return y, _TANGENTS[theirs](y, *primals, *tangents, *exponent)
 
     def transpose(cotangent: Any, a: Any, b: Any) -> list[Any]:
         return [None if type(cotangent) is ad.Zero else _over(cotangent, b), None]
@@ -91,8 +105,11 @@ def _replaced(eqn: Any) -> Any:
     is_div = eqn.primitive is lax.div_p
     if eqn.primitive not in _STAND_INS or is_div and isinstance(eqn.invars[1], Literal):
         return eqn
+    if eqn.primitive is lax.integer_pow_p and eqn.params["y"] >= 0:
+        return eqn
     dtype, *others = {var.aval.dtype for var in eqn.invars}
-    is_covered = not others and jnp.issubdtype(dtype, jnp.inexact if is_div else jnp.floating)
+    kind = jnp.inexact if is_div else np.float32 if eqn.primitive in _NARROW else jnp.floating
+    is_covered = not others and jnp.issubdtype(dtype, kind)
     if not (is_covered and parameters.are_understood(eqn)):
         return eqn
     return eqn.replace(primitive=_STAND_INS[eqn.primitive])

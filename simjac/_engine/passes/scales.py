@@ -1,9 +1,10 @@
 """Moves the constant factors that elimination leaves in a loop to where they cost least.
 
-Six entries 48 · (x · w) take one multiplication by 48 if it is applied to w. Only nodes marked `FREE`
-are touched, so the user's own arithmetic stays as it was written, and no sum changes its order.
+Six entries 48 · (x · w) take one multiplication by 48 if it is applied to w. Only `FREE` nodes are
+touched, so the user's own arithmetic stays as it was written. No sum changes its order.
 """
 
+import functools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Sequence
@@ -160,17 +161,18 @@ def _move_scales(ends: Iterable[_Term], sums: Sequence[_Sum]) -> None:
 
 def _written(nodes: Builder, made: dict[_Sum, Node], terms: Sequence[_Term], like: Node) -> Node:
     const = lambda scale: nodes.const(scale, like.dtype)
+    apply = functools.partial(nodes.apply, data=FREE)
     totals: dict[float, Node] = {}
     for term in terms:
         factors = [made.get(f) or _written(nodes, made, f.terms, like) for f in term.factors]
         if len(factors) == 2:
-            size, value = abs(term.scale), nodes.apply("mul", *factors)
+            size, value = abs(term.scale), apply("mul", *factors)
         else:
-            size, value = 1, nodes.apply("mul", const(abs(term.scale)), *factors or [const(1)])
-        value = value if term.scale > 0 else nodes.apply("neg", value)
-        totals[size] = nodes.apply("add", totals[size], value) if size in totals else value
-    parts = [nodes.apply("mul", const(size), total) for size, total in totals.items()]
-    return nodes.apply("add", *parts) if parts[1:] else parts[0]
+            size, value = 1, apply("mul", const(abs(term.scale)), *factors or [const(1)])
+        value = value if term.scale > 0 else apply("neg", value)
+        totals[size] = apply("add", totals[size], value) if size in totals else value
+    parts = [apply("mul", const(size), total) for size, total in totals.items()]
+    return apply("add", *parts) if parts[1:] else parts[0]
 
 
 def moved(nodes: Builder, loop: Loop, strict: Container[Node]) -> dict[Node, Node]:
@@ -180,7 +182,7 @@ def moved(nodes: Builder, loop: Loop, strict: Container[Node]) -> dict[Node, Nod
     results = [store.value for store in sorted(loop.stores, key=lambda s: -s.buffer.size)]
     ends: dict[_Sum | None, dict[float, tuple[_Term, float]]] = defaultdict(dict)
     readers: dict[_Sum | None, list[Node]] = defaultdict(list)
-    for node in dict.fromkeys([*results, *(arg for node in graph.fixed for arg in node.args)]):
+    for node in dict.fromkeys([*results, *(arg for user in graph.fixed for arg in user.args)]):
         if node not in graph.fixed:
             scale, own = graph.values[node]
             ends[own].setdefault(abs(scale), (_Term(scale, (own,) if own else ()), scale))
@@ -201,5 +203,5 @@ def moved(nodes: Builder, loop: Loop, strict: Container[Node]) -> dict[Node, Nod
             scale = graph.values[node][0]
             term, first = ends[own][abs(scale)]
             value = _written(nodes, made, [term], node)
-            new[node] = value if scale == first else nodes.apply("neg", value)
+            new[node] = value if scale == first else nodes.apply("neg", value, data=FREE)
     return new

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
+from simjac._engine import tuning
 from simjac._engine.ir import verify
 from simjac._engine.ir.builder import Builder
 from simjac._engine.ir.kernel import Kernel, Loop, Store
@@ -56,6 +57,10 @@ def _kernel(sums: Sequence[Sum], stores: dict[Sum, list[tuple[int, Store]]]) -> 
 def _with_scales_moved(nodes: Builder, kernel: Kernel) -> Kernel:
     loops, strict = [], set[Node]()
     for loop in kernel.loops:
+        if loop.lanes < tuning.FEW_LANES:
+            loops.append(loop)
+            strict.update(kernel.strict.intersection(loop.nodes))
+            continue
         new = scales.moved(nodes, loop, kernel.strict)
         stores = [s._replace(index=new[s.index], value=new[s.value]) for s in loop.stores]
         loops.append(Loop(loop.lanes, stores))

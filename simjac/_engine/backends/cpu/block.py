@@ -98,7 +98,7 @@ class Block:
 
     def total(self, terms: Sequence[Node]) -> Value:
         """The sum of these nodes' values, as it is stored."""
-        return reduce(plus, [to_memory(self.values[node]) for node in terms])
+        return reduce(plus, [to_memory(self.values[node].settled()) for node in terms])
 
     def constants(self, array: np.ndarray) -> Value:
         """A pointer to `array`."""

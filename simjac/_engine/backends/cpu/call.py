@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from simjac._engine import tuning
-from simjac._engine.backends.cpu import dispatch, heap, recurrence, runtime
+from simjac._engine.backends.cpu import dispatch, heap, recurrence, runtime, underflow
 from simjac._engine.backends.cpu.loop import write_loop
 from simjac._engine.backends.cpu.owners import by_owner, sorted_by_place
 from simjac._engine.backends.cpu.runs import lay_out
@@ -58,7 +58,7 @@ class _Launch:
 
 
 def _write(
-    module: Module, tables: Words, kernel: Kernel, target: host.Target
+    module: Module, tables: Words, kernel: Kernel, target: host.Target, is_watched: bool
 ) -> tuple[list[str], Schedule]:
     """The names of the kernel's loops, and what runs them."""
     loops = [sorted_by_place(loop) for loop in kernel.loops if loop.stores]
@@ -66,8 +66,9 @@ def _write(
     layouts = [lay_out(loop, target.vector_bytes) for loop in loops]
     plan = schedule(kernel, layouts)
     names = [f"loop{len(module.functions) + number}" for number in range(len(layouts))]
+    alarm = len(kernel.outputs) + len(plan.scratch) if is_watched else None
     for name, layout in zip(names, layouts):
-        write_loop(module, name, kernel, layout, tables)
+        write_loop(module, name, kernel, layout, tables, alarm)
     return names, plan
 
 
@@ -91,16 +92,21 @@ def _load(
 
 def _compile(kernel: Kernel, target: host.Target) -> Call:
     module, tables = Module(), Words()
-    loops, plan = _write(module, tables, kernel, target)
-    runtime.write_handler(module, loops)
-    return _load(kernel, module, tables, *plan)
+    # A kernel that adds to its bases could not run twice.
+    is_watched = not kernel.bases and any(map(underflow.is_possible, kernel.loops))
+    loops, (program, scratch) = _write(module, tables, kernel, target, is_watched)
+    if is_watched:
+        underflow.write_handler(module, loops, len(kernel.outputs) + len(scratch))
+    else:
+        runtime.write_handler(module, loops)
+    return _load(kernel, module, tables, program, scratch + [underflow.ALARM] * is_watched)
 
 
 def compile_recurrence(code: Recurrence) -> Call:
     """A function from flat arrays for `code.inputs` to flat arrays for `code.outputs`."""
     module, tables, programs, parts = Module(), Words(), Words(), []
     for number, kernel in enumerate(code.kernels):
-        loops, plan = _write(module, tables, kernel, host.target())
+        loops, plan = _write(module, tables, kernel, host.target(), False)
         runtime.list_functions(module, name := f"functions{number}", loops)
         parts.append(recurrence.Part(kernel, name, programs.add(plan.program), plan.scratch))
     scratch = recurrence.write_handler(module, code, parts)

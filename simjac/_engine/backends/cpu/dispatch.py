@@ -19,7 +19,7 @@ import jax
 import numpy as np
 
 from simjac._engine import disk
-from simjac._engine.backends.cpu import runtime
+from simjac._engine.backends.cpu import runtime, underflow
 from simjac._engine.backends.llvm import abi, frames, host
 from simjac._engine.backends.llvm.ir import Function, Module
 
@@ -44,20 +44,33 @@ class _Table(NamedTuple):
 class Code:
     """Keeps a kernel loaded."""
 
-    def __init__(self, key: int, source: str, operand: np.ndarray) -> None:
-        self.operand = operand
+    def __init__(self, operand: np.ndarray) -> None:
+        self.operand, self._libraries = operand, list[Any]()
         table = register()
-        record = f"@record = constant {{i64, ptr}} {{i64 {key}, ptr @handler}}\n"
-        imports = runtime.symbols(host.target())
-        effort: host.Effort = "quick" if source.startswith(QUICK) else "usual"
-        library = host.load(record + source, ["handler", "record"], imports, effort)
+        library = self._library(is_second=False)
         self.handler = library["handler"]
-        first = key % _SLOTS
+        first = _key(operand) % _SLOTS
         # With no free slot, each call asks `_link`.
         slot = next((at for at in range(first, first + _PROBES) if not table.slots[at]), None)
         if slot is not None:
             table.slots[slot] = library["record"]
-        weakref.finalize(self, _retire, slot, library).atexit = False
+        weakref.finalize(self, _retire, slot, self._libraries).atexit = False
+
+    def _library(self, is_second: bool) -> Any:
+        context, source = zlib.decompress(self.operand[_HEADER.size :].data).decode().split("\n", 1)
+        if context != identity():
+            raise ValueError(_REFUSAL)
+        record = f"@record = constant {{i64, ptr}} {{i64 {_key(self.operand)}, ptr @handler}}\n"
+        imports = runtime.symbols(host.target()) | {underflow.LINK: _address(_link_widened)}
+        effort: host.Effort = "quick" if source.startswith(QUICK) else "usual"
+        text = record + underflow.form(source, is_second)
+        self._libraries.append(host.load(text, ["handler", "record"], imports, effort))
+        return self._libraries[-1]
+
+    @functools.cached_property
+    def second_handler(self) -> int:
+        """Of its second form; see `underflow`."""
+        return self._library(is_second=True)["handler"]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return load, (self.operand,)
@@ -68,10 +81,10 @@ _linked: dict[int, Code] = {}  # for executables that have no plan in this proce
 _retired: list[Any] = []
 
 
-def _retire(slot: int | None, library: Any) -> None:
+def _retire(slot: int | None, libraries: list[Any]) -> None:
     if slot is not None:
         register().slots[slot] = 0
-    _retired.append(library)
+    _retired.extend(libraries)
 
 
 def identity() -> str:
@@ -85,30 +98,47 @@ def pack(source: str) -> np.ndarray:
     return np.frombuffer(_HEADER.pack(key, len(body)) + body, np.uint8)
 
 
+def _key(operand: np.ndarray) -> int:
+    return _HEADER.unpack_from(operand.data)[0]
+
+
 def load(operand: np.ndarray) -> Code:
-    key = _HEADER.unpack_from(operand.data)[0]
     with host.LOCK:
         # These had left the table before the count was read, so no later call can find them.
         count = len(_retired)
         if not register().running.value:
             for _ in range(count):
                 _retired.pop(0).close()
-        if (code := _loaded.get(key)) is None:
-            context, source = zlib.decompress(operand[_HEADER.size :].data).decode().split("\n", 1)
-            if context != identity():
-                raise ValueError(_REFUSAL)
-            code = _loaded[key] = Code(key, source, operand)
+        if (code := _loaded.get(_key(operand))) is None:
+            code = _loaded[_key(operand)] = Code(operand)
         return code
+
+
+def _operand_at(address: int) -> np.ndarray:
+    length = _HEADER.unpack(ctypes.string_at(address, _HEADER.size))[1]
+    return np.frombuffer(ctypes.string_at(address, _HEADER.size + length), np.uint8)
 
 
 @ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
 def _link(address: int) -> int | None:
     try:
-        key, length = _HEADER.unpack(ctypes.string_at(address, _HEADER.size))
-        operand = np.frombuffer(ctypes.string_at(address, _HEADER.size + length), np.uint8)
-        return _linked.setdefault(key, load(operand)).handler
+        operand = _operand_at(address)
+        return _linked.setdefault(_key(operand), load(operand)).handler
     except Exception:  # none can pass through XLA, which is given the refusal instead
         return None
+
+
+@ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
+def _link_widened(address: int) -> int:
+    operand = _operand_at(address)
+    with host.LOCK:
+        # A call may outlive its plan.
+        code = _loaded.get(_key(operand)) or _linked.setdefault(_key(operand), load(operand))
+        return code.second_handler
+
+
+def _address(callback: Any) -> int:
+    return ctypes.cast(callback, ctypes.c_void_p).value or 0
 
 
 def _source() -> str:
@@ -152,8 +182,9 @@ def _source() -> str:
 @functools.cache
 def register() -> _Table:
     abi.check_system()
-    link = {"simjac_link": ctypes.cast(_link, ctypes.c_void_p).value or 0}
-    library = host.load(_source(), ["dispatch", "slots", "running"], link)
+    library = host.load(
+        _source(), ["dispatch", "slots", "running"], {"simjac_link": _address(_link)}
+    )
     handler = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(library["dispatch"])
     jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(handler), platform="cpu")
     slots = (ctypes.c_uint64 * (_SLOTS + _PROBES)).from_address(library["slots"])

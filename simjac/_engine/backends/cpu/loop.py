@@ -8,6 +8,7 @@ from simjac._engine.backends.cpu.rows import Rows
 from simjac._engine.backends.cpu.runs import Layout
 from simjac._engine.backends.cpu.segments import Segments
 from simjac._engine.backends.cpu.sums import Sums
+from simjac._engine.backends.cpu.underflow import Watch
 from simjac._engine.backends.llvm import frames
 from simjac._engine.backends.llvm.ir import SCALARS, Function, Module, stored
 from simjac._engine.backends.llvm.memory import Words, from_memory, to_memory, words
@@ -17,8 +18,13 @@ from simjac._engine.ir.kernel import Kernel
 from simjac._engine.ir.nodes import Node
 
 
-def write_loop(module: Module, name: str, kernel: Kernel, layout: Layout, tables: Words) -> None:
-    """The function's arguments are a (slot, offset) view of each output."""
+def write_loop(
+    module: Module, name: str, kernel: Kernel, layout: Layout, tables: Words, alarm: int | None
+) -> None:
+    """The function's arguments are a (slot, offset) view of each output.
+
+    `alarm` is the slot of a result that reports `underflow`.
+    """
     code = Function(module, name, runtime.STEP_PARAMETERS, linkage="internal")
     frame, begin, end, arguments = code.parameters
     loop, width = layout.loop, layout.width
@@ -41,11 +47,14 @@ def write_loop(module: Module, name: str, kernel: Kernel, layout: Layout, tables
         for index in dict.fromkeys(run.index for run in layout.runs if run.step == 0)
     ]
     sums = Sums(block, layout, views)
-    strict = {node.serial for node in kernel.strict}
-    operations = Operations(loop.nodes, {node for node in loop.nodes if node.serial in strict})
+    serials = {node.serial for node in kernel.strict}
+    strict = {node for node in loop.nodes if node.serial in serials}
+    operations = Operations(loop.nodes, strict)
+    watch = Watch(block, loop, strict, None if alarm is None else frames.result(frame, alarm))
     sinks = [*rows.sinks(), *columns, *(own.sink() for own in segments), *sums.sinks()]
     plan = stages.cut(loop, sinks, rows.last_sink())
-    places = {node: block.reserve(stored(node.dtype), width) for node in plan.kept}
+    scalars = {node: watch.scalar(node, stored(node.dtype)) for node in plan.kept}
+    places = {node: block.reserve(scalar, width) for node, scalar in scalars.items()}
 
     def write(item: Node | Sink) -> None:
         code.split_if_long(block.never)
@@ -55,7 +64,7 @@ def write_loop(module: Module, name: str, kernel: Kernel, layout: Layout, tables
             if node.is_static:
                 evaluate(node)
             else:
-                block.values[node] = from_memory(places[node]().load(stored(node.dtype), width))
+                block.values[node] = from_memory(places[node]().load(scalars[node], width))
         if isinstance(item, Sink):
             item.write()
         else:
@@ -72,12 +81,13 @@ def write_loop(module: Module, name: str, kernel: Kernel, layout: Layout, tables
         elif node.op == "table":
             block.values[node] = from_memory(block.vector(node.data))
         else:
-            block.values[node] = operations.write(node, [block.values[arg] for arg in node.args])
+            block.values[node] = operations.write(node, watch.operands(node))
 
     order = [item for own in plan.items for item in own]
     for item in order:
         if isinstance(item, Node) and not item.lanes and (layout.blocks > 1 or plan.kept):
             write(item)
+    watch.note()
     block.make_room(plan.blocks)
     uniform, done = dict(block.values), 0
     with code.count(begin, end, width * plan.blocks) as first:
@@ -92,8 +102,10 @@ def write_loop(module: Module, name: str, kernel: Kernel, layout: Layout, tables
                         line.prefetch()
                     write(item)
                     done += 1
+                watch.note()
     for own in segments:
         own.finish()
     sums.finish()
+    watch.finish()
     block.finish()
     code.finish()

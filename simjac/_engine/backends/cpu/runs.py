@@ -117,7 +117,7 @@ def _width(loop: Loop, vector_bytes: int) -> int:
     if is_chain and not stages.pay_off(loop):
         # Two registers to a vector hide each other's waits.
         vector_bytes = min(2 * vector_bytes, _WIDEST_BYTES)
-    affordable = _STACK_BYTES // (itemsize * (len(loop.nodes) + len(loop.stores) + 1))
+    affordable = _STACK_BYTES // (8 * (len(loop.nodes) + len(loop.stores) + 1))
     return 1 << max(min(vector_bytes // itemsize, loop.lanes, affordable), 1).bit_length() - 1
 
 

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 SCALARS = {"bool": "i1", "int32": "i32", "int64": "i64", "float32": "float", "float64": "double"}
-BYTES = {"i8": 1, "i32": 4, "i64": 8, "float": 4, "double": 8, "ptr": 8}
-_SUFFIXES = {"float": "f32", "double": "f64"}
+FLEXIBLE = "FLEXIBLE"  # a float32 that may be held as a float64; see `at_precision`
+BYTES = {"i8": 1, "i32": 4, "i64": 8, "float": 4, "double": 8, "ptr": 8, FLEXIBLE: 8}
+_SUFFIXES = {"float": "f32", "double": "f64", FLEXIBLE: FLEXIBLE}
 _FLOAT_TESTS = {"eq": "oeq", "ne": "une", "lt": "olt", "le": "ole", "gt": "ogt", "ge": "oge"}
 _LONGEST_BLOCK = 300
 # Tuning for a particular processor adds a slow scheduling pass, and no speed.
@@ -23,6 +24,12 @@ def stored(dtype: Any) -> str:
     """The type that holds `dtype` in memory."""
     scalar = SCALARS[np.dtype(dtype).name]
     return "i8" if scalar == "i1" else scalar
+
+
+def at_precision(source: str, scalar: str) -> str:
+    """With `FLEXIBLE` made "float" or "double"."""
+    up, down = ("fpext", "fptrunc") if scalar == "double" else ("bitcast", "bitcast")
+    return source.replace("WIDEN", up).replace("NARROW", down).replace(FLEXIBLE, scalar)
 
 
 def type_of(scalar: str, width: int) -> str:
@@ -137,6 +144,12 @@ class Value:
             return self
         text = f"{opcode} {self} to {type_of(scalar, self.width)}"
         return self.code.pure(text, scalar, self.width)
+
+    def flexible(self) -> "Value":
+        return self.cast("WIDEN", FLEXIBLE) if self.scalar == "float" else self
+
+    def settled(self) -> "Value":
+        return self.cast("NARROW", "float") if self.scalar == FLEXIBLE else self
 
     def opaque(self) -> "Value":
         """Hides a counter from LLVM's strength reduction, which is slow and gains nothing here."""

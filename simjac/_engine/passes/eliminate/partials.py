@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from simjac._engine.ir.builder import Builder
-from simjac._engine.ir.nodes import COMPARISONS, HARMLESS, STEPS, Node, reachable
+from simjac._engine.ir.nodes import COMPARISONS, FREE, HARMLESS, STEPS, Node, reachable
 from simjac._engine.passes.eliminate.labels import Algebra, Label
 
 _SECOND = 2  # the number of the differentiation that sees a partial
@@ -21,7 +21,7 @@ class _Term:
 
     def call(self, op: str, *operands: Any) -> "_Term":
         lift = lambda x: x.node if isinstance(x, _Term) else self.nodes.const(x, self.node.dtype)
-        data = HARMLESS if op in COMPARISONS else None
+        data = HARMLESS if op in COMPARISONS else FREE if op in ("mul", "neg") else None
         return _Term(self.nodes, self.nodes.apply(op, *map(lift, operands or [self]), data=data))
 
     def __add__(self, other: Any) -> "_Term":
@@ -169,6 +169,12 @@ def under(roots: Iterable[Node], differentiation: int) -> list[Node]:
     return reachable(roots, lambda node: [node.args[i] for i in followed(node, differentiation)])
 
 
+def _exponent(node: Node) -> float | None:
+    if node.op == "pow" and node.args[1].op == "const":
+        return float(node.args[1].data)
+    return float(node.data) if node.op == "integer_pow" else None
+
+
 def partial(algebra: Algebra, node: Node, slot: int) -> Label | None:
     op, nodes = node.op, algebra.nodes
     if op in _CONSTANT:
@@ -183,6 +189,9 @@ def partial(algebra: Algebra, node: Node, slot: int) -> Label | None:
     y, args = _Term(nodes, node), [_Term(nodes, arg) for arg in node.args]
     if op == "div" and node.args[1].op == "const":
         return algebra.of((1 / args[1]).node)
+    if slot == 0 and (exponent := _exponent(node)) is not None and exponent < 0:
+        # A lower power could underflow, and only a product can be held more widely.
+        return algebra.of((y * (1 / args[0])).node, exponent)
     if op == "integer_pow":
         return algebra.of((args[0] ** (node.data - 1)).node, float(node.data))
     if op in _UNARY:

@@ -1,0 +1,112 @@
+"""Runs a float32 kernel again, with its partials in float64, if they may have underflowed.
+
+Gravity at 10⁹ m has a Hessian well inside the range of float32, but a factor r⁻⁵ on the way is not.
+So the partials have the type `FLEXIBLE`, and one source compiles to either precision. The second
+form is compiled when it is first needed.
+
+The tail of a Gaussian underflows too, harmlessly. Only a loop that also met a large divisor counts.
+"""
+
+import platform
+from collections.abc import Collection
+
+import numpy as np
+
+from simjac._engine.backends.cpu import runtime
+from simjac._engine.backends.cpu.block import Block
+from simjac._engine.backends.llvm import frames
+from simjac._engine.backends.llvm.ir import FLEXIBLE, Function, Module, Value, at_precision
+from simjac._engine.ir.kernel import Loop
+from simjac._engine.ir.nodes import FREE, Buffer, Node
+
+LINK = "simjac_widened"  # takes a kernel's source operand, and gives the handler of its second form
+ALARM = Buffer(1, np.dtype(np.int32))
+
+_LARGE = np.float32(2**20)
+_FE_UNDERFLOW = 0x10 if platform.machine().lower() in ("x86_64", "amd64") else 0x08
+_IS_FIRST = "IS_FIRST_FORM"
+
+
+def _divisors(loop: Loop) -> set[Node]:
+    """The slope of a root, a logarithm or a negative power has one too."""
+    found = (node.args[1] for node in loop.nodes if node.op == "div")
+    return {node for node in found if node.dtype == np.float32 and node.op != "const"}
+
+
+def is_possible(loop: Loop) -> bool:
+    return bool(_divisors(loop)) and any(node.data is FREE for node in loop.nodes)
+
+
+def form(source: str, is_second: bool) -> str:
+    text = at_precision(source, "double" if is_second else "float")
+    return text.replace(_IS_FIRST, "false" if is_second else "true")
+
+
+class Watch:
+    """Made before a loop. It sets `alarm`, if it has one, and otherwise does nothing."""
+
+    def __init__(
+        self, block: Block, loop: Loop, strict: Collection[Node], alarm: Value | None
+    ) -> None:
+        self._block, self._alarm = block, alarm if is_possible(loop) else None
+        self.flexible, self._divisors, self._seen = set[Node](), set[Node](), list[Value]()
+        if self._alarm is None:
+            return
+        self._divisors = _divisors(loop)
+        for node in loop.nodes:
+            passes_on = node.op == "select" and not self.flexible.isdisjoint(node.args)
+            if (node.data is FREE or passes_on) and node.dtype == np.float32 and node not in strict:
+                self.flexible.add(node)
+        code = block.code
+        self._largest = code.allocate("i32", block.width)
+        self._largest.store(code.constant(0, "i32", block.width))
+        with code.when(self._has_underflowed()):
+            code.call("feclearexcept", code.constant(_FE_UNDERFLOW, "i32"), result="i32")
+
+    def _has_underflowed(self) -> Value:
+        code = self._block.code
+        raised = code.call("fetestexcept", code.constant(_FE_UNDERFLOW, "i32"), result="i32")
+        return raised.compare("ne", 0)
+
+    def operands(self, node: Node) -> list[Value]:
+        values = [self._block.values[arg] for arg in node.args]
+        if node in self.flexible:
+            return [value.flexible() for value in values]
+        values = [value.settled() for value in values]
+        if node.op == "div" and node.args[1] in self._divisors:
+            size = abs(values[1]).bits()
+            self._seen = [size.intrinsic("smax", *self._seen) if self._seen else size]
+        return values
+
+    def scalar(self, node: Node, usual: str) -> str:
+        return FLEXIBLE if node in self.flexible else usual
+
+    def note(self) -> None:
+        """Goes at the end of each stretch of code that has called `operands`."""
+        if self._seen:
+            before = self._largest.load("i32", self._block.width)
+            self._largest.store(before.intrinsic("smax", self._seen.pop()))
+
+    def finish(self) -> None:
+        if self._alarm is not None:
+            code, largest = self._block.code, self._largest.load("i32", self._block.width)
+            with code.when((largest > _LARGE.view(np.int32)).any() & self._has_underflowed()):
+                code.lines.append(f"store atomic i32 1, {self._alarm} monotonic, align 4")
+
+
+def write_handler(module: Module, loops: list[str], slot: int) -> None:
+    """The entry point of a kernel whose `ALARM` is the result `slot`."""
+    runtime.list_functions(module, "functions", loops)
+    module.globals["second"] = "@second = internal global ptr null"
+    code = Function(module, "handler", ["ptr"])
+    (frame,), alarm = code.parameters, frames.result(code.parameters[0], slot)
+    alarm.store(code.constant(0, "i32"))
+    code.call("handle", frame, code.symbol("functions"))
+    with code.when(alarm.load("i32").compare("ne", 0) & Value(code, _IS_FIRST, "i1", 0)):
+        second = lambda: code.effect("load atomic ptr, ptr @second acquire, align 8", "ptr")
+        with code.when(second().compare("eq", 0)):
+            found = code.call(LINK, frames.operand_from_last(frame, 2), result="ptr")
+            code.lines.append(f"store atomic {found}, ptr @second release, align 8")
+        with code.when((handler := second()).compare("ne", 0)):
+            code.lines.append(f"call void {handler.name}({frame})")
+    code.finish()
