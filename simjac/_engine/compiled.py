@@ -168,7 +168,7 @@ class Compiled:
         return kernels
 
     @functools.cached_property
-    def _plain(self) -> plain.Products | None:
+    def _plain(self) -> jaxprs.Closed | None:
         if not (self._is_native and self.request.is_matrix):
             return None
         with standard_promotion():
@@ -178,7 +178,7 @@ class Compiled:
     def _run(self, kernels: Any, args: Sequence[Any], *wrappers: Callable[..., Any]) -> list[Any]:
         """Masks cost time, and matter only beside a NaN, which would then reach a result."""
 
-        def run(fun: Callable[..., list[Any]]) -> list[Any]:
+        def run(fun: Callable[..., list[Any]], args: Sequence[Any] = args) -> list[Any]:
             for wrapper in wrappers:
                 fun = functools.partial(wrapper, fun)
             return fun(*args)
@@ -187,21 +187,22 @@ class Compiled:
         hasty = [getattr(step, "hasty", None) or step for step in self.steps]
         if not (self.summary.is_pure and (self._plain or hasty != self.steps)):
             return run(along(self.steps))
-        results = run(self._plain.code if self._plain else along(hasty))
+        results = run(self._plain or along(hasty))
         # Hasty steps give the same values, and differ only in derivatives.
-        passed = len(self.request.passed)
-        start = 0 if self._plain or self.request.kind == "value" else passed
+        start = 0 if self._plain or self.request.kind == "value" else len(self.request.passed)
         totals = [y.sum() for y in results[start:] if jaxprs.is_inexact(y)]
         is_sound = jnp.array(list(map(jnp.isfinite, totals))).all()
         flat = lambda arrays: [y.ravel() for y in arrays[start:]]
 
-        def kept() -> list[Any]:
-            # A branch copies what it returns, so that is where to transpose.
-            is_turned = self._plain and self._plain.are_transposed
-            return flat([y.T if is_turned and i >= passed else y for i, y in enumerate(results)])
+        def again(state: Any) -> Any:
+            # Tied to the state, so that XLA cannot move the work out of the loop.
+            _, given = lax.optimization_barrier((state[0], list(args)))
+            return True, flat(run(along(self.steps), given))
 
-        flats = results[:start] + lax.cond(is_sound, kept, lambda: flat(run(along(self.steps))))
-        return [y.reshape(own.aval.shape) for y, own in zip(flats, self.planned.results)]
+        # This runs at most once. A `cond` would copy the results that it keeps.
+        _, flats = lax.while_loop(lambda state: ~state[0], again, (is_sound, flat(results)))
+        shapes = (own.aval.shape for own in self.planned.results)
+        return [y.reshape(shape) for y, shape in zip(results[:start] + flats, shapes)]
 
     def on_cpu(self, *args: Any) -> list[Any]:
         if self._launches is not None:

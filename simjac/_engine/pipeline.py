@@ -241,11 +241,6 @@ def _started(function: jaxprs.Closed, request: Request, budget: Budget) -> Plann
     return Planned(function, request, budget, program)
 
 
-def _stages(function: jaxprs.Closed, request: Request, budget: Budget) -> int:
-    p = lanes(_started(function, request, budget))
-    return sum(map(len, waves(p.program, p.sink, 1)))
-
-
 def _tiny_solves(function: jaxprs.Closed) -> int:
     return sum(
         eqn.primitive.name in ("cholesky", "lu")
@@ -254,12 +249,15 @@ def _tiny_solves(function: jaxprs.Closed) -> int:
     )
 
 
-def through_passes(function: jaxprs.Closed, request: Request, budget: Budget) -> Planned:
-    planned = _started(function, request, budget)
-    for step in PASSES[request.kind]:
+def _through(planned: Planned, passes: Sequence[Callable[[Planned], Planned]]) -> Planned:
+    for step in passes:
         planned = step(planned)
         verify.after(step.__name__, planned.program.stages)
     return planned
+
+
+def through_passes(function: jaxprs.Closed, request: Request, budget: Budget) -> Planned:
+    return _through(_started(function, request, budget), PASSES[request.kind])
 
 
 def plan(function: jaxprs.Closed, request: Request, is_native: bool) -> Planned:
@@ -279,10 +277,11 @@ def plan(function: jaxprs.Closed, request: Request, is_native: bool) -> Planned:
     try:
         fused = through_passes(function, request, budget)
     except limits.TooBroad:
-        if is_native and _stages(function, request, small) > tuning.MAX_FINE_STAGES:
+        fine = _through(_started(function, request, small), [lanes])
+        if is_native and sum(map(len, waves(fine.program, fine.sink, 1))) > tuning.MAX_FINE_STAGES:
             with contextlib.suppress(limits.TooBroad):
                 return through_passes(function, request, budget._replace(**tuning.LONG))
-        return through_passes(function, request, small)
+        return _through(fine, PASSES[request.kind][1:])
     fits = lambda own: len(own.eliminator.order) == len(request.order)
     if named or fits(fused):
         return fused

@@ -84,7 +84,7 @@ SWEEP_MARGIN = 1.2
 # Elimination is not questioned below these. Its tables may be a few times those of the result.
 LEAST_ELIMINATION_NS, LEAST_TABLE_BYTES, TABLES_PER_ENTRY = 300_000, 2**28, 4
 SAMPLED_COLUMNS = 32
-CHUNK_BYTES, CHUNK_COLUMNS = 2**19, (32, 256)  # of one vertex; the fewest and most at a time
+CHUNK_BYTES, CHUNK_COLUMNS = 2**17, (32, 256)  # of one vertex; the fewest and most at a time
 CACHED_ENTRIES = 2**17  # of the largest array in JAX's own products
 TURNED_COLUMNS = 8  # with more, the transposes round each operation miss the cache
 # A cluster of columns: the bytes of one of its rows, and the time that a matrix entry takes for it.

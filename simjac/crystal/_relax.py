@@ -50,7 +50,7 @@ def _placed(start: Crystal, length: jax.Array, change: jax.Array) -> Crystal:
     moved = Crystal(x, start.cell)
     if not strain.size:
         return moved
-    return moved.strained(jnp.sum(strain[:, None, None] * VOIGT.astype(strain.dtype), axis=0))
+    return moved.strained(strain[VOIGT.argmax(axis=0)] * VOIGT.max(axis=0).astype(strain.dtype))
 
 
 def _energy(model: Model, crystal: Crystal, on_failure: Any = "ignore") -> jax.Array:

@@ -7,7 +7,7 @@ must be computed only once; see `passes.strict`.
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -26,13 +26,6 @@ from simjac._engine.request import Pattern, Request
 
 # XLA may copy these into each user, and there round them in another way.
 _COPIED = frozenset("cos dot_general integer_pow mul sin square tan".split())
-
-
-class Products(NamedTuple):
-    """`code` gives the passed values, then each block as a matrix, or the sparse data."""
-
-    code: jaxprs.Closed
-    are_transposed: bool
 
 
 def _is_jaxs_own(eqn: Any) -> bool:
@@ -141,8 +134,11 @@ def products(
     steps: Sequence[schedule.Step],
     patterns: Sequence[Pattern],
     joins: float,
-) -> Products | None:
-    """None unless quicker than a plan with these steps, whose own products take `joins` ns."""
+) -> jaxprs.Closed | None:
+    """Code that gives the passed values, then each block as a matrix, or the sparse data.
+
+    None unless it is quicker than a plan with these steps, whose own products take `joins` ns.
+    """
     jaxpr, leaves, is_hessian = function.jaxpr, request.leaves, request.kind == "hessian"
     flops = sum(schedule.flops(step) for step in steps if isinstance(step, Kernel))
     to_beat = max(joins, tuning.KERNEL_FLOP_TIME * flops)
@@ -172,8 +168,6 @@ def products(
         return None
     mended = function.mapped(mending.for_jax)
     whole = functools.partial(_strictly, mended) if is_strict else mended
-    # XLA fuses the transpose of a single chunk into what makes it.
-    is_turned = not (reverse or request.sparse) and count >= 2 * most
 
     def run(*args: Any) -> list[Any]:
         fun = differentials.restricted(whole, args, leaves, range(request.outputs))
@@ -182,7 +176,7 @@ def products(
         blocks = _blocks(slope if is_hessian else fun, point, sizes, reverse, most)
         if request.sparse:
             blocks = [_listed(blocks, len(leaves), reverse, *patterns)]
-        elif not (reverse or is_turned):
+        elif not reverse:
             blocks = [block.T for block in blocks]
         values = list(map(jnp.asarray, whole(*args)))
         return [*(values[i] for i in request.passed), *blocks]
@@ -191,4 +185,4 @@ def products(
         traced = jaxprs.pruned(differentials.attempt(run, avals))
     except differentials.NoRule:
         return None
-    return None if jaxprs.contains(traced.jaxpr, {"custom_lin"}) else Products(traced, is_turned)
+    return None if jaxprs.contains(traced.jaxpr, {"custom_lin"}) else traced
