@@ -32,6 +32,7 @@ MAX_UNROLLED_TOTAL = 200  # nodes in a sum to a scalar, where a loop loses no fu
 WORTH_STORING = 10  # operations, below which recomputing beats a load
 MANY_READS = 4  # of each lane, past which `Budget.recomputed` applies
 MAX_CHAINED_STAGES = 4  # that may each compute again all the steps before them
+NARROWING, LEAST_NARROWED = 1.5, 12  # inputs for each scalar that a loop reads of them, and in all
 MAX_WHOLE_POWER = 16
 MANY_ROWS = 256  # of a product, from which a long sum is worth the time to compile it
 WIDE_LAYER = 128  # weights

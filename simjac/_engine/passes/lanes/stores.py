@@ -65,6 +65,23 @@ class Stores:
         if ages > (1 if self.has_chain else tuning.MAX_CHAINED_STAGES):
             self.has_chain = True
             self._cut(roots)
+        return self._narrowed(self.shortened(roots))
+
+    def _narrowed(self, roots: list[Node]) -> list[Node]:
+        """Stores the scalars that many lanes read, if they are fewer than the inputs under them.
+
+        Otherwise every lane would take its derivatives on to all those inputs.
+        """
+        is_wide = lambda node: node.active and node.lanes >= tuning.MANY_ROWS
+        wide = reachable(filter(is_wide, roots), lambda node: filter(is_wide, _operands(node)))
+        read = [arg for node in wide for arg in _operands(node) if arg.active and not arg.lanes]
+        ends = list(dict.fromkeys(read))
+        if any(node.linear for node in ends):
+            return roots
+        inputs = sum(node.op == "load" and node.active for node in reachable(ends, _operands))
+        if inputs < max(tuning.NARROWING * len(ends), tuning.LEAST_NARROWED):
+            return roots
+        self._store([node for node in ends if node.op not in LEAVES])
         return self.shortened(roots)
 
     def _is_computed(self, node: Node) -> bool:
@@ -74,7 +91,9 @@ class Stores:
         """Stores the last values that an earlier stage has computed too."""
         is_end = lambda n: self._repeats[n] > 1 and n.dtype.kind == "f" and not n.linear
         below = lambda n: _operands(n) if self._is_computed(n) and not is_end(n) else ()
-        ends = [n for n in reachable(roots, below) if self._is_computed(n) and is_end(n)]
+        self._store([n for n in reachable(roots, below) if self._is_computed(n) and is_end(n)])
+
+    def _store(self, ends: Sequence[Node]) -> None:
         alike: dict[object, list[tuple[Node, Node]]] = {}
         for node, short in zip(ends, self.shortened(ends)):
             alike.setdefault((node.lanes, node.dtype, node.active), []).append((node, short))
