@@ -100,6 +100,7 @@ UNCOLOURED_DENSITY = 0.75  # from which colouring saves too little
 # Work on a pattern counts the entries read. It may take about as long as one uncoloured sweep.
 LEAST_PATTERN_WORK, PATTERN_WORK_PER_NS = 3e8, 0.2
 SELECTOR_WORK, UNION_WORK = 10, 100_000
+MAX_SMALL_BRANCHES = 40  # equations of a `cond` on a few numbers, for its pattern to be sought
 MAX_BLOCKED_STEP = 2000  # entries in the pattern of a step that is taken many at a time
 
 # Scans that run as native recurrences

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from engine.checks import assert_close, summed
+from engine.checks import assert_close, check_hessian, summed
 from engine.programs import heat_step, newton_root
 from jax import lax
 
@@ -226,3 +226,15 @@ def test_a_frozen_array_is_not_copied():
     x = RNG.normal(size=(20, 20))
     assert "kernels        1" in str(sj.explain(f, x, derivative="grad"))
     assert_close(sj.grad(f)(x), np.linalg.inv(x))
+
+
+def test_lanes_that_read_a_few_functions_of_many_parameters_pay_only_for_the_few():
+    t = np.linspace(0, 1, 4000)
+
+    def misfit(p):
+        a, b = (jnp.sum(jnp.sin(row) * np.arange(12)) / 30 for row in p.reshape(2, 12))
+        return jnp.sum(jnp.where(t < 0.9, a * jnp.exp(b * t) - t, 0) ** 4)
+
+    p = np.linspace(-1, 2, 24)
+    check_hessian(misfit, p)
+    assert sj.explain(misfit, p, derivative="hessian").flops < 100 * len(t)

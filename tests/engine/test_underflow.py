@@ -1,5 +1,7 @@
 """Float32 derivatives are right where a factor on the way to them is below the range of floats."""
 
+import subprocess
+import sys
 from unittest import mock
 
 import jax
@@ -48,3 +50,14 @@ def test_a_tail_that_underflows_with_no_large_divisor_runs_once():
         found = np.asarray(sj.grad(lambda x: jnp.sum(jnp.exp(-x * x) / x))(x))
     assert_close(found, -np.exp(-(np.float64(x) ** 2)) * (2 + x**-2), 1e-6)
     assert {call.args[1] for call in form.call_args_list} == {False}
+
+
+QUEUED_AT_EXIT = """
+import jax, jax.numpy as jnp, simjac as sj
+force = sj.grad(lambda x: 1e20 * jnp.sum((x * x) ** -1.5))
+jax.jit(lambda x, a: force(x * (a @ a @ a).mean()))(jnp.full(100, 1e6), jnp.ones((1000, 1000)))
+"""
+
+
+def test_a_process_can_exit_while_a_call_that_will_underflow_is_queued():
+    assert subprocess.run([sys.executable, "-c", QUEUED_AT_EXIT], timeout=120).returncode == 0

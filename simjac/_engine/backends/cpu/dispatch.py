@@ -7,10 +7,12 @@ unloaded with its plan, and the executable runs in any process that has imported
 That operand is a 64-bit key, a 64-bit length, and so many bytes of compressed text.
 """
 
+import atexit
 import contextlib
 import ctypes
 import functools
 import struct
+import time
 import weakref
 import zlib
 from typing import Any, NamedTuple
@@ -29,6 +31,7 @@ QUICK = "; quick\n"  # a comment that may begin a source; see `host.Effort`
 _HEADER = struct.Struct("<qq")
 _SLOTS, _PROBES = 2**14, 8
 _FAILED_PRECONDITION = 9
+_EXIT_SECONDS = 30
 _REFUSAL = (
     "simjac cannot load a kernel of this executable. It was compiled for another processor, or by "
     "another version of simjac. Compile it again here, or with backend='xla'."
@@ -61,7 +64,9 @@ class Code:
         if context != identity():
             raise ValueError(_REFUSAL)
         record = f"@record = constant {{i64, ptr}} {{i64 {_key(self.operand)}, ptr @handler}}\n"
-        imports = runtime.symbols(host.target()) | {underflow.LINK: _address(_link_widened)}
+        imports = runtime.symbols(host.target()) | {
+            underflow.LINK: register().library[underflow.LINK]
+        }
         effort: host.Effort = "quick" if source.startswith(QUICK) else "usual"
         text = record + underflow.form(source, is_second)
         self._libraries.append(host.load(text, ["handler", "record"], imports, effort))
@@ -137,8 +142,25 @@ def _link_widened(address: int) -> int:
         return code.second_handler
 
 
-def _address(callback: Any) -> int:
-    return ctypes.cast(callback, ctypes.c_void_p).value or 0
+def _write_callback(module: Module, name: str) -> None:
+    """A function that calls the Python one in `name`_target, or gives null once that is gone."""
+    module.globals[f"{name}_target"] = f"@{name}_target = global ptr null"
+    code = Function(module, name, ["ptr"], "ptr")
+    target = code.effect(f"load atomic ptr, ptr @{name}_target seq_cst, align 8", "ptr")
+    call = lambda: [code.effect(f"call ptr {target.name}({code.parameters[0]})", "ptr")]
+    code.finish(*code.either(target.compare("ne", 0), call, lambda: [target]))
+
+
+def _close(targets: list[ctypes.c_void_p], running: ctypes.c_int64) -> None:
+    """A call that is still queued at exit would wait for Python, which waits for XLA's threads."""
+    for target in targets:
+        target.value = None
+    deadline = time.monotonic() + _EXIT_SECONDS
+    while running.value and time.monotonic() < deadline:
+        time.sleep(0.001)
+
+
+_CALLBACKS = {"simjac_link": _link, underflow.LINK: _link_widened}
 
 
 def _source() -> str:
@@ -146,6 +168,8 @@ def _source() -> str:
     module.globals["slots"] = f"@slots = global [{_SLOTS + _PROBES} x ptr] zeroinitializer"
     module.globals["running"] = "@running = global i64 0"
     module.globals["refusal"] = f'@refusal = constant [{len(_REFUSAL) + 1} x i8] c"{_REFUSAL}\\00"'
+    for name in _CALLBACKS:
+        _write_callback(module, name)
     code = Function(module, "dispatch", ["ptr"], "ptr")
     (frame,), null = code.parameters, code.constant(0, "ptr")
     handler, error = code.allocate("ptr", 1), code.allocate("ptr", 1)
@@ -182,13 +206,17 @@ def _source() -> str:
 @functools.cache
 def register() -> _Table:
     abi.check_system()
-    library = host.load(
-        _source(), ["dispatch", "slots", "running"], {"simjac_link": _address(_link)}
-    )
+    names = [f"{name}_target" for name in _CALLBACKS]
+    library = host.load(_source(), ["dispatch", "slots", "running", underflow.LINK, *names], {})
+    running = ctypes.c_int64.from_address(library["running"])
+    targets = [ctypes.c_void_p.from_address(library[name]) for name in names]
+    for target, callback in zip(targets, _CALLBACKS.values()):
+        target.value = ctypes.cast(callback, ctypes.c_void_p).value
+    atexit.register(_close, targets, running)
     handler = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(library["dispatch"])
     jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(handler), platform="cpu")
     slots = (ctypes.c_uint64 * (_SLOTS + _PROBES)).from_address(library["slots"])
-    return _Table(slots, ctypes.c_int64.from_address(library["running"]), library)
+    return _Table(slots, running, library)
 
 
 # If this fails, the first derivative says why; see `selftest`.

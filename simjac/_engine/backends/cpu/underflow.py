@@ -22,7 +22,7 @@ from simjac._engine.ir.nodes import FREE, Buffer, Node
 LINK = "simjac_widened"  # takes a kernel's source operand, and gives the handler of its second form
 ALARM = Buffer(1, np.dtype(np.int32))
 
-_LARGE = np.float32(2**20)
+_LARGE_BITS = int(np.float32(2**20).view(np.int32))
 _FE_UNDERFLOW = 0x10 if platform.machine().lower() in ("x86_64", "amd64") else 0x08
 _IS_FIRST = "IS_FIRST_FORM"
 
@@ -90,7 +90,7 @@ class Watch:
     def finish(self) -> None:
         if self._alarm is not None:
             code, largest = self._block.code, self._largest.load("i32", self._block.width)
-            with code.when((largest > _LARGE.view(np.int32)).any() & self._has_underflowed()):
+            with code.when((largest > _LARGE_BITS).any() & self._has_underflowed()):
                 code.lines.append(f"store atomic i32 1, {self._alarm} monotonic, align 4")
 
 

@@ -89,10 +89,19 @@ def _never(*_: Any) -> bool:
     return False
 
 
+def _hides_little(call: Call) -> bool:
+    """Long branches on a few numbers, as in `expm`, are slow to plan, and mostly mix them all."""
+    assert call.equation
+    eqn = call.equation.eqn
+    is_small = all(buffer.size <= tuning.SHORT for buffer in (*call.inputs, *call.outputs))
+    is_long = sum(1 for _ in jaxprs.nested_equations(eqn)) > tuning.MAX_SMALL_BRANCHES
+    return eqn.primitive.name == "cond" and is_small and is_long
+
+
 def of_call(outer: Storage, call: Call) -> list[Body]:
     """A pullback's own code, the body of a scan, or each branch of a cond; or none."""
     try:
-        return _of_call(outer, call)
+        return [] if _hides_little(call) else _of_call(outer, call)
     except (jaxprs.Unplannable, limits.TooLargeError):
         return []
 
