@@ -42,7 +42,7 @@ DROP = -(2**31)
 # The `data` of a comparison that may go either way at its boundary; see `passes.strict`.
 HARMLESS = "harmless"
 ONCE = "once"
-# The `data` of arithmetic on partials, whose constants may be moved; see `passes.scales`.
+# The `data` of arithmetic on partials, which `passes.scales` and `cpu.underflow` may change.
 FREE = "free"
 
 COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})

@@ -55,17 +55,17 @@ def _kernel(sums: Sequence[Sum], stores: dict[Sum, list[tuple[int, Store]]]) -> 
 
 
 def _with_scales_moved(nodes: Builder, kernel: Kernel) -> Kernel:
-    loops, strict = [], set[Node]()
+    loops, marked = [], set[Node]()
     for loop in kernel.loops:
         if loop.lanes < tuning.FEW_LANES:
             loops.append(loop)
-            strict.update(kernel.strict.intersection(loop.nodes))
+            marked.update(kernel.strict.intersection(loop.nodes))
             continue
         new = scales.moved(nodes, loop, kernel.strict)
         stores = [s._replace(index=new[s.index], value=new[s.value]) for s in loop.stores]
         loops.append(Loop(loop.lanes, stores))
-        strict.update(new[node] for node in loop.nodes if node in kernel.strict)
-    return replace(kernel, loops=loops, strict=frozenset(strict))
+        marked.update(new[node] for node in loop.nodes if node in kernel.strict)
+    return replace(kernel, loops=loops, strict=frozenset(marked))
 
 
 def _is_copy(

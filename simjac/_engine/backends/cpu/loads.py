@@ -5,8 +5,9 @@ from collections.abc import Iterable, Mapping
 
 from simjac._engine.backends.cpu.block import Block, any_outside, row_bounds
 from simjac._engine.backends.cpu.tables import is_contiguous, share_in_segments
-from simjac._engine.backends.llvm.ir import Value, pieces, stored, transpose
+from simjac._engine.backends.llvm.ir import Value, stored
 from simjac._engine.backends.llvm.memory import from_memory
+from simjac._engine.backends.llvm.shuffles import pieces, transpose
 from simjac._engine.ir.nodes import Buffer, Node
 
 _SHORT_ROW = 4

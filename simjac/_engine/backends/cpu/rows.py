@@ -15,8 +15,9 @@ from simjac._engine.backends.cpu.block import Block, View, any_outside, row_boun
 from simjac._engine.backends.cpu.runs import Run, Terms
 from simjac._engine.backends.cpu.runtime import row_offset
 from simjac._engine.backends.cpu.tables import share_with_step
-from simjac._engine.backends.llvm.ir import Value, interleave, pieces, stored, transpose
+from simjac._engine.backends.llvm.ir import Value, stored
 from simjac._engine.backends.llvm.order import Sink
+from simjac._engine.backends.llvm.shuffles import interleave, pieces, transpose
 from simjac._engine.ir.nodes import Buffer
 
 Piece = tuple[Terms, ...]

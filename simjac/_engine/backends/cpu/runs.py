@@ -18,6 +18,7 @@ _WIDEST_SEGMENT = 32  # entries; a longer row outlasts the wait for the one befo
 _MOST_COLUMNS = 1500
 # The most stack that a loop may need if every value is spilled.
 _STACK_BYTES = 2**20
+_SPILLED_BYTES = 8  # for float32 too; see `underflow`
 _WIDEST_BYTES = 64
 
 Terms = tuple[Node, ...]
@@ -117,7 +118,7 @@ def _width(loop: Loop, vector_bytes: int) -> int:
     if is_chain and not stages.pay_off(loop):
         # Two registers to a vector hide each other's waits.
         vector_bytes = min(2 * vector_bytes, _WIDEST_BYTES)
-    affordable = _STACK_BYTES // (8 * (len(loop.nodes) + len(loop.stores) + 1))
+    affordable = _STACK_BYTES // (_SPILLED_BYTES * (len(loop.nodes) + len(loop.stores) + 1))
     return 1 << max(min(vector_bytes // itemsize, loop.lanes, affordable), 1).bit_length() - 1
 
 

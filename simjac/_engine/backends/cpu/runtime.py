@@ -45,7 +45,7 @@ def wants_advice(size: int) -> bool:
 
 
 def row_offset(lane: Value, columns: Value | int, width: Value | int) -> Value:
-    """Where `ir.transpose` leaves the row of a lane."""
+    """Where `shuffles.transpose` leaves the row of a lane."""
     vector = lane & (columns - 1)
     return vector * width + (lane - vector)
 

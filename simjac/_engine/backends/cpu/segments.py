@@ -10,9 +10,10 @@ from functools import reduce
 from simjac._engine.backends.cpu.block import Block, View
 from simjac._engine.backends.cpu.rows import Rows
 from simjac._engine.backends.cpu.runs import Run
-from simjac._engine.backends.llvm.ir import Value, pieces, stored, transpose
+from simjac._engine.backends.llvm.ir import Value, stored
 from simjac._engine.backends.llvm.memory import plus
 from simjac._engine.backends.llvm.order import Sink
+from simjac._engine.backends.llvm.shuffles import pieces, transpose
 from simjac._engine.ir.nodes import DROP, Buffer, Node
 
 

@@ -94,8 +94,9 @@ def _hides_little(call: Call) -> bool:
     assert call.equation
     eqn = call.equation.eqn
     is_small = all(buffer.size <= tuning.SHORT for buffer in (*call.inputs, *call.outputs))
-    is_long = sum(1 for _ in jaxprs.nested_equations(eqn)) > tuning.MAX_SMALL_BRANCHES
-    return eqn.primitive.name == "cond" and is_small and is_long
+    if not (eqn.primitive.name == "cond" and is_small):
+        return False
+    return sum(1 for _ in jaxprs.nested_equations(eqn)) > tuning.MAX_SMALL_BRANCHES
 
 
 def of_call(outer: Storage, call: Call) -> list[Body]:
