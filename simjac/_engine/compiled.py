@@ -155,10 +155,8 @@ class Compiled:
 
     @functools.cached_property
     def _kernels(self) -> dict[schedule.Step, runtime.Compiled]:
-        kernels = {
-            step: cpu.compile_kernel(step) if isinstance(step, Kernel) else self._fused(step)
-            for step in self._native
-        }
+        native = functools.partial(cpu.compile_kernel, is_spare=bool(self._plain))
+        kernels = {s: native(s) if isinstance(s, Kernel) else self._fused(s) for s in self._native}
         hasty = [step.hasty for step in self._native if isinstance(step, Call) and step.hasty]
         kernels |= {step: self._fused(step) for step in hasty}
         is_whole = all(isinstance(step, Kernel) and step in kernels for step in self.steps)
@@ -169,7 +167,7 @@ class Compiled:
 
     @functools.cached_property
     def _plain(self) -> jaxprs.Closed | None:
-        if not (self._is_native and self.request.is_matrix):
+        if not (self._is_native and self.request.is_matrix and self.summary.is_pure):
             return None
         with standard_promotion():
             patterns, time = self.planned.patterns, self.planned.time

@@ -1,5 +1,7 @@
 """A matrix whose plan would be slower comes from JAX's own products, with the same answers."""
 
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +10,7 @@ from engine.checks import assert_close, summed
 from jax import lax
 
 import simjac as sj
+from simjac._engine.backends.llvm import host
 from simjac._engine.passes.sweep import plain
 
 X = np.linspace(0.5, 2, 12)
@@ -94,3 +97,14 @@ def test_a_value_that_is_compared_meets_itself(used):
     for x in np.random.default_rng(0).normal(size=(20, 21)).astype(np.float32):
         assert_close(jacobian(x), jax.jacfwd(f)(x), 1e-5)
     assert any(used)
+
+
+def test_the_kernels_of_the_plan_are_compiled_only_if_it_runs(used):
+    f = lambda x: spectrum(jnp.sqrt(x * 1.25)[1:])[:3]
+    jacobian, broken = sj.jacobian(f), np.r_[-1, X[1:]]
+    sj.grad(jnp.sum)(X)  # what all kernels share is compiled by now
+    with mock.patch.object(host, "load", wraps=host.load) as load:
+        expected = jacobian(X).block_until_ready()
+        assert any(used) and not load.called
+        assert_close(jacobian(broken), expected)
+        assert load.called

@@ -12,7 +12,7 @@ from engine.checks import assert_close
 from jax import lax
 
 import simjac as sj
-from simjac._engine.backends.cpu import underflow
+from simjac._engine.backends.cpu import dispatch
 
 GM = 1.3e20
 POTENTIALS = {
@@ -46,10 +46,10 @@ def test_a_quotient_of_two_large_numbers():
 
 def test_a_tail_that_underflows_with_no_large_divisor_runs_once():
     x = np.linspace(1, 20, 100, dtype=np.float32)
-    with mock.patch.object(underflow, "form", wraps=underflow.form) as form:
+    with mock.patch.object(dispatch, "at_precision", wraps=dispatch.at_precision) as form:
         found = np.asarray(sj.grad(lambda x: jnp.sum(jnp.exp(-x * x) / x))(x))
     assert_close(found, -np.exp(-(np.float64(x) ** 2)) * (2 + x**-2), 1e-6)
-    assert {call.args[1] for call in form.call_args_list} == {False}
+    assert {call.args[1] for call in form.call_args_list} == {"float"}
 
 
 QUEUED_AT_EXIT = """

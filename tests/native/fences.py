@@ -59,5 +59,8 @@ def run_fenced(kernel, arrays, at_end):
         frame["args"] + abi.FIELDS["Args"]["args"]: listed(args),
         frame["rets"] + abi.FIELDS["Rets"]["rets"]: listed(results),
     }
-    ctypes.CFUNCTYPE(None, ctypes.c_void_p)(launch.code.handler)(struct(fields))
+    as_function = ctypes.CFUNCTYPE(ctypes.c_int8, ctypes.c_void_p)
+    handler = lambda form: as_function(launch.code.handler(form))
+    if handler(0)(struct(fields)):
+        handler(1)(struct(fields))
     return results[: len(kernel.outputs)]

@@ -14,7 +14,7 @@ from native.harness import assert_same, run
 from native.random_kernels import interpret, random_kernel
 
 from simjac._engine.backends import xla
-from simjac._engine.backends.cpu import call, runs, schedule, underflow
+from simjac._engine.backends.cpu import call, dispatch, runs, schedule
 from simjac._engine.backends.llvm import host
 
 
@@ -28,13 +28,13 @@ def check(seed, against_xla):
     kernel, arrays = random_kernel(seed, functions=against_xla)
     with np.errstate(invalid="ignore"):
         expected = run(kernel, arrays, xla) if against_xla else interpret(kernel, arrays)
-    form = underflow.form
+    at_precision, scalar = dispatch.at_precision, "double" if seed % 11 < 5 else "float"
     with (
         mock.patch.object(host, "target", return_value=target_for(seed)),
         mock.patch.object(call, "effort_for", return_value="usual" if seed % 3 else "quick"),
         mock.patch.object(runs, "_MOST_COLUMNS", runs._MOST_COLUMNS if seed % 5 else 0),
         mock.patch.object(schedule, "_TASK_COST", schedule._TASK_COST if seed % 7 > 2 else 100),
-        mock.patch.object(underflow, "form", lambda source, _: form(source, seed % 11 < 5)),
+        mock.patch.object(dispatch, "at_precision", lambda text, _: at_precision(text, scalar)),
     ):
         results = run(kernel, arrays)
         for at_end in (False, True):

@@ -19,7 +19,6 @@ from simjac._engine.backends.llvm.ir import Module
 from simjac._engine.backends.llvm.memory import Words
 from simjac._engine.backends.llvm.signature import Signature
 from simjac._engine.ir.kernel import Kernel, Recurrence
-from simjac._engine.ir.nodes import Buffer
 
 Call = Callable[[Sequence[jax.Array]], list[jax.Array]]
 
@@ -28,13 +27,16 @@ _LONG_KERNEL = 4000  # nodes
 _calls: WeakKeyDictionary[Kernel, dict[host.Target, Call]] = WeakKeyDictionary()
 
 
-def compile_kernel(kernel: Kernel) -> Call:
-    """A function from flat arrays for `kernel.inputs` to flat arrays for `kernel.outputs`."""
+def compile_kernel(kernel: Kernel, is_spare: bool = False) -> Call:
+    """A function from flat arrays for `kernel.inputs` to flat arrays for `kernel.outputs`.
+
+    For `is_spare`, see `dispatch.load`.
+    """
     target = host.target()
     with host.LOCK:
         calls = _calls.setdefault(kernel, {})
         if target not in calls:
-            calls[target] = _compile(kernel, target)
+            calls[target] = _compile(kernel, target, is_spare)
         return calls[target]
 
 
@@ -59,8 +61,8 @@ class _Launch:
 
 def _write(
     module: Module, tables: Words, kernel: Kernel, target: host.Target, is_watched: bool
-) -> tuple[list[str], Schedule]:
-    """The names of the kernel's loops, and what runs them."""
+) -> tuple[list[str], Schedule, int | None]:
+    """The names of the kernel's loops, what runs them, and the slot of any `underflow.ALARM`."""
     loops = [sorted_by_place(loop) for loop in kernel.loops if loop.stores]
     loops = [own for loop in loops for own in by_owner(loop, target.vector_bytes // 8)]
     layouts = [lay_out(loop, target.vector_bytes) for loop in loops]
@@ -69,7 +71,7 @@ def _write(
     alarm = len(kernel.outputs) + len(plan.scratch) if is_watched else None
     for name, layout in zip(names, layouts):
         write_loop(module, name, kernel, layout, tables, alarm)
-    return names, plan
+    return names, plan, alarm
 
 
 def effort_for(kernel: Kernel) -> host.Effort:
@@ -79,35 +81,33 @@ def effort_for(kernel: Kernel) -> host.Effort:
     return "quick" if nodes >= _LONG_KERNEL and work <= tuning.FEW_LANES * nodes else "usual"
 
 
-def _load(
-    code: Kernel | Recurrence, module: Module, tables: Words, program: Any, scratch: list[Buffer]
+def _launch(
+    code: Kernel | Recurrence, loaded: dispatch.Code, tables: Words, program: Any, scratch: Any
 ) -> Call:
     signature = Signature.of(code, [jax.ShapeDtypeStruct((b.size,), b.dtype) for b in scratch])
-    is_quick = isinstance(code, Kernel) and effort_for(code) == "quick"
-    operand = dispatch.pack((dispatch.QUICK if is_quick else "") + module.source())
-    launch = _Launch(dispatch.load(operand), tables.pack(), program, signature)
+    launch = _Launch(loaded, tables.pack(), program, signature)
     launch.make_room()
     return launch
 
 
-def _compile(kernel: Kernel, target: host.Target) -> Call:
+def _compile(kernel: Kernel, target: host.Target, is_spare: bool) -> Call:
     module, tables = Module(), Words()
     # A kernel that adds to its bases could not run twice.
     is_watched = not kernel.bases and any(map(underflow.is_possible, kernel.loops))
-    loops, (program, scratch) = _write(module, tables, kernel, target, is_watched)
-    if is_watched:
-        underflow.write_handler(module, loops, len(kernel.outputs) + len(scratch))
-    else:
-        runtime.write_handler(module, loops)
-    return _load(kernel, module, tables, program, scratch + [underflow.ALARM] * is_watched)
+    loops, (program, scratch), alarm = _write(module, tables, kernel, target, is_watched)
+    runtime.write_handler(module, loops, alarm)
+    source = dispatch.QUICK * (effort_for(kernel) == "quick") + module.source()
+    loaded = dispatch.load(dispatch.pack(source), is_spare)
+    return _launch(kernel, loaded, tables, program, scratch + [underflow.ALARM] * is_watched)
 
 
 def compile_recurrence(code: Recurrence) -> Call:
     """A function from flat arrays for `code.inputs` to flat arrays for `code.outputs`."""
     module, tables, programs, parts = Module(), Words(), Words(), []
     for number, kernel in enumerate(code.kernels):
-        loops, plan = _write(module, tables, kernel, host.target(), False)
+        loops, plan, _ = _write(module, tables, kernel, host.target(), False)
         runtime.list_functions(module, name := f"functions{number}", loops)
         parts.append(recurrence.Part(kernel, name, programs.add(plan.program), plan.scratch))
     scratch = recurrence.write_handler(module, code, parts)
-    return _load(code, module, tables, programs.pack(), scratch)
+    loaded = dispatch.load(dispatch.pack(module.source()))
+    return _launch(code, loaded, tables, programs.pack(), scratch)

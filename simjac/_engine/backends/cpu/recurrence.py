@@ -60,7 +60,7 @@ def write_handler(module: Module, recurrence: Recurrence, parts: Sequence[Part])
     """Returns the scratch that must follow the outputs."""
     if any((a.size, a.dtype) != (b.size, b.dtype) for a, b in recurrence.carried.items()):
         raise TypeError("a recurrence must carry arrays of one type")  # the code trusts that
-    code = Function(module, "handler", ["ptr"])
+    code = runtime.start_handler(module)
     (frame,), cells, length = code.parameters, _Cells(code), recurrence.length
     ends = [*recurrence.carried.values(), *recurrence.stacked]
     made = [buffer for part in parts for buffer in (*part.kernel.outputs, *part.scratch)]
@@ -103,5 +103,5 @@ def write_handler(module: Module, recurrence: Recurrence, parts: Sequence[Part])
                 code.call("llvm.memcpy.p0.p0.i64", places[k], cells[buffer], size, volatile)
         for buffer, place in zip(recurrence.carried, places):
             cells[buffer] = place
-    code.finish()
+    code.finish(code.constant(0, "i8"))
     return scratch

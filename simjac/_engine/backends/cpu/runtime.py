@@ -58,12 +58,20 @@ def list_functions(module: Module, name: str, loops: list[str]) -> None:
     module.globals[name] = f"@{name} = private constant [{len(_STEPS + loops)} x ptr] [{listed}]"
 
 
-def write_handler(module: Module, loops: list[str]) -> None:
-    """The entry point of a kernel, which hands its functions to the runtime."""
+def start_handler(module: Module) -> Function:
+    """The entry point of a kernel. It returns whether its second form must run; see `underflow`."""
+    return Function(module, "handler", ["ptr"], "i8")
+
+
+def write_handler(module: Module, loops: list[str], alarm: int | None = None) -> None:
+    """One that hands its functions to the runtime. Those may set the result numbered `alarm`."""
     list_functions(module, "functions", loops)
-    code = Function(module, "handler", ["ptr"])
-    code.call("handle", code.parameters[0], code.symbol("functions"))
-    code.finish()
+    code = start_handler(module)
+    (frame,) = code.parameters
+    flag = code.allocate("i8", 1) if alarm is None else result(frame, alarm)
+    flag.store(code.constant(0, "i8"))
+    code.call("handle", frame, code.symbol("functions"))
+    code.finish(flag.load("i8"))
 
 
 @cache

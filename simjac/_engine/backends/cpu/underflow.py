@@ -12,19 +12,15 @@ from collections.abc import Collection
 
 import numpy as np
 
-from simjac._engine.backends.cpu import runtime
 from simjac._engine.backends.cpu.block import Block
-from simjac._engine.backends.llvm import frames
-from simjac._engine.backends.llvm.ir import FLEXIBLE, Function, Module, Value, at_precision
+from simjac._engine.backends.llvm.ir import FLEXIBLE, Value
 from simjac._engine.ir.kernel import Loop
 from simjac._engine.ir.nodes import FREE, Buffer, Node
 
-LINK = "simjac_widened"  # takes a kernel's source operand, and gives the handler of its second form
-ALARM = Buffer(1, np.dtype(np.int32))
+ALARM = Buffer(1, np.dtype(np.int8))
 
 _LARGE_BITS = int(np.float32(2**20).view(np.int32))
 _FE_UNDERFLOW = 0x10 if platform.machine().lower() in ("x86_64", "amd64") else 0x08
-_IS_FIRST = "IS_FIRST_FORM"
 
 
 def _divisors(loop: Loop) -> set[Node]:
@@ -35,11 +31,6 @@ def _divisors(loop: Loop) -> set[Node]:
 
 def is_possible(loop: Loop) -> bool:
     return bool(_divisors(loop)) and any(node.data is FREE for node in loop.nodes)
-
-
-def form(source: str, is_second: bool) -> str:
-    text = at_precision(source, "double" if is_second else "float")
-    return text.replace(_IS_FIRST, "false" if is_second else "true")
 
 
 class Watch:
@@ -91,22 +82,4 @@ class Watch:
         if self._alarm is not None:
             code, largest = self._block.code, self._largest.load("i32", self._block.width)
             with code.when((largest > _LARGE_BITS).any() & self._has_underflowed()):
-                code.lines.append(f"store atomic i32 1, {self._alarm} monotonic, align 4")
-
-
-def write_handler(module: Module, loops: list[str], slot: int) -> None:
-    """The entry point of a kernel whose `ALARM` is the result `slot`."""
-    runtime.list_functions(module, "functions", loops)
-    module.globals["second"] = "@second = internal global ptr null"
-    code = Function(module, "handler", ["ptr"])
-    (frame,), alarm = code.parameters, frames.result(code.parameters[0], slot)
-    alarm.store(code.constant(0, "i32"))
-    code.call("handle", frame, code.symbol("functions"))
-    with code.when(alarm.load("i32").compare("ne", 0) & Value(code, _IS_FIRST, "i1", 0)):
-        second = lambda: code.effect("load atomic ptr, ptr @second acquire, align 8", "ptr")
-        with code.when(second().compare("eq", 0)):
-            found = code.call(LINK, frames.operand_from_last(frame, 2), result="ptr")
-            code.lines.append(f"store atomic {found}, ptr @second release, align 8")
-        with code.when((handler := second()).compare("ne", 0)):
-            code.lines.append(f"call void {handler.name}({frame})")
-    code.finish()
+                code.lines.append(f"store atomic i8 1, {self._alarm} monotonic, align 1")
