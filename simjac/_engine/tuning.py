@@ -59,7 +59,8 @@ MATMUL_SPEEDUP = 32  # roughly, over a gather and a scatter, for each multiplica
 MAX_UNROLLED_CORE = 32
 # Forming an operator's blocks leads to a sparse product, which costs more than a few applications.
 SPARE_APPLICATIONS = 4
-SCAN_COLUMNS, FULL_STEP_NS = 16, 15_000  # a scan takes so many at a time, or fills so long a step
+LEAST_COLUMNS = 16  # that a loop of JAX's products takes at a time
+FULL_STEP_NS = 15_000  # of a scan, and half as much again for each operation that is not fused
 MIN_MIRRORED_ENTRIES = 20_000  # saved, to be worth a second loop
 FILL_RATIO = 4  # pairs joined for each entry, from which an operation is said to fill in
 MAX_REPEATS = 4  # traced entries for each place in the matrix, past which it is summed densely
@@ -72,7 +73,8 @@ KERNEL_COST = 20_000
 
 # Sweeps of coloured columns, and when they replace elimination. Times are in nanoseconds.
 
-SWEEP_TIMES = {True: (0.07, 0.25), False: (2.0, 1.0)}  # of an entry and a row, if native or not
+# Of an entry, and of a row that is read or written; if native or not.
+SWEEP_TIMES = {True: (0.07, 0.25), False: (2.0, 0.5)}
 TABLE_BYTE_TIME, DENSE_ENTRY_TIME, FLOP_TIME = 0.025, 1.0, 0.02
 KERNEL_FLOP_TIME, EQUATION_TIME = 0.1, 500
 # Past so many stages, each product is also charged a thousandth of the time to compile it.
@@ -86,7 +88,7 @@ SWEEP_MARGIN = 1.2
 LEAST_ELIMINATION_NS, LEAST_TABLE_BYTES, TABLES_PER_ENTRY = 300_000, 2**28, 4
 SAMPLED_COLUMNS = 32
 CHUNK_BYTES, CHUNK_COLUMNS = 2**17, (32, 256)  # of one vertex; the fewest and most at a time
-CACHED_ENTRIES = 2**17  # of the largest array in JAX's own products
+CACHED_ENTRIES, CACHED_TOTAL = 2**17, 2**20  # in JAX's own products: of one array, and of all
 TURNED_COLUMNS = 8  # with more, the transposes round each operation miss the cache
 # A cluster of columns: the bytes of one of its rows, and the time that a matrix entry takes for it.
 CLUSTER_BYTES, CLUSTER_ENTRY_TIME = 128, 1.6

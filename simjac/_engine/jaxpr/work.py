@@ -8,6 +8,8 @@ from jax.extend.core import jaxprs_in_params
 from simjac._engine import tuning
 from simjac._engine.jaxpr import batch_axes
 
+_VIEWS = frozenset("broadcast_in_dim reshape slice squeeze".split())  # free inside a fusion
+
 
 def flops(eqn: Any) -> int:
     """Exact for a matrix product; otherwise one for each element of each result."""
@@ -18,12 +20,20 @@ def flops(eqn: Any) -> int:
     return 2 * size * math.prod(eqn.invars[0].aval.shape[axis] for axis in contracted)
 
 
+def is_unfused(eqn: Any) -> bool:
+    """Whether XLA calls a library for it, which takes microseconds to start."""
+    return eqn.primitive.name in ("conv_general_dilated", "dot_general", "fft", *batch_axes.MATRIX)
+
+
 def time(eqn: Any, is_fused: bool = False) -> float:
     name, size = eqn.primitive.name, sum(getattr(var.aval, "size", 0) for var in eqn.outvars)
     if inner := list(jaxprs_in_params(eqn.params)):
         steps = tuning.WHILE_STEPS if name == "while" else eqn.params.get("length", 1)
         parts = [sum(time(own, True) for own in jaxpr.eqns) for jaxpr in inner]
-        return size + steps * (max(parts) if name == "cond" else sum(parts))
+        is_inlined = is_fused and name == "jit"
+        return (0 if is_inlined else size) + steps * (max(parts) if name == "cond" else sum(parts))
+    if is_fused and name in _VIEWS:
+        return 0
     count = flops(eqn) if name == "dot_general" else 0
     if name == "conv_general_dilated":
         weights, (features, *_) = eqn.invars[1].aval, eqn.params["dimension_numbers"][1]

@@ -16,13 +16,15 @@ from simjac._engine.passes.join import calls
 
 def most_columns(equations: Iterable[Any], passes: float = 1) -> float:
     """At a time. They should stay in the cache; a scan's should fill its steps, but no more."""
-    most = math.inf
-    for eqn in equations:
-        largest = max((getattr(var.aval, "size", 0) for var in eqn.outvars), default=0)
-        most = min(most, max(tuning.CACHED_ENTRIES / max(largest, 1), tuning.CHUNK_COLUMNS[0]))
-        if eqn.primitive.name == "scan":
-            step = max(passes * work.time(eqn), 1) / max(eqn.params["length"], 1)
-            most = min(most, max(tuning.SCAN_COLUMNS, tuning.FULL_STEP_NS / step))
+    equations = list(equations)
+    sizes = [getattr(var.aval, "size", 0) for eqn in equations for var in eqn.outvars]
+    most = max(tuning.CACHED_ENTRIES / max(sizes + [1]), tuning.CHUNK_COLUMNS[0])
+    most = min(most, max(tuning.CACHED_TOTAL / (passes * sum(sizes) + 1), tuning.LEAST_COLUMNS))
+    for eqn in (eqn for eqn in equations if eqn.primitive.name == "scan"):
+        step = max(passes * work.time(eqn), 1) / max(eqn.params["length"], 1)
+        starts = passes * sum(map(work.is_unfused, jaxprs.nested_equations(eqn)))
+        full = tuning.FULL_STEP_NS * (1 + starts / 2)
+        most = min(most, max(tuning.LEAST_COLUMNS, full / step))
     return most
 
 

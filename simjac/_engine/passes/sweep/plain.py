@@ -26,6 +26,8 @@ from simjac._engine.request import Pattern, Request
 
 # XLA may copy these into each user, and there round them in another way.
 _COPIED = frozenset("cos dot_general integer_pow mul sin square tan".split())
+# A loop keeps its history, and a read becomes a padded sum, which XLA copies into each user.
+_DEARER_IN_REVERSE = frozenset("dynamic_slice fft gather scan slice while".split())
 
 
 def _is_jaxs_own(eqn: Any) -> bool:
@@ -150,8 +152,8 @@ def products(
     widths = [avals[i].size for i in leaves]
     heights = widths if is_hessian else [var.aval.size for var in jaxpr.outvars[: request.outputs]]
     rows, columns = sum(heights), sum(widths)
-    # Rows need no transposing, but a loop would keep its history for them.
-    is_square = rows == columns and not jaxprs.contains(jaxpr, {"scan", "while"})
+    # Rows need no transposing, so they are the choice wherever reverse mode costs no more.
+    is_square = rows == columns and not jaxprs.contains(jaxpr, _DEARER_IN_REVERSE)
     reverse = (rows < columns or is_square) and not is_hessian
     count, passes = rows if reverse else columns, 3 if is_hessian else 1
     each = passes * sum(work.time(eqn, True) for eqn in jaxpr.eqns)

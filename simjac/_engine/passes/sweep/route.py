@@ -240,7 +240,8 @@ class Route:
         for step in self._path:
             if isinstance(step, _Edges):
                 entries = sum(count(matrix.groups) for matrix in step.matrices.values())
-                total += entry * entries + row * step.target.size
+                read = sum(min(b.size, count(m.groups)) for b, m in step.matrices.items())
+                total += entry * entries + row * (step.target.size + read)
             elif step.layer and is_native:
                 total += (entry * step.layer.depth / 2 + row) * step.targets[0].size
             elif step.inside and is_native:
@@ -253,8 +254,8 @@ class Route:
                 excess = max(entries - 2 * step.about.call.outputs[0].size, 0)
                 total += step.about.call.work + tuning.DENSE_ENTRY_TIME * excess
             else:
-                turned = sum(b.size for b in step.targets)
-                total += step.about.call.work + 2 * tuning.TURNED_ENTRY_TIME * turned
+                turned = sum(b.size for b in (*step.sources, *step.targets))
+                total += step.about.call.work + tuning.TURNED_ENTRY_TIME * turned
         return total
 
     @functools.cached_property
