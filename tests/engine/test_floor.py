@@ -140,6 +140,18 @@ def test_unrolled_steps_plan_in_proportion():
     assert sizes[1] < 2.5 * sizes[0]
 
 
+def test_a_sweep_of_rows_is_priced_while_elimination_runs():
+    def f(p):
+        z = p[:, 0]
+        for factor in jnp.unstack(p, axis=1):
+            z = jnp.abs(jnp.fft.fft(z * factor + 1j))
+        return z.sum(1)
+
+    x = normal(2000, 4, 4)
+    expected = jax.jit(jax.grad(lambda x: f(x).sum()))(x)
+    assert_close(sj.jacobian(f, sparse=True)(x).data, expected.ravel())
+
+
 def test_a_sum_over_waves_is_two_matrix_products():
     f, x, _ = cliff_programs.ewald(30)
     check_hessian(f, x)

@@ -79,3 +79,25 @@ def test_what_has_no_handler_is_one_call():
 
 def test_constants_are_folded():
     assert scalarised(lambda x: x * lax.lgamma(jnp.arange(3.0, 6)))[1] == ["load", "mul"]
+
+
+@pytest.mark.parametrize("has_velocity", [False, True])
+def test_each_step_of_a_stencil_is_computed_only_a_few_times(has_velocity):
+    def f(u):
+        v = 0.0
+        for _ in range(20):
+            v = has_velocity * v + jnp.sin(jnp.roll(u, 1, 0) - 2 * u + jnp.roll(u, -1, 0)) / 9
+            u = u + v
+        return u
+
+    stages, _ = scalarised(f)
+    sines = [[n.op for n in reachable(t.value for t in s.terms)].count("sin") for s in stages]
+    assert sum(sines) <= 4 * 20
+
+
+def test_small_complex_algebra_needs_no_call():
+    def f(x):
+        z = jnp.exp(1j * x - x)[:, :2, None] * (x[:, None, 1:] + 2j)
+        return ((z @ z.mT) ** 3 @ x[:, :2, None]).imag
+
+    assert all(isinstance(stage, Sum) for stage in scalarised(f)[0])

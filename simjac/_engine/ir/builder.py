@@ -161,9 +161,6 @@ class Builder:
             self._iotas[lanes] = self.table(np.arange(lanes, dtype=INDEX))
         return self._iotas[lanes]
 
-    def has_remapped(self, node: Node, lane: Node) -> bool:
-        return node in self._remaps.get(lane, ())
-
     def remap(self, node: Node, lane: Node) -> Node:
         """A node whose lane l is lane `lane[l]` of `node`: the map is pushed down to the leaves."""
         if not node.lanes or lane is self._iotas.get(node.lanes):

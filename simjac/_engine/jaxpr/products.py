@@ -66,6 +66,18 @@ def without_zeros(eqn: Any, supports: Sequence[np.ndarray | None]) -> Rewrite:
     return of_one if len(found) == 1 else of_both
 
 
+def by_parts(eqn: Any) -> Rewrite:
+    """A complex product as four real ones."""
+    real = np.finfo(eqn.outvars[0].aval.dtype).dtype
+    dot = functools.partial(eqn.primitive.bind, **eqn.params | {"preferred_element_type": real})
+
+    def product(*factors: jax.Array) -> jax.Array:
+        (a, b), (c, d) = ((x.real.astype(real), x.imag.astype(real)) for x in factors)
+        return jax.lax.complex(dot(a, c) - dot(b, d), dot(a, d) + dot(b, c))
+
+    return product
+
+
 def _bcoo_product(eqn: Any, data: jax.Array, indices: jax.Array, dense: jax.Array) -> jax.Array:
     """As in JAX, repeated entries add up, and those out of range count for nothing."""
     (summed, dense_summed), (batch, dense_batch) = eqn.params["dimension_numbers"]

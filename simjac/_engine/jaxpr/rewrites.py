@@ -213,8 +213,21 @@ def _product(a: jax.Array, b: jax.Array) -> jax.Array:
     return lax.complex(a.real * b.real - a.imag * b.imag, a.real * b.imag + a.imag * b.real)
 
 
+def _exponential(z: jax.Array) -> jax.Array:
+    size = lax.exp(z.real)
+    return lax.complex(size * lax.cos(z.imag), size * lax.sin(z.imag))
+
+
+def _complex_power(eqn: Any) -> Rewrite:
+    power = eqn.params.get("y", 2)
+    is_short = 0 < power <= tuning.MAX_WHOLE_POWER
+    return (lambda z: functools.reduce(_product, [z] * power)) if is_short else None
+
+
 # Complex arithmetic that is the same, to rounding, on the real and imaginary parts.
-COMPLEX_REWRITES: dict[str, Callable[..., Any]] = {
-    "mul": _product,
-    "conj": lambda z: lax.complex(z.real, -z.imag),
+COMPLEX_REWRITES: dict[str, Callable[[Any], Rewrite]] = {
+    "mul": lambda eqn: _product,
+    "conj": lambda eqn: lambda z: lax.complex(z.real, -z.imag),
+    "exp": lambda eqn: _exponential,
+    **dict.fromkeys(("integer_pow", "square"), _complex_power),
 }

@@ -92,8 +92,10 @@ class Storage:
     def spend(self, time: float) -> None:
         is_long = len(self.program.stages) > self._first_stage + tuning.MANY_STAGES
         self.time += time + is_long * tuning.COMPILING_TIME
-        if self.watch is not None:
-            self.watch()
+        if watch := self.watch:
+            self.watch = None  # it may spend too
+            watch()
+            self.watch = watch
 
     def placed(
         self,

@@ -268,7 +268,9 @@ class Interpreter:
             return None
         if eqn.outvars and values.is_complex(eqn.outvars[0].aval):
             if name in rewrites.COMPLEX_REWRITES:
-                return rewrites.COMPLEX_REWRITES[name]
+                return rewrites.COMPLEX_REWRITES[name](eqn)
+            if name == "dot_general" and primitives.is_small_product(self.s, eqn):
+                return products.by_parts(eqn)
         if name == "dot_general" and products.sizes(eqn)[2] > tuning.SHORT:
             return products.without_zeros(eqn, [structure.support(self.s, arg) for arg in args])
         if name == "conv_general_dilated" and layers.has_many_weights(self.s, eqn, args):

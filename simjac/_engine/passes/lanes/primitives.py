@@ -12,6 +12,7 @@ from jax import lax
 from simjac._engine import tuning
 from simjac._engine.ir import nodes
 from simjac._engine.ir.nodes import INDEX, Buffer, Node
+from simjac._engine.jaxpr import products
 from simjac._engine.passes.lanes import indexing, layers, movement, opaque, structure, values
 from simjac._engine.passes.lanes.grid import Grid, move, rearranged
 from simjac._engine.passes.lanes.scalariser import Scalariser
@@ -122,6 +123,15 @@ def _has_sparse_derivative(s: Scalariser, args: Sequence[Any], terms: int, lengt
     return length * read <= tuning.MAX_FAN_IN * inputs
 
 
+def is_small_product(s: Scalariser, eqn: Any) -> bool:
+    """Whether its shape alone says to write a `dot_general` out."""
+    _, rows, length, columns = products.sizes(eqn)
+    narrowest = min(rows, columns)
+    small = rows * columns * length <= tuning.SHORT**3 and narrowest == 1
+    short = length <= 4 or (length <= tuning.SHORT and length * narrowest <= s.budget.product)
+    return rows * columns == 1 or small or short
+
+
 def _dot_general(s: Scalariser, eqn: Any, args: Sequence[Any]) -> Results:
     if layers.is_best_whole(s, eqn, args):
         return None
@@ -131,12 +141,9 @@ def _dot_general(s: Scalariser, eqn: Any, args: Sequence[Any]) -> Results:
         [axis for axis in range(len(shape)) if axis not in (*contracted[i], *batch[i])]
         for i, shape in enumerate(shapes)
     ]
-    rows, columns = (math.prod(shapes[i][axis] for axis in free[i]) for i in (0, 1))
-    depth = [shapes[0][axis] for axis in contracted[0]]
-    length, narrowest = math.prod(depth), min(rows, columns)
-    small = rows * columns * length <= tuning.SHORT**3 and narrowest == 1
-    short = length <= 4 or (length <= tuning.SHORT and length * narrowest <= s.budget.product)
-    plain = rows * columns == 1 or small or short or layers.is_weighted_sum(s, eqn, args)
+    _, rows, length, columns = products.sizes(eqn)
+    depth, narrowest = [shapes[0][axis] for axis in contracted[0]], min(rows, columns)
+    plain = is_small_product(s, eqn) or layers.is_weighted_sum(s, eqn, args)
     tall = (
         narrowest <= tuning.SHORT < length <= s.budget.hidden
         and out.size >= tuning.MANY_ROWS * narrowest

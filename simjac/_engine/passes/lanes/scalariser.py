@@ -63,7 +63,7 @@ class Scalariser:
         self.budget = budget
         self._by_serial: dict[int, Node] = {}
         self._stores = Stores(program)
-        self._lanes_read: dict[Node, int] = {}
+        self._copies: dict[Node, dict[Node, Node]] = {}  # of each node, by their lanes
 
     @property
     def is_wide(self) -> bool:
@@ -131,30 +131,28 @@ class Scalariser:
 
     def remap(self, node: Node, lane: Node) -> Node:
         """`node` at other lanes: recomputed there, or loaded if that would cost too much."""
-        if node.lanes and not self.nodes.has_remapped(node, lane):
-            if lane is self.nodes.iota(node.lanes):
-                return node
-            if self._stores.has_chain:
-                (node,) = self._stores.shortened([node])
-            read = self._lanes_read[node] = self._lanes_read.get(node, 0) + lane.lanes
-            if read > 1.5 * node.lanes:
-                # Storing hides sparsity from the kernel, so only a value with no edges is eager.
-                budget = self.budget.inlined if node.active else tuning.WORTH_STORING
-                if read > tuning.MANY_READS * node.lanes and not node.active:
-                    budget = self.budget.recomputed
-            else:
-                budget = (
-                    max(self.budget.inlined, self.budget.summed // 8)
-                    if 2 * lane.lanes > node.lanes
-                    else 0
-                )
-            if budget and self.weight([node], budget) > budget and self._may_store(node, lane):
-                (short,) = self._stores.shortened([node])
-                if short is node or self.weight([short], budget) > budget:
-                    self._refuse_a_long_stencil(short)
-                    short = self._stores.loads[node] = self._stores.of((short,))
-                node = short
-        return self.nodes.remap(node, lane)
+        if not node.lanes or lane is self.nodes.iota(node.lanes):
+            return node
+        copies = self._copies.setdefault(node, {})
+        if lane not in copies:
+            (short,) = self._stores.shortened([node])
+            budget = self._budget_for(node, lane, sum(own.lanes for own in (*copies, lane)))
+            if budget and self.weight([short], budget) > budget and self._may_store(short, lane):
+                self._refuse_a_long_stencil(short)
+                short = self._stores.replace(node, short, copies)
+            copies[lane] = self.nodes.remap(short, lane)
+        return copies[lane]
+
+    def _budget_for(self, node: Node, lane: Node, read: int) -> int:
+        """The most operations to compute again, if so many lanes are read in all; 0 for any."""
+        if read <= 1.5 * node.lanes:
+            is_most = 2 * lane.lanes > node.lanes
+            return max(self.budget.inlined, self.budget.summed // 8) if is_most else 0
+        # Storing hides sparsity from the kernel, so only a value with no edges is eager.
+        if node.active:
+            return self.budget.inlined
+        is_often = read > tuning.MANY_READS * node.lanes
+        return self.budget.recomputed if is_often else tuning.WORTH_STORING
 
     def _may_store(self, node: Node, lane: Node) -> bool:
         """Its kernel would repeat all the scalars under it: in a long chain, every earlier step."""
@@ -170,7 +168,10 @@ class Scalariser:
         if heavy.active and self.budget.shifts < math.inf:
             stored = {load.data[0] for load in self._stores.loads.values() if load.active}
             read = Counter(node.data[0] for node in reachable([heavy]) if node.op == "load")
-            if any(read[buffer] > self.budget.shifts for buffer in stored):
+            # With no sign of an earlier step, only a reach too long for one step counts.
+            most = self.budget.shifts
+            is_far = lambda b: heavy.lanes <= b.size < read[b] * heavy.lanes / (1.5 * most)
+            if any(read[b] > most if b in stored else b.active and is_far(b) for b in read):
                 raise TooBroad
 
     def _remap_static(self, node: Node, lanes: np.ndarray, along: Sequence[int]) -> Node:

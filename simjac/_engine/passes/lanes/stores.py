@@ -1,7 +1,7 @@
 """Puts nodes into buffers, so that later stages load them and do not compute them again."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from simjac._engine import tuning
 from simjac._engine.ir.nodes import INDEX, LEAVES, Buffer, Node, reachable
@@ -22,7 +22,7 @@ class Stores:
         self._stored: dict[tuple[Node, ...], Node] = {}
         self._depths: dict[Node | Buffer, int] = {}
         self._measured = 0  # stages
-        self.has_chain = False  # once one is found, each further step is cut
+        self._has_chain = False  # once one is found, each further step is cut
         # For each node, the last depth at which a stage computed it, and at how many depths.
         self._last: dict[Node, int] = {}
         self._repeats: Counter[Node] = Counter()
@@ -39,6 +39,14 @@ class Stores:
             self._stored[nodes] = self._program.whole(buffer)
         return self._stored[nodes]
 
+    def replace(self, node: Node, short: Node, copies: Mapping[Node, Node]) -> Node:
+        """Stores a node in its `shortened` form. Its copies, by their lanes, become loads too."""
+        load = self.loads[node] = self.loads[short] = self.of(tuple(self.for_a_stage([short])))
+        for lane, copy in copies.items():
+            if self._is_computed(copy):
+                self.loads[copy] = self._nodes.remap(load, lane)
+        return load
+
     def shortened(self, roots: Sequence[Node]) -> list[Node]:
         """The same values, from the loads of what has been stored since they were made.
 
@@ -48,7 +56,8 @@ class Stores:
         for node in reachable(roots, lambda n: () if n in loads else n.args) if loads else ():
             args = tuple(new.get(arg, arg) for arg in node.args)
             if node in loads or args != node.args:
-                new[node] = loads.get(node) or self._nodes.rebuild(node, args)
+                short = node if node in loads else self._nodes.rebuild(node, args)
+                new[node] = loads.get(short, short)
         return [new.get(root, root) for root in roots]
 
     def for_a_stage(self, roots: Sequence[Node]) -> list[Node]:
@@ -62,8 +71,8 @@ class Stores:
         self._last.update(dict.fromkeys(found, depth))
         self._repeats.update(found)
         ages = len({self._repeats[node] for node in found})
-        if ages > (1 if self.has_chain else tuning.MAX_CHAINED_STAGES):
-            self.has_chain = True
+        if ages > (1 if self._has_chain else tuning.MAX_CHAINED_STAGES):
+            self._has_chain = True
             self._cut(roots)
         return self._narrowed(self.shortened(roots))
 
