@@ -218,6 +218,17 @@ def _exponential(z: jax.Array) -> jax.Array:
     return lax.complex(size * lax.cos(z.imag), size * lax.sin(z.imag))
 
 
+def complex_quotient(a: jax.Array, b: jax.Array) -> jax.Array:
+    """The divisor is first scaled to about one, so that no square leaves the range of floats."""
+    tiny = float(jnp.finfo(b.dtype).tiny)
+    size = jnp.maximum(abs(lax.stop_gradient(b.real)), abs(lax.stop_gradient(b.imag)))
+    scale = 1 / jnp.clip(size, tiny, 1 / tiny)
+    real, imag = (jnp.clip(part * scale, -8, 8) for part in (b.real, b.imag))  # clips only infinity
+    inverse = 1 / (real * real + imag * imag)
+    found = _product(a, lax.complex(real * inverse, -imag * inverse))
+    return lax.complex(found.real * scale, found.imag * scale)
+
+
 def _complex_power(eqn: Any) -> Rewrite:
     power = eqn.params.get("y", 2)
     is_short = 0 < power <= tuning.MAX_WHOLE_POWER

@@ -269,6 +269,8 @@ class Interpreter:
         if eqn.outvars and values.is_complex(eqn.outvars[0].aval):
             if name in rewrites.COMPLEX_REWRITES:
                 return rewrites.COMPLEX_REWRITES[name](eqn)
+            if name == "div" and moving:
+                return rewrites.complex_quotient
             if name == "dot_general" and primitives.is_small_product(self.s, eqn):
                 return products.by_parts(eqn)
         if name == "dot_general" and products.sizes(eqn)[2] > tuning.SHORT:
