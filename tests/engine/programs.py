@@ -227,6 +227,7 @@ OTHER = {
     "fft": lambda x: jnp.abs(jnp.fft.fft(x)) ** 2,
     "spectral_filter": lambda x: jnp.fft.irfft2(jnp.fft.rfft2(x**2) * (1j + W[0]), x.shape),
     "complex": lambda x: jnp.imag(jnp.exp(1j * x) * jnp.conj(x + 2j)[::-1] / (1 + 1j * x)),
+    "complex_waves": lambda x: jnp.real(jnp.sin(z := x + 1j * x[::-1]) ** 3 / jnp.cos(z * 0.7j)),
     "complex_sum": lambda x: jnp.angle(jnp.exp(1j * x)[ROWS].sum(1)),
     "complex_fill": lambda x: jnp.abs(
         (x + 1j).at[ROWS + 2].get(mode="fill", fill_value=2 + 3j) + x[0]

@@ -80,3 +80,11 @@ def test_negative_powers_in_float32():
 
     found = sj.hessian(looped(f))(np.full(3, 1e8, np.float32))
     assert_close(found, np.diag([2e-4, 2e-4, 6e-4]), 1e-5)
+
+
+def test_an_infinite_complex_divisor_gives_no_slope():
+    def f(x):
+        z = x[0] + 1j * x[1]
+        return (1 / (z + np.array([0, np.inf]))).real.sum()
+
+    assert_close(sj.grad(f)(np.array([3.0, 4.0])), np.array([7, -24]) / 625)

@@ -213,9 +213,10 @@ def _product(a: jax.Array, b: jax.Array) -> jax.Array:
     return lax.complex(a.real * b.real - a.imag * b.imag, a.real * b.imag + a.imag * b.real)
 
 
-def _exponential(z: jax.Array) -> jax.Array:
-    size = lax.exp(z.real)
-    return lax.complex(size * lax.cos(z.imag), size * lax.sin(z.imag))
+def _separated(*factors: Callable[[jax.Array], jax.Array]) -> Callable[[Any], Rewrite]:
+    """A function of x + iy that is p(x) q(y) + i r(x) s(y)."""
+    p, q, r, s = factors
+    return lambda eqn: lambda z: lax.complex(p(z.real) * q(z.imag), r(z.real) * s(z.imag))
 
 
 def complex_quotient(a: jax.Array, b: jax.Array) -> jax.Array:
@@ -239,6 +240,8 @@ def _complex_power(eqn: Any) -> Rewrite:
 COMPLEX_REWRITES: dict[str, Callable[[Any], Rewrite]] = {
     "mul": lambda eqn: _product,
     "conj": lambda eqn: lambda z: lax.complex(z.real, -z.imag),
-    "exp": lambda eqn: _exponential,
+    "exp": _separated(lax.exp, lax.cos, lax.exp, lax.sin),
+    "sin": _separated(lax.sin, lax.cosh, lax.cos, lax.sinh),
+    "cos": _separated(lax.cos, lax.cosh, lambda x: -lax.sin(x), lax.sinh),
     **dict.fromkeys(("integer_pow", "square"), _complex_power),
 }
