@@ -100,7 +100,7 @@ def test_a_value_that_is_compared_meets_itself(used):
 
 
 def test_the_kernels_of_the_plan_are_compiled_only_if_it_runs(used):
-    f = lambda x: spectrum(jnp.where(x > 0, jnp.sqrt(x * 1.25), 0))[:3]
+    f = lambda x: jnp.where(x > 0, jnp.sqrt(x * 1.25), 0).reshape(3, 4).prod(1)
     jacobian, broken = sj.jacobian(f), np.r_[-1, X[1:]]
     sj.grad(jnp.sum)(X)  # what all kernels share is compiled by now
     with mock.patch.object(host, "load", wraps=host.load) as load:
