@@ -33,7 +33,6 @@ def thresholds(seed):
         kind: budget._make(moved(rng, value) for value in budget)
         for kind, budget in tuning.BUDGETS.items()
     }
-    found["WIDE"] = tuning.WIDE
     return found | {name: 1 for name in GATES if rng.random() < 0.8}
 
 

@@ -6,7 +6,7 @@ Each rewrite takes an equation, and returns a function of its operands, or None 
 import functools
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -182,12 +182,14 @@ def _log2(eqn: Any) -> Rewrite:
     return log2 if eqn.outvars[0].aval.dtype in (jnp.float32, jnp.float64) else None
 
 
-def _polynomial(eqn: Any) -> Rewrite:
-    def horner(x: jax.Array, *coefficients: jax.Array) -> jax.Array:
-        value = functools.reduce(lambda higher, c: higher * x + c, coefficients[::-1])
-        return jnp.broadcast_to(value, eqn.outvars[0].aval.shape)
+def horner(x: Any, coefficients: Sequence[Any]) -> Any:
+    """A polynomial, whose constant term comes first."""
+    return functools.reduce(lambda higher, c: higher * x + c, coefficients[::-1])
 
-    return horner
+
+def _polynomial(eqn: Any) -> Rewrite:
+    shape = eqn.outvars[0].aval.shape
+    return lambda x, *coefficients: jnp.broadcast_to(horner(x, coefficients), shape)
 
 
 REWRITES: dict[str, Callable[[Any], Rewrite]] = {

@@ -28,6 +28,7 @@ from simjac._engine.jaxpr.forms import (
     name_of,
     restated,
 )
+from simjac._engine.jaxpr.rewrites import horner
 
 _whole: WeakSet[Any] = WeakSet()  # jaxprs with nothing to mend
 
@@ -48,13 +49,9 @@ def _parts(modulus: Any, operands: Sequence[Any]) -> Sequence[Any]:
     return found[0] if found else operands
 
 
-def _series(x: Any, coefficients: Sequence[float]) -> Any:
-    return functools.reduce(lambda higher, c: higher * x + c, coefficients[::-1])
-
-
 def _bessel(order: int, x: Any, y: Any) -> Any:
     terms = [1 / (math.factorial(k) * math.factorial(k + order)) for k in range(4)]
-    return jnp.where(x == 0, (x / 2) ** order * _series(x * x / 4, terms), y)
+    return jnp.where(x == 0, (x / 2) ** order * horner(x * x / 4, terms), y)
 
 
 @jax.custom_jvp
@@ -174,7 +171,7 @@ class _Seams:
             before = path[: path.index((product, side))]
             power = along(before, of, jaxprs.bind(test, *of(test))[0] & False)
             y, (usual,) = of(product)[1 - side], jaxprs.bind(eqn, *of(eqn))
-            near = y * _series(power * y, [1 / math.factorial(k) for k in range(1, 7)])
+            near = y * horner(power * y, [1 / math.factorial(k) for k in range(1, 7)])
             return jnp.where((power == 0) & (usual == y) & jnp.isfinite(y), near, usual)
 
         return restated(eqn, [test, *(own for own, _ in path)], smooth)

@@ -19,6 +19,7 @@ from simjac._engine.backends.llvm.ir import Module
 from simjac._engine.backends.llvm.memory import Words
 from simjac._engine.backends.llvm.signature import Signature
 from simjac._engine.ir.kernel import Kernel, Recurrence
+from simjac._engine.ir.nodes import Buffer
 
 Call = Callable[[Sequence[jax.Array]], list[jax.Array]]
 
@@ -82,7 +83,11 @@ def effort_for(kernel: Kernel) -> host.Effort:
 
 
 def _launch(
-    code: Kernel | Recurrence, loaded: dispatch.Code, tables: Words, program: Any, scratch: Any
+    code: Kernel | Recurrence,
+    loaded: dispatch.Code,
+    tables: Words,
+    program: Any,
+    scratch: list[Buffer],
 ) -> Call:
     signature = Signature.of(code, [jax.ShapeDtypeStruct((b.size,), b.dtype) for b in scratch])
     launch = _Launch(loaded, tables.pack(), program, signature)
