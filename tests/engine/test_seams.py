@@ -90,6 +90,14 @@ def test_a_fixed_weight_of_zero_still_hides_a_term():
     assert_close(found, np.array([0, 0.25]))
 
 
+def test_a_boolean_still_masks_a_modulus_in_a_long_loop():
+    def f(x, readings):
+        term = lambda r: (abs(x[0] * r + 1j * x[1]) * jnp.isfinite(r)) ** 2
+        return lax.scan(lambda total, r: (total + term(r), None), 0.0, readings)[0]
+
+    assert_close(sj.grad(f)(np.ones(2), jnp.ones(40).at[1].set(np.nan)), np.full(2, 78.0))
+
+
 def test_kinks_are_jaxs():
     f = lambda x: jnp.hypot(*x) + jnp.maximum(*x) - 3 * jnp.minimum(*x)
     np.testing.assert_array_equal(sj.grad(f)(np.zeros(2)), jax.grad(f)(np.zeros(2)))

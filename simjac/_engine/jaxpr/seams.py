@@ -111,12 +111,27 @@ class _Seams:
         if source is None or base.aval.dtype != eqn.outvars[0].aval.dtype:
             return None
 
+        products = [(own, at) for own, at in path if name_of(own) == "mul"]
+        factors = {id(own): self._mask(own.invars[1 - at]) for own, at in products}
+
         def by_parts(of: Operands) -> Any:
             zero = jnp.zeros_like(of(path[0][0])[path[0][1]] if path else of(eqn)[0])
-            a, b = (along(path, of, zero + part) for part in _parts(source, of(source)))
-            return (a * a + b * b) ** (int(power) // 2)
+            parts = [zero + part for part in _parts(source, of(source))]
+            for step in path:
+                if mask := factors.get(id(step[0])):
+                    factor = along(mask, of, of(mask[0][0])[0])
+                    parts = [lax.mul(part, factor) for part in parts]
+                else:
+                    parts = [along([step], of, part) for part in parts]
+            return (parts[0] * parts[0] + parts[1] * parts[1]) ** (int(power) // 2)
 
-        return restated(eqn, [source, *(own for own, _ in path)], by_parts)
+        read = [own for way in (path, *factors.values()) for own, _ in way]
+        return restated(eqn, [source, *read], by_parts)
+
+    def _mask(self, var: Any) -> Path:
+        """The way from a boolean, if any. Only code that converts it is known to select by it."""
+        eqn, path = self._makers.source(var, "convert_element_type")
+        return [(eqn, 0), *path] if eqn and eqn.invars[0].aval.dtype == bool else []
 
     def bessel(self, eqn: Any) -> Any:
         """exp|x| times a scaled Bessel function, whose kinks at zero do not cancel."""
