@@ -110,6 +110,7 @@ MAX_BLOCKED_STEP = 2000  # entries in the pattern of a step that is taken many a
 LEAST_RECURRENCE_NS = 200_000  # of the whole in XLA's loop, to be worth compiling
 MAX_RECURRENT_STEP_NS, MAX_RECURRENT_EQUATIONS = 1_000_000, 3000
 LEAST_RECURRENT_STEPS = 32
+MAX_SCALAR_STEP = 5000  # nodes in a step that is written out entry by entry
 # A scan's history is computed again if it has so many entries, and so many for each one carried.
 LEAST_FORGOTTEN_ENTRIES, FORGOTTEN_RATIO = 2**21, 64
 ASSUMED_CHUNKS = 4  # the steps of a `while` round a scan, as of a sweep

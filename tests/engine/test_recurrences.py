@@ -27,10 +27,14 @@ def compiled(monkeypatch):
     return found
 
 
-@pytest.fixture
-def at_any_size(monkeypatch):
+@pytest.fixture(params=["kernels", "scalars"])
+def at_any_size(request, monkeypatch):
+    is_scalar = request.param == "scalars"
     monkeypatch.setattr(costs, "is_worth_planning", lambda *_: True)
-    monkeypatch.setattr(costs, "time_to_beat", lambda *_: np.inf)
+    monkeypatch.setattr(costs, "is_quicker", lambda *_: True)
+    monkeypatch.setattr(costs, "native_time", lambda own: own.is_scalar != is_scalar)
+    monkeypatch.setattr(tuning, "MAX_SCALAR_STEP", 10**5)
+    return is_scalar
 
 
 def passed_on(x):
@@ -70,10 +74,11 @@ def nested(x):
 
 @pytest.mark.parametrize("f", [passed_on, indexed, mixed_types, nested])
 def test_steps_of_every_kind(f, at_any_size, compiled):
+    f = functools.partial(lambda f, x: f(x[::-1]), f) if at_any_size else f  # not the cached plan
     x, total = jnp.asarray(normal(6)), lambda x: sum(map(jnp.sum, jax.tree.leaves(f(x))))
     both = lambda m: jax.jit(lambda x: (m.jacobian(f)(x), m.value_and_grad(total)(x)))(x)
     jax.tree.map(functools.partial(assert_close, floor=1), both(sj), both(jax))
-    assert len(compiled) >= 3
+    assert len(compiled) >= 3 and all(own.is_scalar == at_any_size for own in compiled)
 
 
 def test_a_step_that_threads_share(compiled):

@@ -76,6 +76,7 @@ class Recurrence(NamedTuple):
     carried: dict[Buffer, Buffer]
     sliced: list[Buffer]
     stacked: list[Buffer]
+    is_scalar: bool = False  # see `scans.scalars`
 
     def _stacks(self, buffers: list[Buffer]) -> list[Buffer]:
         return [Buffer(self.length * buffer.size, buffer.dtype) for buffer in buffers]

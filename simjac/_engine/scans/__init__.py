@@ -6,6 +6,7 @@ This comes last, when JAX has applied every rule, so it changes no derivative.
 
 search    find the scans, and the indices that they read
 step      plan the body of one, and compile it
+scalars   write a small one out, so that it needs no buffers
 costs     whether that is quicker than XLA's loop
 """
 

@@ -9,6 +9,7 @@ from jax import lax
 
 from simjac._engine import tuning
 from simjac._engine.ir.kernel import Recurrence
+from simjac._engine.ir.nodes import ELEMENTARY
 from simjac._engine.jaxpr import jaxprs
 from simjac._engine.passes import schedule
 
@@ -19,7 +20,7 @@ _OWN_OPERATIONS = "dot_general", "reduce", "scatter", "cholesky", "lu", "triangu
 # Of a kernel's loop, a node of it, an operation, an entry written, and one read from a stack.
 _LOOP, _NODE, _FLOP, _STORE, _STREAM = 30, 1.0, 0.1, 0.2, 1.0
 _LEAST_NATIVE_STEP = 300
-_WORTH_ASKING = 1.5  # the gain of a loop that XLA compiles whole, since asking takes a compilation
+_SCALAR, _SLOW_SCALARS = 0.17, {**dict.fromkeys(ELEMENTARY, 8), "div": 1, "sqrt": 2, "rsqrt": 3}
 _SMALL_EQUATIONS, _SMALL_BYTES = 80, 1024
 
 
@@ -71,6 +72,8 @@ def _xla_time(eqn: Any, is_whole: bool) -> float:
 
 def native_time(recurrence: Recurrence) -> float:
     kernels = recurrence.kernels
+    if recurrence.is_scalar:
+        return sum(_SLOW_SCALARS.get(node.op, _SCALAR) for node in kernels[0].loops[0].nodes)
     written = {buffer for kernel in kernels for buffer in kernel.outputs}
     written.update(recurrence.carried.values(), recurrence.stacked)
     work = sum(_LOOP * len(own.loops) + _FLOP * schedule.flops(own) for own in kernels)
@@ -86,10 +89,10 @@ def is_worth_planning(eqn: Any, runs: int) -> bool:
     return is_long and is_small and step <= tuning.MAX_RECURRENT_STEP_NS
 
 
-def time_to_beat(eqn: Any) -> float | None:
-    """XLA's; or None if no recurrence is so quick."""
-    step = _xla_time(eqn, is_whole=False)
-    whole = _xla_time(eqn, is_whole=True)
-    if step > _WORTH_ASKING * whole and is_one_xla_kernel(eqn):
-        step = whole
-    return step if step > _LEAST_NATIVE_STEP else None
+def is_quicker(recurrence: Recurrence, eqn: Any) -> bool:
+    """Than XLA's loop. Scalars are at least as quick as a loop that it compiles whole."""
+    time, whole = native_time(recurrence), _xla_time(eqn, is_whole=True)
+    if time >= _xla_time(eqn, is_whole=False):
+        return False
+    is_clear = recurrence.is_scalar or whole > max(time, _LEAST_NATIVE_STEP)
+    return is_clear or not is_one_xla_kernel(eqn)

@@ -75,9 +75,7 @@ class Scans:
         except TypeError:
             return None
         if key not in self._compiled:
-            to_beat = costs.time_to_beat(eqn)
-            code = None if to_beat is None else step.compiled(eqn, body, self._request, to_beat)
-            self._compiled[key] = code
+            self._compiled[key] = step.compiled(eqn, body, self._request)
         return self._compiled[key]
 
     def _native(self, known: dict[Any, Lazy], runs: int, eqn: Any) -> Any:

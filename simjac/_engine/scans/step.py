@@ -15,7 +15,7 @@ from simjac._engine.jaxpr import jaxprs, shards
 from simjac._engine.passes import schedule
 from simjac._engine.passes.lanes import values
 from simjac._engine.request import Request
-from simjac._engine.scans import costs
+from simjac._engine.scans import costs, scalars
 
 Code = Callable[..., Sequence[Any]]
 
@@ -42,7 +42,7 @@ def _joined(groups: Iterable[Iterable[Buffer]]) -> list[Buffer]:
     return list(itertools.chain(*groups))
 
 
-def compiled(eqn: Any, body: jaxprs.Closed, request: Request, to_beat: float) -> Code | None:
+def compiled(eqn: Any, body: jaxprs.Closed, request: Request) -> Code | None:
     """None if XLA's loop must stay, or is quicker."""
     try:
         planned = pipeline.through_passes(body, request.for_values(body), tuning.STEP)
@@ -71,7 +71,9 @@ def compiled(eqn: Any, body: jaxprs.Closed, request: Request, to_beat: float) ->
         _joined(inputs[consts + carried :]),
         _joined(results[carried:]),
     )
-    if costs.native_time(recurrence) >= to_beat:
+    if scalars.size(recurrence) <= tuning.MAX_SCALAR_STEP:
+        recurrence = min(recurrence, scalars.written_out(recurrence), key=costs.native_time)
+    if not costs.is_quicker(recurrence, eqn):
         return None
     launch, builds = cpu.compile_recurrence(recurrence), [planned.results[i].build for i in steady]
     constants, counts = [buffer.constant for buffer in known], list(map(len, results))

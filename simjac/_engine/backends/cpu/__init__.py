@@ -5,6 +5,7 @@ schedule         divide the work into tasks for XLA's threads, with costs, bins 
 loop             an LLVM function for each loop, from loads, rows, columns and sums
 runtime          what all kernels share: the FFI handler, the workers, the slow paths
 recurrence       a handler that runs kernels for each step of a scan
+registers        the same for a step of a few scalars
 call             compile for this processor, and bind the result to JAX
 dispatch         the one FFI target, which finds a call's kernel or loads it
 heap             have the C library keep the memory of large results

@@ -70,12 +70,12 @@ class Block:
             yield
             return
         stop = end.intrinsic("smin", first + self._batch * self.width)
-        record, room = (at.cast("ptrtoint", "i64") for at in (self._record_of(first), self._room))
-        steps: dict[Value, Value | int] = {record: self._step, room: self._reserved}
-        with self.code.counters(first, stop, self.width, steps) as (lane, *addresses):
+        starts = [at.cast("ptrtoint", "i64") for at in (self._record_of(first), self._room)]
+        with self.code.carrying(first, stop, starts, self.width) as (lane, addresses):
             self._move_to(lane.opaque())
             self._record, self._own = (at.opaque().cast("inttoptr", "ptr") for at in addresses)
             yield
+            addresses[:] = addresses[0] + self._step, addresses[1] + self._reserved
 
     def _record_of(self, lane: Value) -> Value:
         number = lane >> self.width.bit_length() - 1

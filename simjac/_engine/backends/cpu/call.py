@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from simjac._engine import tuning
-from simjac._engine.backends.cpu import dispatch, heap, recurrence, runtime, underflow
+from simjac._engine.backends.cpu import dispatch, heap, recurrence, registers, runtime, underflow
 from simjac._engine.backends.cpu.loop import write_loop
 from simjac._engine.backends.cpu.owners import by_owner, sorted_by_place
 from simjac._engine.backends.cpu.runs import lay_out
@@ -108,11 +108,16 @@ def _compile(kernel: Kernel, target: host.Target, is_spare: bool) -> Call:
 
 def compile_recurrence(code: Recurrence) -> Call:
     """A function from flat arrays for `code.inputs` to flat arrays for `code.outputs`."""
-    module, tables, programs, parts = Module(), Words(), Words(), []
-    for number, kernel in enumerate(code.kernels):
-        loops, plan, _ = _write(module, tables, kernel, host.target(), False)
-        runtime.list_functions(module, name := f"functions{number}", loops)
-        parts.append(recurrence.Part(kernel, name, programs.add(plan.program), plan.scratch))
-    scratch = recurrence.write_handler(module, code, parts)
+    if any((a.size, a.dtype) != (b.size, b.dtype) for a, b in code.carried.items()):
+        raise TypeError("a recurrence must carry arrays of one type")  # the code trusts that
+    module, tables, programs, parts, scratch = Module(), Words(), Words(), [], []
+    if code.is_scalar:
+        registers.write_handler(module, code)
+    else:
+        for number, kernel in enumerate(code.kernels):
+            loops, plan, _ = _write(module, tables, kernel, host.target(), False)
+            runtime.list_functions(module, name := f"functions{number}", loops)
+            parts.append(recurrence.Part(kernel, name, programs.add(plan.program), plan.scratch))
+        scratch = recurrence.write_handler(module, code, parts)
     loaded = dispatch.load(dispatch.pack(module.source()))
     return _launch(code, loaded, tables, programs.pack(), scratch)

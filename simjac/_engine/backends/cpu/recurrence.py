@@ -58,8 +58,6 @@ class _Cells:
 
 def write_handler(module: Module, recurrence: Recurrence, parts: Sequence[Part]) -> list[Buffer]:
     """Returns the scratch that must follow the outputs."""
-    if any((a.size, a.dtype) != (b.size, b.dtype) for a, b in recurrence.carried.items()):
-        raise TypeError("a recurrence must carry arrays of one type")  # the code trusts that
     code = runtime.start_handler(module)
     (frame,), cells, length = code.parameters, _Cells(code), recurrence.length
     ends = [*recurrence.carried.values(), *recurrence.stacked]
@@ -74,9 +72,7 @@ def write_handler(module: Module, recurrence: Recurrence, parts: Sequence[Part])
     results = [frames.result(frame, slot) for slot in range(len(ends) + len(scratch))]
     for key, address in (*operands.items(), *zip(inner[::-1], results[::-1])):
         cells[key] = address
-    for slot, buffer in enumerate(recurrence.outputs):
-        if runtime.wants_advice(size := buffer.size * buffer.dtype.itemsize):
-            code.call("advise", frame, slot, size >> 20, frame)
+    runtime.advise_results(frame, recurrence.outputs)
     programs, calls = frames.operand_from_last(frame, 1), []
     for kernel, functions, program, private in parts:
         cells[functions] = programs.at(program, "i32")

@@ -10,6 +10,7 @@ A step calls `function(frame, begin, end, arguments)`: one of _STEPS, or a loop 
 """
 
 import sys
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -18,7 +19,7 @@ from simjac._engine.backends.llvm import host
 from simjac._engine.backends.llvm.frames import field, operand_from_last, result, xla
 from simjac._engine.backends.llvm.ir import Function, Module, Value, stored
 from simjac._engine.backends.llvm.memory import plus, summed_as, words
-from simjac._engine.ir.nodes import DROP
+from simjac._engine.ir.nodes import DROP, Buffer
 
 _TYPES = ("i8", "i32", "i64", "float", "double")
 _STEPS = [f"{name}_{scalar}" for name in ("fill", "merge") for scalar in _TYPES] + ["advise"]
@@ -42,6 +43,12 @@ def number_of(name: str, dtype: Any) -> int:
 def wants_advice(size: int) -> bool:
     """Whether to start with the step ADVISE, for a result of this many bytes."""
     return sys.platform == "linux" and size >= _HUGE_BYTES
+
+
+def advise_results(frame: Value, results: Sequence[Buffer]) -> None:
+    for slot, buffer in enumerate(results):
+        if wants_advice(size := buffer.size * buffer.dtype.itemsize):
+            frame.code.call("advise", frame, slot, size >> 20, frame)
 
 
 def row_offset(lane: Value, columns: Value | int, width: Value | int) -> Value:

@@ -361,49 +361,41 @@ class Function:
     @contextmanager
     def count(self, begin: Value | int, end: Value | int, step: int = 1) -> Iterator[Value]:
         """A loop with an i64 counter, like Python's `range`."""
-        with self.counters(begin, end, step, {}) as (counter,):
+        with self.carrying(begin, end, [], step) as (counter, _):
             yield counter
 
     @contextmanager
-    def counters(
-        self, begin: Value | int, end: Value | int, step: int, others: dict[Value, Value | int]
-    ) -> Iterator[list[Value]]:
-        """As `count`, with more counters, each given as its start and its step."""
+    def carrying(
+        self, begin: Value | int, end: Value | int, firsts: Sequence[Value], step: int = 1
+    ) -> Iterator[tuple[Value, list[Value]]]:
+        """As `count`, with a list of values in registers, in which the body puts their next ones.
+
+        After the loop, the list holds their last ones.
+        """
         label, before = f"c{len(self.lines)}", self._block
-        starts, steps = [begin, *others], [step, *others.values()]
-        found = [Value(self, f"%{label}.at{k}", "i64", 0) for k in range(len(starts))]
+        starts = [self.constant(0, "i64").like(begin), *firsts]
+        held = [Value(self, f"%{label}.at{k}", v.scalar, v.width) for k, v in enumerate(starts)]
+        counter, *carry = held
 
         def test() -> Value:
-            for own, start in zip(found, starts):
-                arms = f"[{own.like(start).name}, %{before}], [{own.name}.next, %{label}.latch]"
-                self.lines.append(f"{own.name} = phi i64 {arms}")
-            return found[0] < end
-
-        with self.repeat(test):
-            yield found
-            self.lines.append(f"br label %{label}.latch")
-            self._enter(f"{label}.latch")
-            for own, by in zip(found, steps):
-                self.lines.append(f"{own.name}.next = add nsw {own}, {own.like(by).name}")
-
-    def fold(
-        self, begin: Value, end: Value, first: Value, step: Callable[[Value, Value], Value]
-    ) -> Value:
-        """`first`, taken through `step(value, counter)` for each counter. It stays in registers."""
-        label, before = f"f{len(self.lines)}", self._block
-        counter = Value(self, f"%{label}.at", "i64", 0)
-        value = Value(self, f"%{label}.value", first.scalar, first.width)
-
-        def test() -> Value:
-            for own, start in ((counter, begin), (value, first)):
+            for own, start in zip(held, starts):
                 arms = f"[{start.name}, %{before}], [{own.name}.next, %{label}.latch]"
                 self.lines.append(f"{own.name} = phi {own.type} {arms}")
             return counter < end
 
         with self.repeat(test):
-            result = step(value, counter)
+            yield counter, carry
             self.lines.append(f"br label %{label}.latch")
             self._enter(f"{label}.latch")
-            self.lines.append(f"{value.name}.next = bitcast {result} to {result.type}")
-            self.lines.append(f"{counter.name}.next = add nsw {counter}, 1")
-        return value
+            self.lines.append(f"{counter.name}.next = add nsw {counter}, {step}")
+            for own, value in zip(held[1:], carry, strict=True):
+                self.lines.append(f"{own.name}.next = bitcast {value} to {own.type}")
+        carry[:] = held[1:]
+
+    def fold(
+        self, begin: Value, end: Value, first: Value, step: Callable[[Value, Value], Value]
+    ) -> Value:
+        """`first`, taken through `step(value, counter)` for each counter."""
+        with self.carrying(begin, end, [first]) as (counter, carry):
+            carry[0] = step(carry[0], counter)
+        return carry[0]
