@@ -1,4 +1,4 @@
-"""JAX's own products with the whole function, for a matrix whose plan would be slower.
+"""JAX's own products with the whole function, coloured if it is sparse, where a plan is slower.
 
 They are tried first, and the plan runs if they are not finite. So they may be used only where a
 finite result is the plan's: the function must have no rule of the engine's, and what it compares
@@ -6,22 +6,25 @@ must be computed only once; see `passes.strict`.
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.sparse
 from jax import lax
 
 from simjac._engine import masks, registry, tuning
 from simjac._engine.backends import xla
 from simjac._engine.ir.kernel import Kernel
-from simjac._engine.ir.nodes import LEAVES
+from simjac._engine.ir.nodes import INDEX, LEAVES
 from simjac._engine.jaxpr import differentials, jaxprs, mending, parameters, shards, walk, work
 from simjac._engine.limits import MAX_INDEX
 from simjac._engine.passes import schedule
 from simjac._engine.passes.join import applications
+from simjac._engine.passes.sweep import colouring
 from simjac._engine.request import Pattern, Request
 
 # XLA may copy these into each user, and there round them in another way.
@@ -61,56 +64,69 @@ def _strictly(code: Any, *args: Any) -> list[Any]:
     return walk.propagate(code, list(map(once, args)), equation)
 
 
-def _blocks(
+def _stacks(
     fun: Callable[..., Sequence[Any]],
     primals: Sequence[Any],
     sizes: Sequence[int],
     reverse: bool,
+    colours: np.ndarray,
     most: float,
 ) -> list[Any]:
-    """The Jacobian of each result by each argument; forwards, its transpose.
+    """The product for each colour of the arguments' entries, or in reverse of the results'.
 
     `sizes` are those of the arrays that one product gives.
     """
     results, pullback = jax.vjp(fun, *primals) if reverse else (None, None)
-    sources = results or primals
+    sources, total = results or primals, int(colours.max()) + 1
     ends = np.cumsum([source.size for source in sources])
 
     def column(number: Any) -> Any:
-        seeds = jnp.split((number == jnp.arange(ends[-1])).astype(primals[0].dtype), ends[:-1])
+        seeds = jnp.split((number == colours).astype(primals[0].dtype), ends[:-1])
         seeds = [seed.reshape(source.shape) for seed, source in zip(seeds, sources)]
         found = pullback(seeds) if pullback else jax.jvp(fun, primals, seeds)[1]
         return list(map(jnp.ravel, found))
 
-    count = max(int(ends[-1] // most), 1)
-    size = -(-ends[-1] // count)
+    count = max(int(total // most), 1)
+    size = -(-total // count)
 
     def chunk(start: Any) -> list[Any]:
         # XLA would push constant seeds through while it compiles, and slowly.
-        return jax.vmap(column)(lax.optimization_barrier(start + jnp.arange(size)))
+        return jax.vmap(column)(lax.optimization_barrier(start + jnp.arange(size, dtype=INDEX)))
 
     def fill(i: Any, wholes: list[Any]) -> list[Any]:
-        start = jnp.minimum(i * size, ends[-1] - size)
+        start = jnp.minimum(i * size, total - size)
         put = lambda whole, part: lax.dynamic_update_slice_in_dim(whole, part, start, 0)
         return list(map(put, wholes, chunk(start)))
 
     if count == 1:
-        stacks = chunk(0)
-    else:
-        empty = [jnp.zeros((ends[-1], n), primals[0].dtype) for n in sizes]
-        stacks = lax.fori_loop(0, count, fill, empty)
-    table = [jnp.split(stack, ends[:-1]) for stack in stacks]
-    return [x for row in (zip(*table) if reverse else table) for x in row]
+        return chunk(0)
+    return lax.fori_loop(0, count, fill, [jnp.zeros((total, n), primals[0].dtype) for n in sizes])
 
 
-def _listed(blocks: Sequence[Any], leaves: int, reverse: bool, pattern: Pattern) -> Any:
-    """The entries of a sparse result, from `_blocks`."""
-    table = [blocks[at : at + leaves] for at in range(0, len(blocks), leaves)]
-    whole = jnp.block(table if reverse else list(map(list, zip(*table))))
-    if len(pattern.constant) == whole.size:
+def _blocks(stacks: Sequence[Any], sources: Sequence[int], reverse: bool) -> list[Any]:
+    """The Jacobian of each result by each argument, from `_stacks` with no colour shared."""
+    table = [jnp.split(stack, np.cumsum(sources)[:-1]) for stack in stacks]
+    return [x if reverse else x.T for row in (zip(*table) if reverse else table) for x in row]
+
+
+def _listed(stacks: Sequence[Any], colours: np.ndarray, reverse: bool, pattern: Pattern) -> Any:
+    """The entries of a sparse result, from `_stacks`."""
+    whole = jnp.hstack(stacks)
+    if len(pattern.constant) == math.prod(pattern.shape):
         return (whole if reverse else whole.T).ravel()
     down, across = pattern.constant.T[:: 1 if reverse else -1]
-    return whole.ravel()[down * whole.shape[1] + across]
+    return whole.ravel()[colours[down] * whole.shape[1] + across]
+
+
+def _fewest_colours(pattern: Pattern) -> list[int]:
+    """For the rows, and for the columns."""
+    return [int(np.bincount(own, minlength=1).max()) for own in pattern.constant.T[::-1]]
+
+
+def _colours(pattern: Pattern, reverse: bool) -> np.ndarray:
+    entries = np.ones(len(pattern.constant), bool), tuple(pattern.constant.T)
+    table = scipy.sparse.coo_array(entries, pattern.shape)
+    return colouring.colours((table.T if reverse else table).tocsr())
 
 
 def _may_round_apart(steps: Sequence[schedule.Step]) -> bool:
@@ -143,7 +159,9 @@ def products(
     """
     jaxpr, leaves, is_hessian = function.jaxpr, request.leaves, request.kind == "hessian"
     flops = sum(schedule.flops(step) for step in steps if isinstance(step, Kernel))
-    to_beat = max(joins, tuning.KERNEL_FLOP_TIME * flops)
+    # Kernels lose only where the result is nearly full.
+    density = min((len(own.constant) / max(math.prod(own.shape), 1) for own in patterns), default=1)
+    to_beat = max(joins, tuning.KERNEL_FLOP_TIME * flops * density)
     is_free = request.order == request.backend == "auto" and len(request.arguments) == 1
     is_static = not any(own.is_traced for own in patterns)
     if not (is_free and is_static) or to_beat < tuning.LEAST_ELIMINATION_NS:
@@ -151,22 +169,32 @@ def products(
     avals = [var.aval for var in jaxpr.invars]
     widths = [avals[i].size for i in leaves]
     heights = widths if is_hessian else [var.aval.size for var in jaxpr.outvars[: request.outputs]]
+    passes = 3 if is_hessian else 1
+    each = passes * sum(work.time(eqn, True) for eqn in jaxpr.eqns)
+    starts = passes * sum(1 for _ in jaxprs.all_equations(jaxpr)) * tuning.EQUATION_TIME
     rows, columns = sum(heights), sum(widths)
+    listed = request.sparse * max(rows, columns)
+    each_colour = max(each + listed * tuning.DENSE_ENTRY_TIME, 1)
+    most_colours = (to_beat / tuning.SWEEP_MARGIN - starts) / each_colour
+    if request.sparse:
+        if not 0 < len(patterns[0].constant) <= most_colours * listed:
+            return None
+        rows, columns = _fewest_colours(*patterns)
     # Rows need no transposing, so they are the choice wherever reverse mode costs no more.
     is_square = rows == columns and not jaxprs.contains(jaxpr, _DEARER_IN_REVERSE)
     reverse = (rows < columns or is_square) and not is_hessian
-    count, passes = rows if reverse else columns, 3 if is_hessian else 1
-    each = passes * sum(work.time(eqn, True) for eqn in jaxpr.eqns)
-    starts = passes * sum(1 for _ in jaxprs.all_equations(jaxpr)) * tuning.EQUATION_TIME
-    listing = request.sparse * rows * columns * tuning.DENSE_ENTRY_TIME
-    if (count * each + starts + listing) * tuning.SWEEP_MARGIN > to_beat:
+    sources, sizes = (heights, widths) if reverse else (widths, heights)
+    if not 0 < (count := rows if reverse else columns) <= most_colours:
+        return None
+    colours = _colours(*patterns, reverse) if request.sparse else np.arange(count, dtype=INDEX)
+    if (count := int(colours.max()) + 1) > most_colours:
         return None
     is_strict = _may_round_apart(steps) and masks.selects(jaxpr)
     most = applications.most_columns(jaxprs.all_equations(jaxpr), passes)
     # A nanosecond writes about one entry.
-    held = 2 * min(most, count) * each + 3 * listing
-    fits = held * avals[leaves[0]].dtype.itemsize <= request.memory_limit and listing < MAX_INDEX
-    if not (fits and _may_stand_in(function, request, is_strict)):
+    held = 2 * min(most, count) * each + 3 * count * listed
+    fits = held * avals[leaves[0]].dtype.itemsize <= request.memory_limit
+    if not (fits and count * listed < MAX_INDEX and _may_stand_in(function, request, is_strict)):
         return None
     mended = function.mapped(mending.for_jax)
     whole = functools.partial(_strictly, mended) if is_strict else mended
@@ -174,12 +202,12 @@ def products(
     def run(*args: Any) -> list[Any]:
         fun = differentials.restricted(whole, args, leaves, range(request.outputs))
         slope = jax.grad(lambda *own: fun(*own)[0].sum(), tuple(range(len(leaves))))
-        point, sizes = [args[i] for i in leaves], widths if reverse else heights
-        blocks = _blocks(slope if is_hessian else fun, point, sizes, reverse, most)
+        point = [args[i] for i in leaves]
+        stacks = _stacks(slope if is_hessian else fun, point, sizes, reverse, colours, most)
         if request.sparse:
-            blocks = [_listed(blocks, len(leaves), reverse, *patterns)]
-        elif not reverse:
-            blocks = [block.T for block in blocks]
+            blocks = [_listed(stacks, colours, reverse, *patterns)]
+        else:
+            blocks = _blocks(stacks, sources, reverse)
         values = list(map(jnp.asarray, whole(*args)))
         return [*(values[i] for i in request.passed), *blocks]
 
