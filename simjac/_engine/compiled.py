@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from simjac._common.primitives import standard_promotion
-from simjac._engine import disk, limits
+from simjac._engine import collector, disk, limits
 from simjac._engine.backends import cpu, cuda, lapack, runtime, xla
 from simjac._engine.ir.kernel import Kernel
 from simjac._engine.ir.nodes import Buffer
@@ -78,6 +78,7 @@ class Compiled:
         self.bytes = self.summary.bytes
 
     @functools.cached_property
+    @collector.put_off()
     def _scheduled(self) -> tuple[Planned, list[schedule.Step]]:
         with standard_promotion():
             is_compiled = self._is_native or self.request.backend == "cuda"
@@ -154,6 +155,7 @@ class Compiled:
         return lambda args: inner.on_cpu(*args)
 
     @functools.cached_property
+    @collector.put_off()
     def _kernels(self) -> dict[schedule.Step, runtime.Compiled]:
         native = functools.partial(cpu.compile_kernel, is_spare=bool(self._plain))
         kernels = {s: native(s) if isinstance(s, Kernel) else self._fused(s) for s in self._native}

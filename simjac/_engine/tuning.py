@@ -45,6 +45,7 @@ MIN_BLOCKS, MAX_BLOCK_SIDE = 16, 32
 # A loop this short never repays the compilation of a broad graph.
 FEW_LANES, FEW_LANES_WEIGHT = 32, 6
 MAX_SWEPT_TABLES = 2**27  # entries in the constants of a loop with a lane for each direction
+FULL_SHARE, LONG_GRAPH = 0.8, 12_000  # of the products of all directions, and in all
 MAX_AFFINE_TERMS = 16
 SEARCH_WORK = 5_000_000  # edge products tried in one search; a count, so that searches repeat
 SEARCH_STEPS_PER_VERTEX = 60

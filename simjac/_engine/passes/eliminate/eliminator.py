@@ -84,7 +84,11 @@ class Eliminator:
         """One in place of elimination, if only that is short enough to compile."""
         lanes, breadth = loop[0][1].lanes, graph.breadth()
         edges = sum(map(len, graph.into))
-        if breadth * self._weight(lanes) <= self._breadth_left or edges > min(
+        is_broad = breadth * self._weight(lanes) > self._breadth_left
+        # Where every direction reaches every vertex, elimination saves little.
+        most = len(graph.vertices) * min(graph.inputs, len(graph.outputs))
+        is_full = breadth > max(tuning.FULL_SHARE * most, tuning.LONG_GRAPH, 2 * edges)
+        if not (is_broad or is_full and self._order == "auto") or edges > min(
             breadth, self._swept_left
         ):
             return None

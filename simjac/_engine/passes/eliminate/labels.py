@@ -109,6 +109,8 @@ class Algebra:
         return Label(scale, self._free("add", left, right), a.mask, a.zeroed and b.zeroed)
 
     def unmasked(self, label: Label) -> Node:
+        if label.node and label.scale == 1:
+            return label.node
         scale = self.nodes.const(label.scale, self.dtype)
         return scale if label.node is None else self._free("mul", scale, label.node)
 

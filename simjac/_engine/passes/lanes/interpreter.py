@@ -27,6 +27,7 @@ from simjac._engine.jaxpr import (
     shards,
     slopes,
     walk,
+    work,
 )
 from simjac._engine.limits import TooBroad
 from simjac._engine.passes.lanes import (
@@ -294,8 +295,11 @@ class Interpreter:
 
     def _fits_in_a_lane(self, eqn: Any, moving: Sequence[int]) -> bool:
         """Whether a scan is a batch of small loops, which can be swept if they are too broad."""
-        size = eqn.params["length"] * sum(1 for _ in jaxprs.nested_equations(eqn))
-        is_short = self.s.budget.swept and 0 < size <= tuning.MAX_EQUATIONS_IN_A_LANE
+        inner = list(jaxprs.nested_equations(eqn))
+        # A step with no library call in it is nearly as quick in a loop, and compiles far sooner.
+        is_fused = not any(map(work.is_unfused, inner))
+        most = tuning.MAX_UNROLLED_EQUATIONS if is_fused else tuning.MAX_EQUATIONS_IN_A_LANE
+        is_short = self.s.budget.swept and 0 < eqn.params["length"] * len(inner) <= most
         return bool(
             is_short
             and not eqn.effects
