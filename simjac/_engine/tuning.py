@@ -67,6 +67,7 @@ FILL_RATIO = 4  # pairs joined for each entry, from which an operation is said t
 MAX_REPEATS = 4  # traced entries for each place in the matrix, past which it is summed densely
 FEW_SHARED_BLOCKS = 1 / 8  # if no more are shared, the rest go straight to the result
 FAR_FROM_DIAGONAL = 1 / 8  # of the matrix: where most blocks lie if a mesh is numbered at random
+RIM_SHARE, LEAST_RIM_STORES = 1 / 8, 8  # of the lanes, in which a store is rare; and of such stores
 # Costs count additions of a short vector to memory.
 SHORT_VECTOR = 4
 BLOCK_COPY_COST = 1.5

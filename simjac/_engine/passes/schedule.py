@@ -9,7 +9,7 @@ from simjac._engine.ir.builder import Builder
 from simjac._engine.ir.kernel import Kernel, Loop, Store
 from simjac._engine.ir.nodes import LEAVES, ONCE, Buffer, Node, reachable
 from simjac._engine.ir.program import Call, Program, Stage, Sum
-from simjac._engine.passes import scales, strict
+from simjac._engine.passes import rims, scales, strict
 
 Step = Kernel | Call
 
@@ -128,7 +128,9 @@ def schedule(program: Program, results: Sequence[Buffer], keep_rules: bool) -> l
         batches = [fused, *([stage] for stage in sums if stage not in fused)]
         for kernel in (_kernel(batch, stores) for batch in batches if batch):
             kernel.strict = marked.intersection(n for loop in kernel.loops for n in loop.nodes)
-            steps.append(kernel if keep_rules else _with_scales_moved(program.nodes, kernel))
+            if not keep_rules:
+                kernel = _with_scales_moved(program.nodes, rims.set_apart(program.nodes, kernel))
+            steps.append(kernel)
         steps += [stage for stage in levels[own] if isinstance(stage, Call)]
     verify.after("schedule", steps)
     return steps

@@ -87,10 +87,9 @@ class Eliminator:
         is_broad = breadth * self._weight(lanes) > self._breadth_left
         # Where every direction reaches every vertex, elimination saves little.
         most = len(graph.vertices) * min(graph.inputs, len(graph.outputs))
-        is_full = breadth > max(tuning.FULL_SHARE * most, tuning.LONG_GRAPH, 2 * edges)
-        if not (is_broad or is_full and self._order == "auto") or edges > min(
-            breadth, self._swept_left
-        ):
+        least = max(tuning.FULL_SHARE * most, tuning.LONG_GRAPH, 2 * edges)
+        is_full = self._order == "auto" and breadth > least
+        if not (is_broad or is_full) or edges > min(breadth, self._swept_left):
             return None
         sweep = Sweep(self.algebra, graph, loop)
         if edges * self._weight(sweep.lanes) > self._swept_left or not sweep.has_small_tables:
