@@ -180,10 +180,11 @@ class Rows:
         def by_entry() -> None:
             columns = [n for _, count, at in parts for k in range(count) for n in (at + k, count)]
             exceptions = tile.like(0) if run.exceptions is None else block.constants(run.exceptions)
-            block.code.call(
-                f"put_row_{scalar}", *view, run.exclusive, start, exceptions, tile,
-                block.constants(np.array([run.width, *columns], np.int32)), lane, block.width,
-            )  # fmt: skip
+            with block.code.when((start > -run.width) | (run.exceptions is not None)):
+                block.code.call(
+                    f"put_row_{scalar}", *view, run.exclusive, start, exceptions, tile,
+                    block.constants(np.array([run.width, *columns], np.int32)), lane, block.width,
+                )  # fmt: skip
 
         if run in self._unsafe:
             block.code.rarely(view.overhangs(start, run.width), by_entry, whole)

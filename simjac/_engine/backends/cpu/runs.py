@@ -106,7 +106,8 @@ def _has_segments(layout: Layout, buffer: Buffer, index: Node, entries: int) -> 
     if layout.width == 1 or layout.blocks < 4:
         return False
     if index.is_static:
-        return share_in_segments(index.data, layout.width, 2) > 3 / 4
+        is_dropped = 4 * np.count_nonzero(index.data == DROP) > index.lanes
+        return not is_dropped and share_in_segments(index.data, layout.width, 2) > 3 / 4
     return index.lanes * entries >= 2 * layout.width * buffer.size
 
 
