@@ -25,11 +25,10 @@ def _uses_rbg(eqn: Any) -> bool:
     return has_key or eqn.primitive.name == "rng_bit_generator"
 
 
-def _mapped(eqn: Any, body: jaxprs.Closed, consts: int) -> Rewrite:
+def mapped_scan(eqn: Any) -> Rewrite:
     """A scan with no carry is a vmap, unless it was written to save memory or vmap loops too."""
-    inner = [e for e in jaxprs.nested_equations(eqn) if e is not eqn]
-    largest = max((v.aval.size for e in inner for v in e.outvars), default=1)
-    if largest * eqn.params["length"] > tuning.MAX_MAPPED_SIZE or any(map(_uses_rbg, inner)):
+    body, (consts, carried) = jaxprs.closed(eqn.params["jaxpr"]), jaxprs.scan_groups(eqn)
+    if carried or len(eqn.invars) == consts or any(map(_uses_rbg, jaxprs.nested_equations(eqn))):
         return None
     one = functools.partial(idle.guarded, body, None) if idle.may_hang(eqn) else body
     mapped = jax.vmap(one, [None] * consts + [0] * (len(eqn.invars) - consts))
@@ -41,18 +40,20 @@ def _mapped(eqn: Any, body: jaxprs.Closed, consts: int) -> Rewrite:
                 differentials.applied(call, jaxprs.ruled_operands(call), reverse=True)
     except (differentials.NoRule, idle.Unguarded):
         return None
+    sizes = [var.aval.size for own in jaxprs.all_equations(jaxpr) for var in own.outvars]
+    if max(sizes, default=0) > tuning.MAX_MAPPED_SIZE:
+        return None
     scans = lambda jaxpr: sum(e.primitive.name == "scan" for e in jaxprs.all_equations(jaxpr))
     return mapped if scans(jaxpr) <= scans(body.jaxpr) else None
 
 
 def _scan(eqn: Any) -> Rewrite:
-    body, length = jaxprs.closed(eqn.params["jaxpr"]), eqn.params["length"]
-    consts, carried = jaxprs.scan_groups(eqn)
+    (consts, carried), length = jaxprs.scan_groups(eqn), eqn.params["length"]
     size = sum(1 for _ in jaxprs.nested_equations(eqn))
     if eqn.effects or length == 0:
         return None
     if carried == 0 and len(eqn.invars) > consts:
-        return _mapped(eqn, body, consts)
+        return mapped_scan(eqn)
     if length > tuning.MAX_UNROLLED_STEPS or length * size > tuning.MAX_UNROLLED_EQUATIONS:
         return None
     return unrolled_scan(eqn)
@@ -140,6 +141,20 @@ def _convolution(eqn: Any) -> Rewrite:
         return jnp.moveaxis(functools.reduce(lax.add, terms), range(out.ndim), out_axes)
 
     return stencil
+
+
+def scaled_places(eqn: Any, moving: Sequence[int]) -> Rewrite:
+    """`x.at[i].multiply(y)`, as a product with an array of ones that holds y."""
+    dims, is_unique = eqn.params["dimension_numbers"], eqn.params["unique_indices"]
+
+    def scaled(x: jax.Array, indices: jax.Array, y: jax.Array) -> jax.Array:
+        put = lambda how, whole, part: how(whole, indices, part, dims, mode=eqn.params["mode"])
+        factor = put(lax.scatter if is_unique else lax.scatter_mul, jnp.ones_like(x), y)
+        is_scaled = put(lax.scatter, jnp.zeros(x.shape, bool), jnp.ones(y.shape, bool))
+        return jnp.where(is_scaled, x * factor, x)
+
+    # Where factors that move may meet, JAX has no derivative.
+    return scaled if moving and (is_unique or 2 not in moving) else None
 
 
 def _clamp(eqn: Any) -> Rewrite:

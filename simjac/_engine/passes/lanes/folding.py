@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.extend.core import jaxprs_in_params
 
 from simjac._engine.ir.builder import NUMPY_OPERATIONS
@@ -46,6 +47,12 @@ def _in_numpy(eqn: Any, args: Sequence[Any]) -> Sequence[Any] | None:
     if name == "gather" and args[0].size:
         at = indexing.windows(params["dimension_numbers"], args[0].shape, args[1], out.shape)
         return [indexing.gather_constant(args[0], at, indexing.fill_value(params, out.dtype))]
+    if name == "scatter-max" and out.ndim == 1 and out.dtype.kind == "i":
+        at = indexing.windows(params["dimension_numbers"], out.shape, args[1], args[2].shape)
+        places = indexing.flat_places(at, out.shape, params["mode"] == lax.GatherScatterMode.CLIP)
+        found = np.append(args[0], out.dtype.type(0))  # the last takes those that are dropped
+        np.maximum.at(found, np.broadcast_to(places, at.shape), args[2])
+        return [found[:-1]]
     args = [shrink(arg) for arg in args]
     if any(arg.dtype.kind not in "biuf" for arg in args):
         return None

@@ -135,7 +135,7 @@ def _all_traced(s: Scalariser, at: Windows) -> dict[int, Indices]:
     return {d: as_grid(a) for d, a in at.starts.items()}
 
 
-def _destinations(at: Windows, operand: Sequence[int], clip: bool) -> np.ndarray:
+def flat_places(at: Windows, operand: Sequence[int], clip: bool) -> np.ndarray:
     coordinates, inside = _static_part(at)
     flat = sum((c * stride for c, stride in zip(coordinates, _row_major(operand))), 0 * inside)
     return flat if clip else np.where(inside, flat, -1)
@@ -155,12 +155,12 @@ def _placed(operand: Grid, updates: Grid, destinations: np.ndarray) -> Grid:
 
 def scatter_constant(operand: Grid, updates: Grid, at: Windows, clip: bool) -> Grid:
     """Where indices repeat the last update wins, as on XLA's CPU."""
-    return _placed(operand, updates, _destinations(at, operand.shape, clip))
+    return _placed(operand, updates, flat_places(at, operand.shape, clip))
 
 
 def scatter_add(s: Scalariser, operand: Grid, updates: Grid, at: Windows, clip: bool) -> Grid:
     if at.is_static:
-        destinations = np.broadcast_to(_destinations(at, operand.shape, clip), updates.shape)
+        destinations = np.broadcast_to(flat_places(at, operand.shape, clip), updates.shape)
         if updates.size <= operand.size <= 4 * updates.size or operand.size <= 16:
             if np.bincount(destinations.reshape(-1) + 1)[1:].max(initial=0) <= 1:
                 zeros = s.of_constant(np.broadcast_to(operand.dtype.type(-0.0), operand.shape))
@@ -169,7 +169,7 @@ def scatter_add(s: Scalariser, operand: Grid, updates: Grid, at: Windows, clip: 
     else:
         shift, valid = _traced_part(s, at, _row_major(operand.shape), _static_part(at)[1])
         base = shift if clip else s.apply("select", valid, shift, DROP)
-        terms = s.traced_terms(updates, base, _destinations(at, operand.shape, True))
+        terms = s.traced_terms(updates, base, flat_places(at, operand.shape, True))
     first, *others = s.distinct(operand)
     is_zero = not others and first.op == "const" and first.data == 0
     # A sum that starts at -0.0 may hold masks; see `eliminate.labels`.

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.ref import AbstractRef
 
-from simjac._engine import limits, masks, registry, tuning
+from simjac._engine import limits, loops, masks, registry, tuning
 from simjac._engine.ir.nodes import Node
 from simjac._engine.jaxpr import (
     batch_axes,
@@ -267,6 +267,8 @@ class Interpreter:
             return products.of_sparse_arrays(eqn)
         if not understood:
             return None
+        if name == "scatter-mul":
+            return rewrites.scaled_places(eqn, moving)
         if eqn.outvars and values.is_complex(eqn.outvars[0].aval):
             if name in rewrites.COMPLEX_REWRITES:
                 return rewrites.COMPLEX_REWRITES[name](eqn)
@@ -291,6 +293,8 @@ class Interpreter:
         if rewritten is None and name == "scan" and moving and self._fits_in_a_lane(eqn, moving):
             self.s.widen()
             return rewrites.unrolled_scan(eqn)
+        if rewritten is None and name == "scan" and moving:
+            return loops.restated(eqn, [x if values.is_constant(x) else None for x in args], moving)
         return rewritten
 
     def _fits_in_a_lane(self, eqn: Any, moving: Sequence[int]) -> bool:

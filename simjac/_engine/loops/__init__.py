@@ -1,0 +1,17 @@
+"""Takes the indexing out of a scan, so that a loop over elements is planned as array code.
+
+    for i in range(n):                   r = r.at[ends].add(vmap(g)(x[ends]))
+        r[ends[i]] += g(x[ends[i]])
+
+counters   the carries that only count the steps, which become scanned operands
+drafts     the carries that are only added to or written by index, whose writes go after the loop
+levels     if those are read too, the groups of steps that do not wait for each other
+reads      the reads of fixed arrays, which go before the loop
+fission    which of these to do
+
+A scan that is left with no carry is mapped by `jaxpr.rewrites`.
+"""
+
+from simjac._engine.loops.fission import restated
+
+__all__ = ["restated"]

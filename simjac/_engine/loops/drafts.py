@@ -1,0 +1,232 @@
+"""Runs a scan with some carries as *drafts*, which only note what is written to them."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from simjac._engine.jaxpr import conds, jaxprs, parameters, walk
+from simjac._engine.loops import counters
+
+READS = "dynamic_slice", "gather"
+_WRITES = "dynamic_update_slice", "scatter", "scatter-add", "scatter-sub"
+_SUMS = "add", "add_any", "sub"
+
+
+class Write(NamedTuple):
+    """Values for flat places, in order; a place past the end is none. With no places, an addend."""
+
+    places: Any
+    values: Any
+    overwrites: np.ndarray = np.zeros(0, bool)
+
+
+@dataclass(frozen=True, eq=False)
+class Draft:
+    """The carry of this number: `start`, and then the writes."""
+
+    number: int
+    start: Any
+    writes: tuple[Write, ...] = ()
+    is_readable: bool = True
+
+    def written(self, *writes: Write) -> "Draft":
+        return replace(self, writes=(*self.writes, *writes), is_readable=False)
+
+    def merged(self) -> list[Write]:
+        """At most one addend, and one list. Their order matters only if that overwrites."""
+        addends = [own.values for own in self.writes if own.places is None]
+        found = [Write(None, functools.reduce(jnp.add, addends))] if addends else []
+        if listed := [own for own in self.writes if own.places is not None]:
+            places, values, overwrites = zip(*listed)
+            found.append(Write(jnp.hstack(places), jnp.hstack(values), np.hstack(overwrites)))
+        return found
+
+    def finished(self) -> Any:
+        array = jnp.asarray(self.start)
+        for own in self.merged():
+            array = array + own.values if own.places is None else _applied(array, *own)
+        return array
+
+
+def _applied(array: Any, places: Any, values: Any, overwrites: np.ndarray) -> Any:
+    flat = array.ravel()
+    if overwrites.any():
+        # XLA does not say which of two writes to one place wins, so the earlier ones are dropped.
+        times = np.arange(len(overwrites), dtype=np.int32)
+        last = jnp.zeros(flat.size, np.int32).at[places].max(times * overwrites, mode="drop")
+        places = jnp.where(last.at[places].get(mode="clip") <= times, places, flat.size)
+        flat = flat.at[places[overwrites]].set(values[overwrites], mode="drop")
+    if not overwrites.all():
+        adds = ~overwrites if overwrites.any() else slice(None)
+        flat = flat.at[places[adds]].add(values[adds], mode="drop")
+    return flat.reshape(array.shape)
+
+
+def _places(eqn: Any, args: Sequence[Any]) -> Any:
+    """Those that a read or a write touches."""
+    name, params, aval = eqn.primitive.name, eqn.params, eqn.invars[0].aval
+    every = jnp.arange(aval.size, dtype=np.int32).reshape(aval.shape)
+    if name == "dynamic_slice":
+        return lax.dynamic_slice_p.bind(every, *args[1:], **params).ravel()
+    if name == "dynamic_update_slice":
+        return lax.dynamic_slice_p.bind(every, *args[2:], slice_sizes=jnp.shape(args[1])).ravel()
+    dims, sizes = params["dimension_numbers"], params.get("slice_sizes")
+    if name != "gather":
+        window, single = iter(dims.update_window_dims), (*dims[1], *dims.operand_batching_dims)
+        sizes = [1 if d in single else args[2].shape[next(window)] for d in range(aval.ndim)]
+    is_clamped = name == "gather" or params["mode"] == lax.GatherScatterMode.CLIP
+    how: Any = dict(mode="clip") if is_clamped else dict(mode="fill", fill_value=aval.size)
+    return lax.gather(every, args[1], lax.GatherDimensionNumbers(*dims), sizes, **how).ravel()
+
+
+def _write(eqn: Any, args: Sequence[Any]) -> Write:
+    name = eqn.primitive.name
+    values = jnp.ravel(args[1 if name == "dynamic_update_slice" else 2])
+    overwrites = np.full(values.size, not name.startswith("scatter-"))
+    return Write(_places(eqn, args), -values if name == "scatter-sub" else values, overwrites)
+
+
+def _only_where(is_chosen: Any, write: Write, size: int) -> Write:
+    if write.places is None:
+        return Write(None, jnp.where(is_chosen, write.values, jnp.zeros_like(write.values)))
+    if jnp.ndim(is_chosen):
+        is_chosen = is_chosen.ravel().at[write.places].get(mode="clip")
+    return write._replace(places=jnp.where(is_chosen, write.places, size))
+
+
+def _is_draft(value: Any) -> bool:
+    return isinstance(value, Draft)
+
+
+def candidates(eqn: Any) -> set[int]:
+    """The carries that may be drafts, as far as their first uses show."""
+    jaxpr, (consts, carried) = jaxprs.closed(eqn.params["jaxpr"]).jaxpr, jaxprs.scan_groups(eqn)
+    known = *READS, *_WRITES, *_SUMS, "select_n"
+    is_kept = lambda own: own.primitive.name in known or counters.is_copy(own)
+    others = (own for own in jaxpr.eqns if not (is_kept(own) or jaxprs.holds_code(own)))
+    used = {var for own in others for var in walk.variables(own.invars)}
+    return {
+        k
+        for k, var in enumerate(jaxpr.invars[consts:][:carried])
+        if var not in used and var.aval.size and jnp.issubdtype(var.aval.dtype, jnp.number)
+    }
+
+
+class Drafting:
+    """The results are right only if no draft has `escaped`, by being used in some other way."""
+
+    def __init__(self) -> None:
+        self.escaped: set[int] = set()
+        self._reads: list[tuple[int, Any]] = []
+
+    def _plain(self, value: Any) -> Any:
+        if not _is_draft(value):
+            return value
+        self.escaped.add(value.number)
+        return value.start
+
+    def _selected(self, which: Any, cases: Sequence[Any]) -> Any:
+        first = cases[0]
+        if not all(_is_draft(own) and own.number == first.number for own in cases):
+            return lax.select_n(which, *map(self._plain, cases))
+        is_shared = [all(w is own[0] for w in own) for own in zip(*(c.writes for c in cases))]
+        shared, size = [*is_shared, False].index(False), jnp.size(first.start)
+        return replace(first, writes=first.writes[:shared]).written(
+            *(
+                _only_where(which.astype(np.int32) == i, write, size)
+                for i, case in enumerate(cases)
+                for write in case.writes[shared:]
+            )
+        )
+
+    def _on_drafts(self, eqn: Any, args: list[Any]) -> Sequence[Any] | None:
+        name, first = eqn.primitive.name, args[0]
+        if (body := counters.plain_body(eqn)) is not None:
+            return walk.propagate(body, args, self._equation)
+        if not parameters.are_understood(eqn):
+            return None
+        if name == "scan":
+            return self._inner(eqn, args)
+        if name == "select_n" and not _is_draft(first):
+            return [self._selected(jnp.asarray(first), args[1:])]
+        if name == "cond" and not _is_draft(first) and conds.as_selects(eqn, True):
+            run = lambda branch: walk.propagate(branch, args[1:], self._equation)
+            cases = zip(*map(run, eqn.params["branches"]))
+            return [self._selected(jnp.asarray(first), own) for own in cases]
+        if name in ("add", "add_any") and not _is_draft(first):
+            first, args = args[1], args[::-1]
+        if not _is_draft(first) or any(map(_is_draft, args[1:])):
+            return None
+        if counters.is_copy(eqn):
+            return args
+        shape = eqn.outvars[0].aval.shape
+        if name in _SUMS and shape == jnp.shape(first.start):
+            addend = jnp.broadcast_to(args[1], shape)
+            return [first.written(Write(None, -addend if name == "sub" else addend))]
+        if name in _WRITES:
+            return [first.written(_write(eqn, args))]
+        if name in READS and first.is_readable:
+            self._reads.append((first.number, _places(eqn, args)))
+            return jaxprs.as_function(eqn)(first.start, *args[1:])
+        return None
+
+    def _equation(self, eqn: Any, args: list[Any]) -> Sequence[Any]:
+        with jaxprs.as_written(eqn):
+            results = self._on_drafts(eqn, args) if any(map(_is_draft, args)) else None
+            return results or jaxprs.as_function(eqn)(*map(self._plain, args))
+
+    def _inner(self, eqn: Any, args: list[Any]) -> Sequence[Any] | None:
+        if not eqn.params["length"]:
+            return None
+        given, ends = counters.parts(eqn, args, [i for i, own in enumerate(args) if _is_draft(own)])
+        consts, stacks = (list(map(self._plain, own)) for own in (given.consts, given.stacks))
+        carry = {k: v.written() if _is_draft(v) else v for k, v in given.carry.items()}
+        given = given._replace(consts=consts, carry=carry, stacks=stacks)
+        carry, stacked, _ = self.scan(eqn, given)
+        return [value for _, value in sorted((carry | ends).items())] + stacked
+
+    def scan(
+        self, eqn: Any, given: counters.Parts
+    ) -> tuple[dict[int, Any], list[Any], dict[int, list[Any]]]:
+        """The last carry, the stacked results, and where each step reads each draft."""
+        body, carried = jaxprs.closed(eqn.params["jaxpr"]), jaxprs.scan_groups(eqn)[1]
+        drafts = {k: own for k, own in given.carry.items() if _is_draft(own)}
+        writes, outer = dict[int, list[Write]](), self._reads
+
+        def step(carry: dict[int, Any], rows: Any) -> tuple[dict[int, Any], Any]:
+            self._reads = []
+            held = carry | rows[0] | {k: replace(own, writes=()) for k, own in drafts.items()}
+            args = [*given.consts, *(held[k] for k in range(carried)), *rows[1]]
+            results = walk.propagate(body, args, self._equation)
+            for k, own in drafts.items():
+                is_same = _is_draft(results[k]) and results[k].number == own.number
+                writes[k] = results[k].merged() if is_same else []
+                is_ordered = len(writes[k]) > 1 and writes[k][1].overwrites.any()
+                if is_ordered or not is_same:
+                    self.escaped.add(own.number)
+                    self._plain(results[k])
+            reads = {k: [at for n, at in self._reads if n == k] for k in drafts}
+            noted = {k: [write[:2] for write in own] for k, own in writes.items()}
+            stacked = list(map(self._plain, results[carried:]))
+            return {k: self._plain(results[k]) for k in carry}, (stacked, noted, reads)
+
+        carry = {k: own for k, own in given.carry.items() if k not in drafts}
+        rows = given.counts, given.stacks, jnp.arange(given.length)  # `vmap` needs one
+        reverse, unroll = eqn.params["reverse"], eqn.params["unroll"]
+        carry, (stacked, noted, reads) = lax.scan(step, carry, rows, reverse=reverse, unroll=unroll)
+        self._reads, in_turn = outer, lambda stack: stack[:: -1 if reverse else 1].ravel()
+        for k, draft in drafts.items():
+            for own, (places, values) in zip(writes[k], noted[k]):
+                if places is None:
+                    own = Write(None, values.sum(0, values.dtype))
+                else:
+                    overwrites = np.tile(own.overwrites, given.length)
+                    own = Write(in_turn(places), in_turn(values), overwrites)
+                draft = draft.written(own)
+            carry[k] = draft
+        return carry, stacked, reads

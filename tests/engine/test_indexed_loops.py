@@ -1,0 +1,179 @@
+"""A loop over elements, which reads and writes by index, has the pattern of the array code.
+
+To try new seeds for some minutes: PYTHONPATH=.:tests python -m engine.test_indexed_loops 20
+"""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from engine.checks import assert_close, summed
+from fuzzing import fuzz
+from jax import lax
+
+import simjac as sj
+
+N = 24
+X = np.random.default_rng(0).uniform(0.5, 1, N)
+PAIRS = np.random.default_rng(1).permutation(2 * N).reshape(N, 2) % N
+
+
+def energy(x):
+    return lax.fori_loop(0, N - 1, lambda i, e: e + (x[i + 1] - x[i] ** 2) ** 2, 0.0)
+
+
+def assembled(x):
+    add = lambda r, at: (r.at[at].add(jnp.sin(x[at] * x[at[::-1]])), None)
+    return lax.scan(add, jnp.zeros(N), PAIRS)[0]
+
+
+def nested(x):
+    u = jnp.outer(x[:20], jnp.ones(2))
+    cell = lambda i, j, r: r.at[i, j % 2].set(u[i - 1, j % 2] * x[j] * u[i, 0])
+    row = lambda i, r: lax.fori_loop(0, 18, lambda j, r: cell(i, j, r), r)
+    return lax.fori_loop(1, 19, row, u).ravel()
+
+
+def collisions(x):
+    def collide(v, at):
+        change = jnp.tanh(v[at[0]] - 2 * v[at[1]])
+        return v.at[at[0]].add(-change).at[at[1]].add(change), None
+
+    return lax.scan(collide, x, PAIRS, reverse=True)[0]
+
+
+def branched(x):
+    step = lambda i, r: lax.cond(x[i] > 0, lambda: r.at[i].add(jnp.log(x[i])), lambda: r)
+    return lax.fori_loop(0, N, step, x[::-1] ** 2)
+
+
+def recorded(x):
+    """A true recurrence, with its input and its record indexed by the counter."""
+
+    def step(t, state):
+        u = jnp.sin(state[0] + x[t])
+        return u, state[1].at[t].set(u)
+
+    return lax.fori_loop(0, N, step, (0.0, jnp.zeros(N)))[1]
+
+
+def scaled(x):
+    z = (x + 1j * x[::-1]).at[3].multiply(x[7]).at[PAIRS[:3].ravel() // 9].multiply(2 + 3j)
+    return z.real
+
+
+@pytest.mark.parametrize("f", [assembled, nested, collisions, branched, recorded, scaled])
+def test_the_pattern_is_the_true_one(f):
+    found = sj.jacobian(f, sparse=True)(X)
+    expected = jax.jit(jax.jacfwd(f))(X)
+    assert_close(summed(found), expected)
+    assert found.nse == np.count_nonzero(expected)
+
+
+def test_a_sum_over_a_counter():
+    found = sj.hessian(energy, sparse=True)(X)
+    assert found.nse == 3 * N - 2
+    assert_close(summed(found), jax.jit(jax.hessian(energy))(X))
+
+
+def test_a_hessian_over_a_traced_list():
+    f = lambda x, pairs: lax.scan(lambda e, at: (e + jnp.sin(x[at].prod()), None), 0.0, pairs)[0]
+    found = jax.jit(sj.hessian(f, sparse=True))(X, PAIRS)
+    assert found.nse <= 4 * N
+    assert_close(summed(found), jax.jit(jax.hessian(f))(X, PAIRS))
+
+
+def test_an_index_that_the_loop_has_changed():
+    def step(i, state):
+        order, u = state
+        return order.at[i + 1].set(order[i]), u.at[i].set(u[i] * u[order[i]])
+
+    f = lambda x: lax.fori_loop(0, N - 1, step, (jnp.arange(N), x))[1]
+    assert_close(sj.jacobian(f)(X), jax.jit(jax.jacfwd(f))(X))
+
+
+def test_an_unselected_step_may_be_nan():
+    x = X * np.resize([1, -1], N)
+    expected = np.diag(np.where(x > 0, 1 / x, 0)) + np.diag(2 * x)[::-1]
+    assert_close(sj.jacobian(branched)(x), expected)
+
+
+def pick(rng, choices):
+    return choices[rng.integers(len(choices))]
+
+
+class RandomLoop:
+    """Statements on two arrays and two numbers. Indices repeat, wrap and leave their range."""
+
+    def __init__(self, seed):
+        self.seed, rng = seed, np.random.default_rng(seed)
+        self.table = rng.integers(-N - 2, N + 2, size=(18, 3))
+        self.reads_arrays, self.is_chain = rng.random(2) < 0.35
+        self.is_reversed = bool(rng.random() < 0.3)
+
+    def nested(self, rng, x, state, i, row, y):
+        seeds = rng.integers(99, size=2)
+
+        def inner(k, j, state):
+            return self.statements(np.random.default_rng(seeds[k]), x, state, j, row[::-1], 7)[0]
+
+        if rng.random() < 0.5:
+            return lax.cond(y > 0.4, partial(inner, 0, i), partial(inner, 1, i + 1), state)
+        return lax.fori_loop(1, 3, lambda j, state: inner(0, i * j, state), state)
+
+    def statements(self, rng, x, state, i, row, kinds=9):
+        a, b, total, last = state
+        indices = [i, 3 - i, row[0], row[1], 2] + [(x[i] * 9).astype(int)] * (self.seed % 4 == 0)
+        sources = [x] + [a, b.ravel() if self.seed % 5 == 0 else a] * int(self.reads_arrays)
+        index, source = (partial(pick, rng, own) for own in (indices, sources))
+        values = [jnp.sin(source()[index()] * x[index()]) for _ in range(2)]
+        if self.is_chain:
+            values[0] = last = jnp.cos(last + values[0])
+        for kind in rng.integers(kinds, size=1 + rng.integers(3)):
+            y, mode = values[rng.integers(2)], rng.choice([None, "clip", "drop"])
+            if kind == 0:
+                a = a.at[index()].set(y, mode=mode)
+            elif kind == 1:
+                a = a.at[row].add(y * x[row], mode=mode)
+            elif kind == 2:
+                b = lax.dynamic_update_slice(b, y * jnp.ones((2, 1)), (index(), i % 2))
+            elif kind == 3:
+                b = b.at[index()].subtract(y * x[:2], mode=mode)
+            elif kind == 4:
+                total = total - y
+            elif kind == 5:
+                total = jnp.where(y > 0.4, y * y + total, total)
+            elif kind == 6:
+                a = jnp.where(x > 0.7, a.at[index()].set(y), a) if rng.random() < 0.7 else a + y
+            else:
+                a, b, total, last = self.nested(rng, x, (a, b, total, last), i, row, y)
+        return (a, b, total, last), values[1]
+
+    def __call__(self, x):
+        def step(carry, row):
+            state, y = self.statements(np.random.default_rng(self.seed), x, carry[0], carry[1], row)
+            return (state, carry[1] + 1 + self.seed % 2), y
+
+        start = x**2, jnp.outer(x, x[:2]), x[0], x[1]
+        (state, count), ys = lax.scan(step, (start, -1), self.table, reverse=self.is_reversed)
+        return jnp.hstack([*map(jnp.ravel, state), ys * count])
+
+
+def check(seed):
+    f = RandomLoop(seed)
+    value, expected = jax.jit(lambda x: (f(x), jax.jacfwd(f)(x)))(X)
+    found = sj.value_and_jacobian(f, sparse=True, max_degree=200)(X)
+    assert_close(found[0], value)
+    assert_close(summed(found[1]), expected)
+    assert_close(sj.grad(lambda x: jnp.sin(f(x)).sum())(X), np.cos(value) @ expected)
+
+
+@pytest.mark.parametrize("seed", [0, 5, 7])
+def test_random_loops(seed):
+    check(seed)
+
+
+if __name__ == "__main__":
+    fuzz(check)
