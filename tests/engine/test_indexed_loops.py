@@ -64,7 +64,9 @@ def scaled(x):
     return z.real
 
 
-@pytest.mark.parametrize("f", [assembled, nested, collisions, branched, recorded, scaled])
+@pytest.mark.parametrize(
+    "f", [jax.grad(energy), assembled, nested, collisions, branched, recorded, scaled]
+)
 def test_the_pattern_is_the_true_one(f):
     found = sj.jacobian(f, sparse=True)(X)
     expected = jax.jit(jax.jacfwd(f))(X)
@@ -92,6 +94,13 @@ def test_an_index_that_the_loop_has_changed():
 
     f = lambda x: lax.fori_loop(0, N - 1, step, (jnp.arange(N), x))[1]
     assert_close(sj.jacobian(f)(X), jax.jit(jax.jacfwd(f))(X))
+
+
+def test_a_branch_reads_a_long_array():
+    n = 5000
+    term = lambda x, i: lax.cond(x[i] > 0, lambda: jnp.log(x[i]), lambda: x[i] ** 2)
+    f, x = lambda x: lax.fori_loop(0, n, lambda i, e: e + term(x, i), 0.0), np.linspace(-1, 1, n)
+    assert_close(sj.hessian(f, sparse=True)(x).data, np.where(x > 0, -1 / x**2, 2))
 
 
 def test_an_unselected_step_may_be_nan():

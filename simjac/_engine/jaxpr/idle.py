@@ -9,7 +9,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import jaxprs_in_params
 
-from simjac._engine.jaxpr import jaxprs, walk
+from simjac._engine.jaxpr import jaxprs, parameters, walk, work
+
+_LOOPS = "scan", "while"
 
 
 class Unguarded(Exception):
@@ -23,6 +25,25 @@ def select(branches: Sequence[Callable[..., Any]], index: jax.Array, *args: Any)
         idle = lambda a, i=i: jnp.where(index == i, a, lax.stop_gradient(a))
         results.append(branch(*[idle(a) if jaxprs.is_inexact(a) else a for a in args]))
     return [lax.select_n(index, *cases) for cases in zip(*results)]
+
+
+def without_branches(function: jaxprs.Closed, *args: Any) -> list[Any]:
+    """Evaluates it with each `cond` of cheap operations as a select.
+
+    Mapped by JAX, a `cond` gives every member a copy of each array that it closes over.
+    """
+
+    def equation(eqn: Any, own: list[Any]) -> Sequence[Any]:
+        inner = list(jaxprs.nested_equations(eqn))
+        is_cheap = not any(e.primitive.name in _LOOPS or work.is_unfused(e) for e in inner)
+        is_choice = eqn.primitive.name == "cond" and parameters.are_understood(eqn)
+        with jaxprs.as_written(eqn):
+            if not (is_choice and is_cheap):
+                return jaxprs.as_function(eqn)(*own)
+            results = [walk.propagate(code, own[1:], equation) for code in eqn.params["branches"]]
+            return [lax.select_n(own[0], *cases) for cases in zip(*results)]
+
+    return walk.propagate(function, args, equation)
 
 
 def guarded(function: jaxprs.Closed, is_active: Any, *args: Any) -> list[Any]:

@@ -30,7 +30,11 @@ def mapped_scan(eqn: Any) -> Rewrite:
     body, (consts, carried) = jaxprs.closed(eqn.params["jaxpr"]), jaxprs.scan_groups(eqn)
     if carried or len(eqn.invars) == consts or any(map(_uses_rbg, jaxprs.nested_equations(eqn))):
         return None
-    one = functools.partial(idle.guarded, body, None) if idle.may_hang(eqn) else body
+    one: Any = body
+    if idle.may_hang(eqn):
+        one = functools.partial(idle.guarded, body, None)
+    elif jaxprs.contains(body.jaxpr, {"cond"}):
+        one = functools.partial(idle.without_branches, body)
     mapped = jax.vmap(one, [None] * consts + [0] * (len(eqn.invars) - consts))
     try:
         jaxpr = differentials.attempt(mapped, [var.aval for var in eqn.invars]).jaxpr

@@ -50,21 +50,22 @@ def _equation(eqn: Any, args: list[_Count | None]) -> Sequence[_Count | None]:
 
 
 def strides(eqn: Any) -> dict[int, int]:
-    """What a step adds to each counter, by its place among the carries."""
+    """What a step adds to each counter, or 0 for any carry that it passes on, by their places."""
     body, (consts, carried) = jaxprs.closed(eqn.params["jaxpr"]), jaxprs.scan_groups(eqn)
-    given = [
-        _Count(k, 0) if 0 <= k < carried and _is_whole_number(var.aval) else None
-        for k, var in enumerate(body.jaxpr.invars, -consts)
-    ]
+    numbers = range(-consts, len(eqn.invars) - consts)
+    given = [_Count(k, 0) if 0 <= k < carried else None for k in numbers]
     found = walk.propagate(body, given, _equation, _constant)[:carried]
-    return {k: count.shift for k, count in enumerate(found) if count and count.carry == k}
+    own = {k: count.shift for k, count in enumerate(found) if count and count.carry == k}
+    return {k: n for k, n in own.items() if not n or _is_whole_number(eqn.outvars[k].aval)}
 
 
 class Parts(NamedTuple):
-    """The operands of a scan. `counts` has the value of each counter for each row of `stacks`."""
+    """The operands of a scan. Each carry is in `carry`, or is `steady`, or has its `counts`, one
+    for each row of `stacks`."""
 
     consts: Sequence[Any]
     carry: dict[int, Any]
+    steady: dict[int, Any]
     counts: dict[int, Any]
     stacks: Sequence[Any]
     length: int
@@ -77,12 +78,16 @@ class Parts(NamedTuple):
 def parts(
     eqn: Any, args: Sequence[Any], kept: Collection[int] = ()
 ) -> tuple[Parts, dict[int, Any]]:
-    """Also the last value of each counter. The operands numbered in `kept` stay carries."""
+    """Also the last value of each that is no longer a carry. Those operands `kept` stay carries."""
     (consts, carried), length = jaxprs.scan_groups(eqn), eqn.params["length"]
-    carry, counts, ends = dict(enumerate(args[consts:][:carried])), {}, {}
+    carry, steady, counts, ends = dict(enumerate(args[consts:][:carried])), {}, {}, {}
     for k, stride in strides(eqn).items():
-        if consts + k not in kept:
+        if consts + k in kept:
+            continue
+        if stride:
             steps = (jnp.arange(length + 1) * stride).astype(eqn.outvars[k].aval.dtype)
             path = carry.pop(k) + steps
             counts[k], ends[k] = path[:-1][:: -1 if eqn.params["reverse"] else 1], path[-1]
-    return Parts(args[:consts], carry, counts, args[consts + carried :], length), ends
+        else:
+            steady[k] = ends[k] = carry.pop(k)
+    return Parts(args[:consts], carry, steady, counts, args[consts + carried :], length), ends

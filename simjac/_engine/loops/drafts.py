@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import Literal
 
 from simjac._engine.jaxpr import conds, jaxprs, parameters, walk
 from simjac._engine.loops import counters
@@ -123,6 +124,8 @@ class Drafting:
     def __init__(self) -> None:
         self.escaped: set[int] = set()
         self._reads: list[tuple[int, Any]] = []
+        # By id: arrays of zeros with a few additions, as JAX makes to transpose a read.
+        self._patches: dict[int, tuple[Any, tuple[Write, ...]]] = {}
 
     def _plain(self, value: Any) -> Any:
         if not _is_draft(value):
@@ -166,6 +169,8 @@ class Drafting:
             return args
         shape = eqn.outvars[0].aval.shape
         if name in _SUMS and shape == jnp.shape(first.start):
+            if name != "sub" and id(args[1]) in self._patches and args[1].shape == shape:
+                return [first.written(*self._patches[id(args[1])][1])]
             addend = jnp.broadcast_to(args[1], shape)
             return [first.written(Write(None, -addend if name == "sub" else addend))]
         if name in _WRITES:
@@ -175,10 +180,29 @@ class Drafting:
             return jaxprs.as_function(eqn)(first.start, *args[1:])
         return None
 
+    def _additions(self, eqn: Any, args: list[Any]) -> tuple[Write, ...] | None:
+        """Those that make its result, if that is a patch."""
+        name, found = eqn.primitive.name, [self._patches.get(id(arg)) for arg in args]
+        if name == "broadcast_in_dim" and isinstance(eqn.invars[0], Literal):
+            return None if np.any(eqn.invars[0].val) or not eqn.outvars[0].aval.ndim else ()
+        if not (found and found[0] and parameters.are_understood(eqn)):
+            return None
+        if name in ("add", "add_any") and found[1]:
+            is_alike = jnp.shape(args[0]) == jnp.shape(args[1])
+            return found[0][1] + found[1][1] if is_alike else None
+        if name == "scatter-add" or name == "dynamic_update_slice" and not found[0][1]:
+            places, values, overwrites = _write(eqn, args)
+            return *found[0][1], Write(places, values, np.zeros_like(overwrites))
+        return None
+
     def _equation(self, eqn: Any, args: list[Any]) -> Sequence[Any]:
         with jaxprs.as_written(eqn):
-            results = self._on_drafts(eqn, args) if any(map(_is_draft, args)) else None
-            return results or jaxprs.as_function(eqn)(*map(self._plain, args))
+            if any(map(_is_draft, args)) and (results := self._on_drafts(eqn, args)):
+                return results
+            results = jaxprs.as_function(eqn)(*(args := list(map(self._plain, args))))
+            if (additions := self._additions(eqn, args)) is not None:
+                self._patches[id(results[0])] = results[0], additions
+            return results
 
     def _inner(self, eqn: Any, args: list[Any]) -> Sequence[Any] | None:
         if not eqn.params["length"]:
@@ -200,7 +224,8 @@ class Drafting:
 
         def step(carry: dict[int, Any], rows: Any) -> tuple[dict[int, Any], Any]:
             self._reads = []
-            held = carry | rows[0] | {k: replace(own, writes=()) for k, own in drafts.items()}
+            fresh = {k: replace(own, writes=()) for k, own in drafts.items()}
+            held = carry | given.steady | rows[0] | fresh
             args = [*given.consts, *(held[k] for k in range(carried)), *rows[1]]
             results = walk.propagate(body, args, self._equation)
             for k, own in drafts.items():

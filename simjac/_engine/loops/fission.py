@@ -1,7 +1,7 @@
 """Chooses how to restate a scan."""
 
-import functools
 from collections.abc import Collection, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -99,14 +99,14 @@ def _drafted(eqn: Any, drafts: Collection[int], groups: Any, *args: Any) -> list
 
 
 def _traced(eqn: Any, drafts: Collection[int], groups: Any = None) -> jaxprs.Closed:
-    return jaxprs.trace(functools.partial(_drafted, eqn, drafts, groups), _avals(eqn))
+    return jaxprs.pruned(jaxprs.trace(partial(_drafted, eqn, drafts, groups), _avals(eqn)))
 
 
 def _without_loops(eqn: Any, survey: _Survey | None, known: Sequence[Any]) -> jaxprs.Closed | None:
     groups = None
     if survey and survey.read and (groups := _groups(eqn, survey, known)) is None:
         return None
-    found = jaxprs.pruned(_traced(eqn, survey.drafts if survey else (), groups))
+    found = _traced(eqn, survey.drafts if survey else (), groups)
     scans = [own for own in found.jaxpr.eqns if own.primitive.name == "scan"]
     return found if all(map(rewrites.mapped_scan, scans)) else None
 
@@ -123,7 +123,8 @@ def restated(eqn: Any, known: Sequence[Any], moving: Sequence[int]) -> jaxprs.Cl
     if is_parallel and (found := _without_loops(eqn, survey, known)):
         return found
     written = survey.drafts - survey.summed - survey.read if survey else set()
-    may_read = min(moving) < consts and jaxprs.contains(eqn.params["jaxpr"], READS)
+    is_fixed = lambda i: i < consts or i - consts in counted
+    may_read = any(map(is_fixed, moving)) and jaxprs.contains(eqn.params["jaxpr"], READS)
     if written or counted and may_read:
         return _traced(eqn, written)
     return reads.hoisted(eqn, moving)
