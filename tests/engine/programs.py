@@ -67,7 +67,7 @@ def newton_root(x):
     def step(state):
         return 0.5 * (state[0] + x / state[0]), state[1] + 1
 
-    return lax.while_loop(lambda state: state[1] < 20, step, (x, 0))[0]
+    return lax.while_loop(lambda state: (state[1] < 20) & (state[0] != 0).all(), step, (x, 0))[0]
 
 
 def python_loop(x):

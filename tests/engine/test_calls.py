@@ -66,7 +66,7 @@ BODIES = {
     "plain": lambda x, k: x * (k * k),
     "scan": lambda x, k: lax.scan(lambda c, _: (c + x * (k * k / 20), None), 0 * x, length=20)[0],
     "while": lambda x, k: lax.while_loop(
-        lambda c: c[0] < 1, lambda c: (c[0] + 1, c[1] * (k * k)), (0, x)
+        lambda c: c[0] < 1 + (c[1][0] > 99), lambda c: (c[0] + 1, c[1] * (k * k)), (0, x)
     )[1],
     "cond": lambda x, k: lax.cond(x[0] > 0, lambda: x * (k * k), lambda: x),
     "checkpoint": lambda x, k: jax.checkpoint(lambda x: x * (k * k))(x),

@@ -59,13 +59,18 @@ def recorded(x):
     return lax.fori_loop(0, N, step, (0.0, jnp.zeros(N)))[1]
 
 
+def counted(x):
+    step = lambda state: (state[0] - 1, state[1].at[state[0]].multiply(state[1][state[0] - 1]))
+    return lax.while_loop(lambda state: 2 * state[0] > 5, step, (N - 1, x))[1]
+
+
 def scaled(x):
     z = (x + 1j * x[::-1]).at[3].multiply(x[7]).at[PAIRS[:3].ravel() // 9].multiply(2 + 3j)
     return z.real
 
 
 @pytest.mark.parametrize(
-    "f", [jax.grad(energy), assembled, nested, collisions, branched, recorded, scaled]
+    "f", [jax.grad(energy), assembled, nested, collisions, branched, recorded, counted, scaled]
 )
 def test_the_pattern_is_the_true_one(f):
     found = sj.jacobian(f, sparse=True)(X)

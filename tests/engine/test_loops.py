@@ -16,7 +16,7 @@ def test_a_rule_in_a_while_loop_may_mix_what_its_body_does_not():
     reverse = jax.custom_jvp(lambda y: lax.stop_gradient(y)[::-1])
     reverse.defjvps(lambda t, _, y: t[::-1])
     step = lambda c: (c[0] + 1, 2 * c[1] + reverse(c[1]))
-    f = lambda x: lax.while_loop(lambda c: c[0] < 1, step, (0, x))[1]
+    f = lambda x: lax.while_loop(lambda c: c[0] < 1 + (c[1][0] > 99), step, (0, x))[1]
     assert_close(sj.jacobian(f)(X), 2 * np.eye(3) + np.eye(3)[::-1])
 
 

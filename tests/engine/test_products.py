@@ -73,6 +73,11 @@ def test_zeros_of_a_computed_factor_are_structure(f):
     check_exact_pattern(f, jnp.asarray(RNG.normal(size=N)))
 
 
+def test_scores_of_minus_infinity_are_structure():
+    attention = lambda u: jax.nn.softmax(jnp.where(BAND != 0, jnp.outer(u, u), -jnp.inf)) @ u
+    check_exact_pattern(attention, jnp.asarray(RNG.normal(size=N)))
+
+
 def test_a_product_of_two_unknown_matrices():
     q = jnp.asarray(RNG.normal(size=(20, 18)))
     check_exact_pattern(lambda q: (q.T @ jnp.sin(q))[np.triu_indices(18)], q)

@@ -103,6 +103,7 @@ _BY_GROUP: dict[str, dict[str, Test]] = {
     # Control flow
     "cond": _any("branches") | {"branches_platforms": _UNSET},
     "scan": _any("jaxpr length reverse unroll num_consts num_carry ft_in ft_out"),
+    "while": _any("cond_jaxpr body_jaxpr cond_nconsts body_nconsts"),
     # Linear algebra
     "custom_linear_solve": _any("const_lengths jaxprs"),
     "triangular_solve": _any("left_side lower transpose_a conjugate_a unit_diagonal"),

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from simjac._engine import tuning
-from simjac._engine.jaxpr import differentials, idle, jaxprs
+from simjac._engine.jaxpr import differentials, idle, jaxprs, walk
 
 Rewrite = Callable[..., Any] | None
 
@@ -159,6 +159,18 @@ def scaled_places(eqn: Any, moving: Sequence[int]) -> Rewrite:
 
     # Where factors that move may meet, JAX has no derivative.
     return scaled if moving and (is_unique or 2 not in moving) else None
+
+
+def softmax(eqn: Any) -> Rewrite:
+    """The rule that jax 0.12 gives it is the derivative of its code, but hides its zeros."""
+    body = jaxprs.closed(eqn.params["call_jaxpr"])
+
+    def unshifted(own: Any, args: list[Any]) -> list[Any]:
+        is_shift = own.primitive.name == "reduce_max"
+        return jaxprs.as_function(own)(*(map(lax.stop_gradient, args) if is_shift else args))
+
+    is_jaxs = jaxprs.name_in_jax(body.jaxpr).endswith(":_softmax")
+    return (lambda *args: walk.propagate(body, args, unshifted)) if is_jaxs else None
 
 
 def _clamp(eqn: Any) -> Rewrite:

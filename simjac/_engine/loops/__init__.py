@@ -7,11 +7,13 @@ counters   the carries that only count the steps, which become scanned operands
 drafts     the carries that are only added to or written by index, whose writes go after the loop
 levels     if those are read too, the groups of steps that do not wait for each other
 reads      the reads of fixed arrays, which go before the loop
+whiles     a `while` that only counts, as a scan
 fission    which of these to do
 
 A scan that is left with no carry is mapped by `jaxpr.rewrites`.
 """
 
 from simjac._engine.loops.fission import restated
+from simjac._engine.loops.whiles import as_scan
 
-__all__ = ["restated"]
+__all__ = ["as_scan", "restated"]

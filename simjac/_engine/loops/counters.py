@@ -50,13 +50,16 @@ def _equation(eqn: Any, args: list[_Count | None]) -> Sequence[_Count | None]:
 
 
 def strides(eqn: Any) -> dict[int, int]:
+    return of_body(jaxprs.closed(eqn.params["jaxpr"]), *jaxprs.scan_groups(eqn))
+
+
+def of_body(body: jaxprs.Closed, consts: int, carried: int) -> dict[int, int]:
     """What a step adds to each counter, or 0 for any carry that it passes on, by their places."""
-    body, (consts, carried) = jaxprs.closed(eqn.params["jaxpr"]), jaxprs.scan_groups(eqn)
-    numbers = range(-consts, len(eqn.invars) - consts)
+    numbers, results = range(-consts, len(body.jaxpr.invars) - consts), body.jaxpr.outvars
     given = [_Count(k, 0) if 0 <= k < carried else None for k in numbers]
     found = walk.propagate(body, given, _equation, _constant)[:carried]
     own = {k: count.shift for k, count in enumerate(found) if count and count.carry == k}
-    return {k: n for k, n in own.items() if not n or _is_whole_number(eqn.outvars[k].aval)}
+    return {k: n for k, n in own.items() if not n or _is_whole_number(results[k].aval)}
 
 
 class Parts(NamedTuple):

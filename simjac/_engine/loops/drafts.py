@@ -1,6 +1,7 @@
 """Runs a scan with some carries as *drafts*, which only note what is written to them."""
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -107,7 +108,7 @@ def _is_draft(value: Any) -> bool:
 def candidates(eqn: Any) -> set[int]:
     """The carries that may be drafts, as far as their first uses show."""
     jaxpr, (consts, carried) = jaxprs.closed(eqn.params["jaxpr"]).jaxpr, jaxprs.scan_groups(eqn)
-    known = *READS, *_WRITES, *_SUMS, "select_n"
+    known = *READS, *_WRITES, *_SUMS, "scatter-mul", "select_n"
     is_kept = lambda own: own.primitive.name in known or counters.is_copy(own)
     others = (own for own in jaxpr.eqns if not (is_kept(own) or jaxprs.holds_code(own)))
     used = {var for own in others for var in walk.variables(own.invars)}
@@ -175,6 +176,11 @@ class Drafting:
             return [first.written(Write(None, -addend if name == "sub" else addend))]
         if name in _WRITES:
             return [first.written(_write(eqn, args))]
+        if name == "scatter-mul" and first.is_readable and eqn.params["unique_indices"]:
+            places, factors, _ = _write(eqn, args)
+            self._reads.append((first.number, places.clip(max=math.prod(shape) - 1)))
+            products = jnp.ravel(first.start).at[places].get(mode="clip") * factors
+            return [first.written(Write(places, products, np.ones(places.size, bool)))]
         if name in READS and first.is_readable:
             self._reads.append((first.number, _places(eqn, args)))
             return jaxprs.as_function(eqn)(first.start, *args[1:])

@@ -4,14 +4,13 @@ from collections.abc import Collection, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from simjac._engine import tuning
-from simjac._engine.jaxpr import jaxprs, rewrites, shards, walk
+from simjac._engine.jaxpr import jaxprs, rewrites, shards
 from simjac._engine.limits import MAX_INDEX
-from simjac._engine.loops import counters, levels, reads
+from simjac._engine.loops import constants, counters, levels, reads
 from simjac._engine.loops.drafts import READS, Draft, Drafting, candidates
 
 
@@ -70,17 +69,14 @@ def _survey(eqn: Any, drafts: set[int]) -> _Survey | None:
 
 def _groups(eqn: Any, survey: _Survey, known: Sequence[Any]) -> list[np.ndarray] | None:
     """Rows of the scanned operands. None unless the places are constant, and the groups few."""
-    jaxpr, length, consts = survey.places.jaxpr, eqn.params["length"], jaxprs.scan_groups(eqn)[0]
+    length, consts = eqn.params["length"], jaxprs.scan_groups(eqn)[0]
     # The survey read each draft as it was at the start.
     known = [None if k in survey.drafts else value for k, value in enumerate(known, -consts)]
-    used = {var for own in jaxpr.eqns for var in walk.variables(own.invars)}
-    if any(value is None and var in used for var, value in zip(jaxpr.invars, known)):
+    if not constants.suffice(survey.places, known):
         return None
-    stand_in = lambda aval, value: jnp.zeros(aval.shape, aval.dtype) if value is None else value
-    with jax.core.eval_context():
-        found = jax.jit(lambda *known: survey.places(*map(stand_in, _avals(eqn), known)))(*known)
+    taken, written = constants.run(survey.places, survey.places, known)
     most = min(tuning.MAX_LEVELS, max(tuning.MAX_MAPPED_SIZE // survey.size, 1))
-    groups = levels.groups(np.asarray(found[0]), np.asarray(found[1]), survey.size, most)
+    groups = levels.groups(taken, written, survey.size, most)
     return groups and [length - 1 - own[::-1] if eqn.params["reverse"] else own for own in groups]
 
 

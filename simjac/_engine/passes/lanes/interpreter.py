@@ -139,6 +139,8 @@ class Interpreter:
             return self._with_spare(eqn, args, self._equation(eqn, args, VALUES_ONLY))
         if name == "custom_jvp_call" and (results := small_algebra.determinant(self.s, eqn, args)):
             return results
+        if name == "custom_jvp_call" and (plain := rewrites.softmax(eqn)):
+            return self._inline(plain, eqn, args, level)
         if rule is not None or name in jaxprs.CUSTOM_CALLS:
             results = self._ruled(eqn, args, level, rule, moving if wanted else [], linear)
             if results is not None:
@@ -293,8 +295,11 @@ class Interpreter:
         if rewritten is None and name == "scan" and moving and self._fits_in_a_lane(eqn, moving):
             self.s.widen()
             return rewrites.unrolled_scan(eqn)
-        if rewritten is None and name == "scan" and moving:
-            return loops.restated(eqn, [x if values.is_constant(x) else None for x in args], moving)
+        if rewritten is None and name in ("scan", "while") and moving:
+            known = [arg if values.is_constant(arg) else None for arg in args]
+            return (
+                loops.restated(eqn, known, moving) if name == "scan" else loops.as_scan(eqn, known)
+            )
         return rewritten
 
     def _fits_in_a_lane(self, eqn: Any, moving: Sequence[int]) -> bool:

@@ -12,7 +12,19 @@ from simjac._engine.passes.lanes.scalariser import Scalariser
 from simjac._engine.passes.lanes.values import Value
 
 _MAX_DEPTH = 24  # of the operations that are looked through
-_MAX_STAGES = 6
+_MAX_STAGES, _MAX_SHIFTS = 6, 4
+
+
+def _is_shut_out(node: Node, depth: int = _MAX_SHIFTS) -> np.ndarray | np.bool_:
+    """Where it is a constant -∞, shifted by anything, as a masked score is in a softmax."""
+    if node.is_static:
+        return node.data == -np.inf
+    below = lambda slot: _is_shut_out(node.args[slot], depth - 1)
+    if depth and node.op in ("add", "sub"):
+        return below(0) | below(1) if node.op == "add" else below(0)
+    if depth and node.op == "select" and node.args[0].is_static:
+        return np.where(node.args[0].data, below(1), below(2))
+    return np.False_
 
 
 def support(s: Scalariser, grid: Value) -> np.ndarray | None:
@@ -45,6 +57,8 @@ def support(s: Scalariser, grid: Value) -> np.ndarray | None:
             return anywhere if written is None else written.take(index.data + offset, mode="clip")
         if node.op in ("neg", "convert", "stop", "div"):
             return below(0)
+        if node.op == "exp":
+            return ~_is_shut_out(node.args[0])
         if node.op in ("mul", "and"):
             return below(0) & below(1)
         if node.op in ("add", "sub", "or"):
