@@ -12,6 +12,7 @@ MAX_UNROLLED_STEPS = 16  # of an unrolled scan or cumulative operation
 MAX_UNROLLED_EQUATIONS = 2000
 MAX_EQUATIONS_IN_A_LANE, MAX_LANE_SIDE = 8000, 512  # of a batch of scans, and the operands of one
 MAX_MAPPED_SIZE = 2**24  # elements of one array
+MAX_UNLOOPED_SIZE = 2**21  # likewise, where a loop with a carry is mapped, beside small operands
 MAX_TOUCHES = 64  # for each entry of an array, by the reads or writes that are taken out of a loop
 MAX_LEVELS = 32  # groups of steps in a loop that works in place
 MAX_STENCIL = 128  # products that one entry of a convolution may sum

@@ -17,6 +17,7 @@ import simjac as sj
 from benchmarks import fields, workloads
 from simjac._engine import tuning
 from simjac._engine.derivative import Derivative
+from simjac._engine.passes import rims
 
 NODES = 40
 
@@ -113,6 +114,14 @@ def bonds(x):
 
 def densities(x):
     return jnp.ones(NODES).at[PAIRS].add(bonds(x)[:, None])
+
+
+@pytest.mark.parametrize("backend", ["native", "xla"])
+def test_the_edges_of_a_grid_have_a_loop_of_their_own(backend):
+    area = lambda u: jnp.sum(jnp.sqrt(1 + sum(jnp.maximum(g, g**2) for g in jnp.gradient(u))))
+    with mock.patch.object(rims, "Loop", wraps=rims.Loop) as made:
+        check_hessian(area, np.random.default_rng(0).normal(size=(20, 21)), backend=backend)
+    assert 2 * (20 + 21) - 4 in [call.args[0] for call in made.call_args_list]
 
 
 def test_a_product_is_halved():

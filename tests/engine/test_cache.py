@@ -1,10 +1,12 @@
 """What is traced and planned again, and what is not."""
 
 import dataclasses
+import gc
 from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from engine.checks import assert_close
 from jax import lax
@@ -134,3 +136,11 @@ def test_python_floats_do_not_underflow_in_single_precision():
     with jax.enable_x64(False):
         slope(1.0, 1.0, 1e3)
         assert_close(slope(1.0, 1.05e-34, 9.1e-31), 1.05e-34**2 / 9.1e-31 * 1e38, 1e-6)
+
+
+def test_the_collector_is_left_as_it_was():
+    before, f = gc.get_threshold(), lambda x: jnp.cumsum(jnp.tan(x))
+    sj.jacobian(f)(np.ones(5))
+    with pytest.raises(sj.TooLargeError):
+        sj.jacobian(f, memory_limit=1000)(np.ones(500))
+    assert gc.get_threshold() == before and max(before) < 10_000

@@ -56,6 +56,15 @@ def test_a_sparse_result_keeps_its_pattern(used, rows, is_full):
     assert_close(summed(found), jax.jit(jax.jacfwd(flat))(X[:11]))
 
 
+@pytest.mark.parametrize("rows", [2, 8])
+def test_blocks_share_their_products(used, rows):
+    f = lambda x: jax.vmap(lambda own: jnp.tile(spectrum(own), 2)[:rows])(x.reshape(3, 4)).ravel()
+    with mock.patch.object(plain, "_stacks", wraps=plain._stacks) as stacks:
+        found = sj.jacobian(f, sparse=True)(X)
+    assert any(used) and stacks.call_args.args[4].max() + 1 == min(rows, 4)
+    assert_close(summed(found), jax.jit(jax.jacfwd(f))(X))
+
+
 def test_other_values_pass_through(used):
     aux = lambda x: (np.arange(3), 1.5, x > 1, jax.random.key(0), x.reshape(3, 4) * 1j)
     found, passed = sj.jacobian(lambda x: (jnp.tile(spectrum(x), 2), aux(x)), has_aux=True)(X)

@@ -25,7 +25,7 @@ def _uses_rbg(eqn: Any) -> bool:
     return has_key or eqn.primitive.name == "rng_bit_generator"
 
 
-def mapped_scan(eqn: Any) -> Rewrite:
+def mapped_scan(eqn: Any, most: float = math.inf) -> Rewrite:
     """A scan with no carry is a vmap, unless it was written to save memory or vmap loops too."""
     body, (consts, carried) = jaxprs.closed(eqn.params["jaxpr"]), jaxprs.scan_groups(eqn)
     if carried or len(eqn.invars) == consts or any(map(_uses_rbg, jaxprs.nested_equations(eqn))):
@@ -45,7 +45,7 @@ def mapped_scan(eqn: Any) -> Rewrite:
     except (differentials.NoRule, idle.Unguarded):
         return None
     sizes = [var.aval.size for own in jaxprs.all_equations(jaxpr) for var in own.outvars]
-    if max(sizes, default=0) > tuning.MAX_MAPPED_SIZE:
+    if max(sizes, default=0) > min(most, tuning.MAX_MAPPED_SIZE):
         return None
     scans = lambda jaxpr: sum(e.primitive.name == "scan" for e in jaxprs.all_equations(jaxpr))
     return mapped if scans(jaxpr) <= scans(body.jaxpr) else None

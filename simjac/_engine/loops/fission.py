@@ -104,7 +104,9 @@ def _without_loops(eqn: Any, survey: _Survey | None, known: Sequence[Any]) -> ja
         return None
     found = _traced(eqn, survey.drafts if survey else (), groups)
     scans = [own for own in found.jaxpr.eqns if own.primitive.name == "scan"]
-    return found if all(map(rewrites.mapped_scan, scans)) else None
+    # A loop of large steps is about as quick as it stands, and far sooner planned.
+    most = max(tuning.MAX_UNLOOPED_SIZE, 4 * max(aval.size for aval in _avals(eqn)))
+    return found if all(rewrites.mapped_scan(own, most) for own in scans) else None
 
 
 def restated(eqn: Any, known: Sequence[Any], moving: Sequence[int]) -> jaxprs.Closed | None:

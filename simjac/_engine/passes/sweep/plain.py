@@ -186,7 +186,7 @@ def products(
     sources, sizes = (heights, widths) if reverse else (widths, heights)
     if not 0 < (count := rows if reverse else columns) <= most_colours:
         return None
-    colours = _colours(*patterns, reverse) if request.sparse else np.arange(count, dtype=INDEX)
+    colours = _colours(patterns[0], reverse) if request.sparse else np.arange(count, dtype=INDEX)
     if (count := int(colours.max()) + 1) > most_colours:
         return None
     is_strict = _may_round_apart(steps) and masks.selects(jaxpr)
