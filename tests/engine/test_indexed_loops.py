@@ -108,6 +108,12 @@ def test_a_branch_reads_a_long_array():
     assert_close(sj.hessian(f, sparse=True)(x).data, np.where(x > 0, -1 / x**2, 2))
 
 
+def test_a_long_loop_that_rewrites_its_whole_state_is_not_written_out():
+    at = np.arange(10**5)[::-1]
+    f = lambda p: lax.fori_loop(0, 10**6, lambda _, u: u.at[at].set(p * u[at]), jnp.ones(len(at)))
+    assert jax.eval_shape(sj.jacobian(f), 1.0).shape == at.shape
+
+
 def test_an_unselected_step_may_be_nan():
     x = X * np.resize([1, -1], N)
     expected = np.diag(np.where(x > 0, 1 / x, 0)) + np.diag(2 * x)[::-1]

@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Literal
 
+from simjac._engine import tuning
 from simjac._engine.jaxpr import conds, jaxprs, parameters, walk
 from simjac._engine.loops import counters
 
@@ -103,6 +104,11 @@ def _only_where(is_chosen: Any, write: Write, size: int) -> Write:
 
 def _is_draft(value: Any) -> bool:
     return isinstance(value, Draft)
+
+
+def is_worth_stacking(entries: int, size: int) -> bool:
+    """For so many reads or writes in all, of an array of this size."""
+    return entries <= min(tuning.MAX_TOUCHES * size, max(tuning.MAX_MAPPED_SIZE, 2 * size))
 
 
 def candidates(eqn: Any) -> set[int]:
@@ -220,6 +226,21 @@ class Drafting:
         carry, stacked, _ = self.scan(eqn, given)
         return [value for _, value in sorted((carry | ends).items())] + stacked
 
+    def _of_a_step(self, draft: Draft, after: Any, reads: list[Any], length: int) -> list[Write]:
+        if _is_draft(after) and after.number == draft.number:
+            writes = after.merged()
+            listed = [own for own in writes if own.places is not None]
+            entries = length * sum(at.size for at in (*reads, *(own.places for own in listed)))
+            is_ordered = reads or any(own.overwrites.any() for own in listed)
+            has_addend = len(listed) < len(writes)
+            if is_worth_stacking(entries, jnp.size(draft.start)) and not (
+                is_ordered and has_addend
+            ):
+                return writes
+        self._plain(after)
+        self.escaped.add(draft.number)
+        return []
+
     def scan(
         self, eqn: Any, given: counters.Parts
     ) -> tuple[dict[int, Any], list[Any], dict[int, list[Any]]]:
@@ -234,14 +255,11 @@ class Drafting:
             held = carry | given.steady | rows[0] | fresh
             args = [*given.consts, *(held[k] for k in range(carried)), *rows[1]]
             results = walk.propagate(body, args, self._equation)
+            reads = {
+                k: [at for n, at in self._reads if n == own.number] for k, own in drafts.items()
+            }
             for k, own in drafts.items():
-                is_same = _is_draft(results[k]) and results[k].number == own.number
-                writes[k] = results[k].merged() if is_same else []
-                is_ordered = len(writes[k]) > 1 and writes[k][1].overwrites.any()
-                if is_ordered or not is_same:
-                    self.escaped.add(own.number)
-                    self._plain(results[k])
-            reads = {k: [at for n, at in self._reads if n == k] for k in drafts}
+                writes[k] = self._of_a_step(own, results[k], reads[k], given.length)
             noted = {k: [write[:2] for write in own] for k, own in writes.items()}
             stacked = list(map(self._plain, results[carried:]))
             return {k: self._plain(results[k]) for k in carry}, (stacked, noted, reads)

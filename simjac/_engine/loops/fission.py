@@ -50,9 +50,6 @@ def _survey(eqn: Any, drafts: set[int]) -> _Survey | None:
             listed = [own for own in writes if own.places is not None]
             summed.update([k] * (len(listed) < len(writes)))
             read.update([k] * bool(taken[k]))
-            entries = sum(at.size for at in (*taken[k], *(own.places for own in listed)))
-            if k in summed & read or not reads.is_worth_stacking(entries, size):
-                drafting.escaped.add(k)
             found[0] += [start + at[:: -1 if eqn.params["reverse"] else 1] for at in taken[k]]
             for at, _, overwrites in listed:
                 if taken[k] or overwrites.any():

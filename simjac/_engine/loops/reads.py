@@ -5,24 +5,19 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from simjac._engine import tuning
 from simjac._engine.jaxpr import differentials, jaxprs, walk
 from simjac._engine.loops import counters
-from simjac._engine.loops.drafts import READS
+from simjac._engine.loops.drafts import READS, is_worth_stacking
 
 # What a value depends on, as bits.
 _ROW, _CARRY, _MOVING = 1, 2, 4
 _UNMAPPABLE = frozenset({"cond", "pure_callback", "rng_bit_generator", "random_bits", "while"})
 
 Tagged = tuple[Any, int]
-
-
-def is_worth_stacking(entries: int, size: int) -> bool:
-    """For so many reads or writes in all, of an array of this size."""
-    return entries <= min(tuning.MAX_TOUCHES * size, max(tuning.MAX_MAPPED_SIZE, 2 * size))
 
 
 def _step(
@@ -48,7 +43,7 @@ def _step(
     tags = [_MOVING * (i in moving) for i in range(consts)] + [_CARRY] * carried
     tags += [_ROW] * (len(args) - len(tags))
     found = walk.propagate(eqn.params["jaxpr"], list(zip(args, tags)), equation, constant)
-    is_index = lambda y, tag: tag in (0, _ROW) and jnp.result_type(y) == jnp.int32
+    is_index = lambda y, tag: tag in (0, _ROW) and jax.typeof(y).dtype == np.int32
     stacked = [early(y) if is_index(y, tag) else y for y, tag in found[carried:]]
     return [y for y, _ in found[:carried]] + stacked
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -28,7 +29,7 @@ def _length(eqn: Any, known: Sequence[Any]) -> int | None:
     if test.jaxpr.outvars[0].aval.shape or not constants.suffice(test, starts):
         return None
     for most in _SEARCHED:
-        steps = lambda *args, most=most: jax.vmap(lambda n: goes_on(n, *args))(lax.iota(int, most))
+        steps = lambda *args, most=most: jax.vmap(lambda n: goes_on(n, *args))(jnp.arange(most))
         if not (flags := constants.run(steps, test, starts)).all():
             return int(np.argmin(flags))
     return None
