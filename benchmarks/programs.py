@@ -127,7 +127,36 @@ def tracking(series: int = 1000, steps: int = 20) -> Problem:
     return Problem(f, jnp.asarray(0.3 * _normal(series, 3)), 2)
 
 
+def element_loop(elements: int = 20_000) -> Problem:
+    """Heat conduction, as a textbook assembles it: one quadratic element after another."""
+    nodes = jnp.asarray(2 * np.arange(elements)[:, None] + np.arange(3))
+    stiffness = np.array([[7, -8, 1], [-8, 16, -8], [1, -8, 7]]) / 3
+
+    def residual(u):
+        def add(e, total):
+            own = u[nodes[e]]
+            return total.at[nodes[e]].add((1 + own[1] ** 2) * stiffness @ own)
+
+        return lax.fori_loop(0, elements, add, jnp.zeros_like(u)).at[0].multiply(2)
+
+    return Problem(residual, jnp.asarray(_normal(2 * elements + 1)), 1)
+
+
+def plate(points: int = 6400) -> Problem:
+    """Structures: the energy of a von Kármán plate, with one-sided differences at its edges."""
+
+    def energy(fields):
+        (ux, uy), (vx, vy), (wx, wy) = map(jnp.gradient, fields)
+        (wxx, wxy), wyy = jnp.gradient(wx), jnp.gradient(wy, axis=1)
+        a, b, shear = ux + wx**2 / 2, vy + wy**2 / 2, uy + vx + wx * wy
+        bending = (wxx + wyy) ** 2 - 1.4 * (wxx * wyy - wxy**2)
+        return jnp.sum(a**2 + b**2 + 0.6 * a * b + 0.35 * shear**2 + 0.01 * bending)
+
+    return Problem(energy, jnp.asarray(_normal(3, *[int(points**0.5)] * 2)), 2)
+
+
 PROGRAMS = [spatial_field, discrete_choice, thin_films, kinetics, plasticity, tracking]
+PROGRAMS += [element_loop, plate]
 
 
 def row(name: str, problem: Problem) -> str:

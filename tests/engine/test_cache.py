@@ -12,6 +12,7 @@ from engine.checks import assert_close
 from jax import lax
 
 import simjac as sj
+from simjac._engine import collector
 from simjac._engine.derivative import Derivative
 
 X = jnp.linspace(0.3, 1.4, 4)
@@ -143,4 +144,4 @@ def test_the_collector_is_left_as_it_was():
     sj.jacobian(f)(np.ones(5))
     with pytest.raises(sj.TooLargeError):
         sj.jacobian(f, memory_limit=1000)(np.ones(500))
-    assert gc.get_threshold() == before and max(before) < 10_000
+    assert gc.get_threshold() == before and before[2] != collector._NEVER
