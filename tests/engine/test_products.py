@@ -78,6 +78,13 @@ def test_scores_of_minus_infinity_are_structure():
     check_exact_pattern(attention, jnp.asarray(RNG.normal(size=N)))
 
 
+def test_a_softmax_with_no_score_is_still_nan():
+    mask, u = (BAND != 0) & (np.arange(N) != 3)[:, None], jnp.asarray(RNG.normal(size=N))
+    attention = lambda u: jax.nn.softmax(jnp.where(mask, jnp.outer(u, u), -jnp.inf)) @ u
+    value, _ = sj.value_and_jacobian(attention, sparse=True)(u)
+    assert np.flatnonzero(np.isnan(value)).tolist() == [3]
+
+
 def test_a_product_of_two_unknown_matrices():
     q = jnp.asarray(RNG.normal(size=(20, 18)))
     check_exact_pattern(lambda q: (q.T @ jnp.sin(q))[np.triu_indices(18)], q)

@@ -72,7 +72,10 @@ def _write_steps(code: Function, recurrence: Recurrence) -> None:
         nexts = [ends[carried[buffer], at] for buffer, at in places]
         sinks += [Sink([node], lambda: None) for node in nexts]
         for item in evaluation_order(sinks, set(values)):
-            item.write() if isinstance(item, Sink) else evaluate(item)
+            if isinstance(item, Sink):
+                item.write()
+            else:
+                evaluate(item)
         carry[:] = [values[node] for node in nexts]
     homes = dict(zip(carried, results))
     for buffer, at in places:

@@ -279,7 +279,8 @@ class Interpreter:
             if name == "dot_general" and primitives.is_small_product(self.s, eqn):
                 return products.by_parts(eqn)
         if name == "dot_general" and products.sizes(eqn)[2] > tuning.SHORT:
-            return products.without_zeros(eqn, [structure.support(self.s, arg) for arg in args])
+            factors = zip(args, eqn.params["dimension_numbers"][0])
+            return products.without_zeros(eqn, [structure.support(self.s, *own) for own in factors])
         if name == "conv_general_dilated" and layers.has_many_weights(self.s, eqn, args):
             return None
         if name == "cond" and isinstance(args[0], np.ndarray):

@@ -2,6 +2,8 @@
 
 import functools
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -27,11 +29,11 @@ def _is_shut_out(node: Node, depth: int = _MAX_SHIFTS) -> np.ndarray | np.bool_:
     return np.False_
 
 
-def support(s: Scalariser, grid: Value) -> np.ndarray | None:
-    """Which elements may be other than a constant zero, or None if all may."""
+def support(s: Scalariser, grid: Value, summed: Sequence[int]) -> np.ndarray | None:
+    """Which elements of a factor may be other than a constant zero, or None if all may."""
     if not isinstance(grid, Grid):
         return grid != 0 if isinstance(grid, np.ndarray) else None
-    anywhere = np.True_
+    anywhere, shut_out = np.True_, list[Any]()
 
     @functools.cache
     def of_buffer(buffer: Buffer, depth: int) -> np.ndarray | None:
@@ -58,7 +60,8 @@ def support(s: Scalariser, grid: Value) -> np.ndarray | None:
         if node.op in ("neg", "convert", "stop", "div"):
             return below(0)
         if node.op == "exp":
-            return ~_is_shut_out(node.args[0])
+            shut_out.append(_is_shut_out(node.args[0]))
+            return ~shut_out[-1]
         if node.op in ("mul", "and"):
             return below(0) & below(1)
         if node.op in ("add", "sub", "or"):
@@ -74,7 +77,9 @@ def support(s: Scalariser, grid: Value) -> np.ndarray | None:
     marks = np.ones(grid.shape, bool)
     for node, own in found.items():
         marks &= (grid.serials != node.serial) | np.take(own, grid.lanes, mode="clip")
-    return marks
+    # A softmax with every score shut out is NaN, and must stay so.
+    is_broken = any(own.any() for own in shut_out) and not marks.any(tuple(summed)).all()
+    return None if is_broken else marks
 
 
 def fan_in(s: Scalariser, grids: list[Grid]) -> tuple[float, int]:
