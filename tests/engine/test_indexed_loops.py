@@ -114,6 +114,13 @@ def test_a_long_loop_that_rewrites_its_whole_state_is_not_written_out():
     assert jax.eval_shape(sj.jacobian(f), 1.0).shape == at.shape
 
 
+def test_a_counted_while_with_a_large_state_keeps_no_history():
+    step, start = jax.jit(lambda u, p: jnp.sin(p * u)), (0, jnp.ones(10**4))
+    advance = lambda p, state: (state[0] + 1, step(state[1], p))
+    f = lambda p: lax.while_loop(lambda s: s[0] < 10**5, partial(advance, p), start)[1].sum()
+    assert jax.jit(sj.grad(f)).lower(1.0).compile().memory_analysis().temp_size_in_bytes < 10**7
+
+
 def test_an_unselected_step_may_be_nan():
     x = X * np.resize([1, -1], N)
     expected = np.diag(np.where(x > 0, 1 / x, 0)) + np.diag(2 * x)[::-1]

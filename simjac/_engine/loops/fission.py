@@ -106,6 +106,14 @@ def _without_loops(eqn: Any, survey: _Survey | None, known: Sequence[Any]) -> ja
     return found if all(rewrites.mapped_scan(own, most) for own in scans) else None
 
 
+def state_size(eqn: Any) -> int:
+    """The entries of a scan's carry that are neither counters nor drafts."""
+    counted = set(counters.strides(eqn))
+    survey = _survey(eqn, candidates(eqn) - counted)
+    state = set(range(jaxprs.scan_groups(eqn)[1])) - counted - (survey.drafts if survey else set())
+    return sum(eqn.outvars[k].aval.size for k in state)
+
+
 def restated(eqn: Any, known: Sequence[Any], moving: Sequence[int]) -> jaxprs.Closed | None:
     """`known` has each operand that is constant, and None for the others."""
     (consts, carried), length = jaxprs.scan_groups(eqn), eqn.params["length"]

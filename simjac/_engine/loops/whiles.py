@@ -10,7 +10,7 @@ from jax import lax
 
 from simjac._engine import tuning
 from simjac._engine.jaxpr import jaxprs, shards
-from simjac._engine.loops import constants, counters, drafts
+from simjac._engine.loops import constants, counters, fission
 
 _SEARCHED = 2**10, 2**20  # steps, in turn
 
@@ -46,6 +46,5 @@ def as_scan(eqn: Any, known: Sequence[Any]) -> jaxprs.Closed | None:
 
     found = jaxprs.trace(scan, [var.aval for var in eqn.invars])
     # Reverse mode would keep each step's carry, where a `while` goes forwards and keeps none.
-    written = drafts.candidates(found.jaxpr.eqns[-1])
-    kept = sum(var.aval.size for k, var in enumerate(eqn.outvars) if k not in written)
-    return found if length * kept <= tuning.MAX_MAPPED_SIZE else None
+    history = length * fission.state_size(found.jaxpr.eqns[-1])
+    return found if history <= tuning.MAX_MAPPED_SIZE else None
