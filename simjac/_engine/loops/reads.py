@@ -1,7 +1,8 @@
 """Moves before a scan its reads of moving arrays, and the indices that it stacks."""
 
+import operator
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import jax
@@ -34,7 +35,7 @@ def _step(
             return walk.propagate(body, operands, equation, constant)
         with jaxprs.as_written(own):
             results = jaxprs.as_function(own)(*values)
-        tag = sum(bit for bit in (_ROW, _CARRY, _MOVING) if any(t & bit for t in tags))
+        tag = reduce(operator.or_, tags, 0)
         if own.primitive.name in READS and tags[0] == _MOVING and tag == _MOVING | _ROW:
             if is_worth_stacking(length * results[0].size, values[0].size):
                 results = [early(results[0])]

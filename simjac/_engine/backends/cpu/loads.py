@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from simjac._engine.backends.cpu.block import Block, any_outside, row_bounds
 from simjac._engine.backends.cpu.tables import is_contiguous, share_in_segments
 from simjac._engine.backends.llvm.ir import Value, stored
-from simjac._engine.backends.llvm.memory import from_memory
+from simjac._engine.backends.llvm.memory import clamp, from_memory
 from simjac._engine.backends.llvm.shuffles import pieces, transpose
 from simjac._engine.ir.nodes import Buffer, Node
 
@@ -53,13 +53,9 @@ class Loads:
         return self._contiguous[index]
 
     def _uniform(self, node: Node) -> Value:
-        (buffer, offset), (index,), scalar = node.data, node.args, stored(node.dtype)
-        position: Value | int
-        if index.op == "const":
-            position = min(max(int(index.data) + offset, 0), buffer.size - 1)
-        else:
-            position = _clamp(self._block.values[index].lane(0).long() + offset, buffer.size)
-        return self._buffers[buffer].at(position, scalar).load(scalar).splat(self._block.width)
+        start, scalar = self._buffers[node.data[0]], stored(node.dtype)
+        position = uniform_position(node, self._block.values)
+        return start.at(position, scalar).load(scalar).splat(self._block.width)
 
     def _row(self, index: Node, row: list[list[Node]]) -> list[Value]:
         block, count, head = self._block, sum(map(len, row)), row[0][0]
@@ -114,8 +110,12 @@ class Loads:
         return block.code.rarely(any_outside(indices, least, most), clamped, by_lane)
 
 
-def _clamp(position: Value, size: int) -> Value:
-    return position.intrinsic("smax", 0).intrinsic("smin", size - 1)
+def uniform_position(load: Node, values: Mapping[Node, Value]) -> Value | int:
+    """What a load with no lanes reads."""
+    (buffer, offset), (index,) = load.data, load.args
+    if index.op == "const":
+        return min(max(int(index.data) + offset, 0), buffer.size - 1)
+    return clamp(values[index].lane(0).long() + offset, buffer.size)
 
 
 def _concatenate(parts: list[Value]) -> Value:

@@ -1,8 +1,7 @@
 """Writes a handler for a recurrence of scalars, whose carry stays in registers."""
 
-from collections.abc import Mapping
-
 from simjac._engine.backends.cpu import runtime
+from simjac._engine.backends.cpu.loads import uniform_position
 from simjac._engine.backends.llvm import frames
 from simjac._engine.backends.llvm.ir import SCALARS, Function, Module, Value, stored
 from simjac._engine.backends.llvm.memory import from_memory, to_memory
@@ -21,14 +20,6 @@ def _write(pointer: Value, buffer: Buffer, position: int, value: Value) -> None:
     pointer.at(position, stored(buffer.dtype)).store(to_memory(value))
 
 
-def _position(node: Node, values: Mapping[Node, Value]) -> Value | int:
-    (buffer, offset), (index,) = node.data, node.args
-    if index.is_static:
-        return min(max(int(index.data) + offset, 0), buffer.size - 1)
-    position = values[index].lane(0).long() + offset
-    return position.intrinsic("smax", 0).intrinsic("smin", buffer.size - 1)
-
-
 def _write_steps(code: Function, recurrence: Recurrence) -> None:
     (frame,), (kernel,), length = code.parameters, recurrence.kernels, recurrence.length
     (loop,), carried, stacked = kernel.loops, recurrence.carried, recurrence.stacked
@@ -45,7 +36,7 @@ def _write_steps(code: Function, recurrence: Recurrence) -> None:
         if node.op == "const":
             values[node] = code.constant(node.data, SCALARS[node.dtype.name], 1)
         elif node.op == "load":
-            buffer, at = place = node.data[0], _position(node, values)
+            buffer, at = place = node.data[0], uniform_position(node, values)
             values[node] = held.get(place) or _read(operands[buffer], buffer, at)
         else:
             values[node] = operations.write(node, [values[arg] for arg in node.args])

@@ -18,7 +18,7 @@ from simjac._engine import disk
 from simjac._engine.backends.llvm import host
 from simjac._engine.backends.llvm.frames import field, operand_from_last, result, xla
 from simjac._engine.backends.llvm.ir import Function, Module, Value, stored
-from simjac._engine.backends.llvm.memory import plus, summed_as, words
+from simjac._engine.backends.llvm.memory import clamp, plus, summed_as, words
 from simjac._engine.ir.nodes import DROP, Buffer
 
 _TYPES = ("i8", "i32", "i64", "float", "double")
@@ -321,6 +321,6 @@ def _gather(module: Module, scalar: str) -> None:
     columns, buffer, size, indices, offset, count, width = code.parameters
     with code.count(0, count) as k, code.count(0, width) as lane:
         position = indices.at(lane, "i32").load("i32").long() + offset + k
-        position = position.intrinsic("smax", 0).intrinsic("smin", size - 1)
+        position = clamp(position, size)
         columns.at(k * width + lane, scalar).store(buffer.at(position, scalar).load(scalar))
     code.finish()

@@ -18,7 +18,7 @@ from simjac._engine.backends.cuda.scatter import Scatter
 from simjac._engine.backends.cuda.stores import Run, Terms
 from simjac._engine.backends.cuda.thread import BLOCK, WARP, Thread, blocks_for, divided
 from simjac._engine.backends.llvm.ir import SCALARS, Value, stored
-from simjac._engine.backends.llvm.memory import from_memory, plus, to_memory
+from simjac._engine.backends.llvm.memory import clamp, from_memory, plus, to_memory
 from simjac._engine.backends.llvm.ops import Operations
 from simjac._engine.backends.llvm.order import Sink, evaluation_order
 from simjac._engine.ir.kernel import Kernel, Loop
@@ -129,7 +129,7 @@ class _Writer:
                 return thread.read(buffer, at, offset)
         else:
             at = self._values[index]
-        clamped = (at.long() + offset).intrinsic("smax", 0).intrinsic("smin", buffer.size - 1)
+        clamped = clamp(at.long() + offset, buffer.size)
         return thread.read(buffer, clamped)
 
     def _entry(self, column: _Column) -> tuple[Value, Value]:

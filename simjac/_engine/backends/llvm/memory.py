@@ -33,6 +33,10 @@ def words(pointer: Value, count: int) -> list[Value]:
     return [pointer.at(k, "i32").load("i32").long() for k in range(count)]
 
 
+def clamp(position: Value, size: Value | int) -> Value:
+    return position.intrinsic("smax", 0).intrinsic("smin", size - 1)
+
+
 def plus(a: Value, b: Value) -> Value:
     """Addition of stored values, which for booleans is `or`."""
     return a | b if a.scalar == "i8" else a + b
