@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 # Which operations are written out in lanes
 
 MAX_UNROLLED_STEPS = 16  # of an unrolled scan or cumulative operation
+CUMULATIVE_BLOCK = 4  # of a longer one
+MAX_TRIANGLE = 2048  # the longest cumulative sum that is written out for its pattern
 MAX_UNROLLED_EQUATIONS = 2000
 MAX_EQUATIONS_IN_A_LANE, MAX_LANE_SIDE = 8000, 512  # of a batch of scans, and the operands of one
 MAX_MAPPED_SIZE = 2**24  # elements of one array
@@ -19,6 +21,7 @@ MAX_STENCIL = 128  # products that one entry of a convolution may sum
 MAX_IDLE_SHARE = 0.25  # of a `cond` that runs every branch: unfused work, over its longest branch
 MAX_MOVING_FILTER = 16  # entries, in a Hessian by them
 MAX_DENSITY = 0.2  # of a constant matrix that is treated as sparse
+LEAST_THINNED = 1024  # lanes of a sum, from which those that a constant rules out are set aside
 MAX_SPREAD_PRODUCT = 2**24  # multiplications in a matrix product that has a lane for each
 MAX_FAN_IN = 0.25  # the share of all inputs that one entry of such a product may read
 MAX_UNKNOWNS = 12  # of a system that is solved in a lane

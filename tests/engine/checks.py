@@ -33,3 +33,9 @@ def check_hessian(energy, x, *args, **options):
     product = lambda x, *args: jax.jvp(lambda x: jax.grad(energy)(x, *args), (x,), (v,))[1]
     assert_close(found @ v.ravel(), jax.jit(product)(x, *args).ravel(), floor=1)
     return found
+
+
+def check_exact_pattern(f, x):
+    found, expected = sj.jacobian(f, sparse=True)(x), jax.jit(jax.jacfwd(f))(x).reshape(-1, x.size)
+    assert_close(summed(found), expected)
+    assert found.nse == np.count_nonzero(expected)

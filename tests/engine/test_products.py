@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from engine.checks import assert_close, check_hessian, summed
+from engine.checks import assert_close, check_exact_pattern, check_hessian, summed
 from jax.experimental import sparse
 
 import simjac as sj
@@ -14,12 +14,6 @@ N = 40
 BAND = np.triu(np.tril(RNG.normal(size=(N, N)), 1), -1)
 # A repeated entry, padding in one coordinate and in both, and an index from the end.
 UNTIDY = np.array([[0, 1], [0, 1], [3, N], [N, N], [-1, 2], [5, 7]])
-
-
-def check_exact_pattern(f, x, zeros=0):
-    found, expected = sj.jacobian(f, sparse=True)(x), jax.jit(jax.jacfwd(f))(x).reshape(-1, x.size)
-    assert_close(summed(found), expected)
-    assert found.nse == np.count_nonzero(expected) + zeros
 
 
 def sparse_products(u):
@@ -45,8 +39,7 @@ BLOCKS = sparse.BCOO.fromdense(np.outer(BAND[4], [1.0, 2]), n_dense=1)
 
 
 def test_products_with_sparse_arrays_of_every_layout():
-    # The value at (3, N) moves, and multiplies a zero.
-    check_exact_pattern(sparse_products, jnp.asarray(RNG.normal(size=N)), zeros=1)
+    check_exact_pattern(sparse_products, jnp.asarray(RNG.normal(size=N)))
 
 
 @pytest.mark.parametrize("matrix", [BAND_COO, BAND_CSR], ids=["coo", "csr"])
@@ -71,6 +64,11 @@ def test_a_sparse_argument_has_a_traced_pattern_and_a_gradient(matrix):
 )
 def test_zeros_of_a_computed_factor_are_structure(f):
     check_exact_pattern(f, jnp.asarray(RNG.normal(size=N)))
+
+
+def test_a_product_of_two_sparse_arrays():
+    diagonal = lambda u: sparse.BCOO((u, np.argwhere(np.eye(N)).astype("i4")), shape=(N, N))
+    check_exact_pattern(lambda u: (BAND_COO @ diagonal(jnp.exp(u))) @ u, RNG.normal(size=N))
 
 
 def test_scores_of_minus_infinity_are_structure():

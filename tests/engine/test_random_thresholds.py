@@ -17,6 +17,7 @@ from simjac._engine import tuning
 # Below these a choice is not even weighed.
 GATES = "LEAST_ELIMINATION_NS LEAST_CLUSTERED_NS LEAST_RECURRENCE_NS LEAST_TABLE_BYTES".split()
 GATES += "LEAST_RECURRENT_STEPS LEAST_FORGOTTEN_ENTRIES MIN_SWEPT_BODY MIN_MIRRORED_ENTRIES".split()
+GATES += ["LEAST_THINNED"]
 
 
 def moved(rng, value):

@@ -12,11 +12,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 
 from simjac._engine import tuning
 from simjac._engine.jaxpr import differentials, idle, jaxprs, walk
 
 Rewrite = Callable[..., Any] | None
+STORED = "simjac_stored"  # the name of an array at which a kernel should end
 
 
 def _uses_rbg(eqn: Any) -> bool:
@@ -79,29 +81,42 @@ def unrolled_scan(eqn: Any) -> Callable[..., list[Any]]:
     return unrolled
 
 
+def _accumulated(combine: Callable[..., Any], x: jax.Array) -> jax.Array:
+    """Along the first axis. In blocks, code and error grow as the logarithm of the length."""
+    if len(x) <= tuning.MAX_UNROLLED_STEPS:
+        return jnp.stack(list(itertools.accumulate(jnp.unstack(x), combine)))
+    filler = jnp.ones((-len(x) % tuning.CUMULATIVE_BLOCK, *x.shape[1:]), x.dtype)
+    blocks = jnp.concatenate([x, filler]).reshape(-1, tuning.CUMULATIVE_BLOCK, *x.shape[1:])
+    within = jnp.stack(list(itertools.accumulate(jnp.unstack(blocks, axis=1), combine)), 1)
+    # Fused, each level would repeat those below it for every member of a block.
+    is_deep = len(blocks) > tuning.MAX_UNROLLED_STEPS
+    stored = lambda array: checkpoint_name(array, STORED) if is_deep else array
+    later = combine(stored(_accumulated(combine, stored(within[:-1, -1])))[:, None], within[1:])
+    return jnp.concatenate([within[:1], later]).reshape(-1, *x.shape[1:])[: len(x)]
+
+
 def _cumulative(combine: Callable[..., Any]) -> Callable[[Any], Rewrite]:
     def rewrite(eqn: Any) -> Rewrite:
         axis, step = eqn.params["axis"], -1 if eqn.params["reverse"] else 1
-        length = eqn.invars[0].aval.shape[axis]
-
-        def unrolled(x: jax.Array) -> jax.Array:
-            slices = [lax.index_in_dim(x, i, axis) for i in range(length)][::step]
-            return lax.concatenate(list(itertools.accumulate(slices, combine))[::step], axis)
-
-        return unrolled if length <= tuning.MAX_UNROLLED_STEPS else None
+        along = lambda x: _accumulated(combine, jnp.moveaxis(x, axis, 0)[::step])[::step]
+        return lambda x: jnp.moveaxis(along(x), 0, axis)
 
     return rewrite
+
+
+def padded(x: jax.Array, padding: Any, spread: Any) -> jax.Array:
+    """Along its last axes, as windows slide over it."""
+    config = [(lo, hi, d - 1) for (lo, hi), d in zip(padding, spread)]
+    return lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0)] * (x.ndim - len(config)) + config)
 
 
 def _windows(
     x: jax.Array, shape: Any, window: Any, strides: Any, padding: Any, spread: Any, gaps: Any
 ) -> dict[tuple[int, ...], jax.Array]:
     """For each place in a sliding window over the last axes, what lies under it."""
-    lead = x.ndim - len(window)
-    config = [(0, 0, 0)] * lead + [(lo, hi, d - 1) for (lo, hi), d in zip(padding, spread)]
-    padded = lax.pad(x, jnp.zeros((), x.dtype), config)
+    whole = padded(x, padding, spread)
     return {
-        place: padded[
+        place: whole[
             ...,
             *(
                 slice(p * gap, p * gap + (n - 1) * stride + 1, stride)
@@ -225,8 +240,9 @@ def _polynomial(eqn: Any) -> Rewrite:
 
 REWRITES: dict[str, Callable[[Any], Rewrite]] = {
     "scan": _scan,
-    "cumsum": _cumulative(lax.add),
-    "cumprod": _cumulative(lax.mul),
+    "cumsum": _cumulative(jnp.add),
+    "cumprod": _cumulative(jnp.multiply),
+    "cumlogsumexp": _cumulative(jnp.logaddexp),
     "reduce_window_sum": _reduce_window_sum,
     "conv_general_dilated": _convolution,
     "clamp": _clamp,

@@ -12,6 +12,7 @@ import numpy as np
 
 from simjac._engine.ir.builder import Builder, equals
 from simjac._engine.ir.nodes import FREE, Node
+from simjac._engine.ir.zeros import Zeros
 
 
 class Label(NamedTuple):
@@ -54,6 +55,7 @@ class Algebra:
     def __init__(self, nodes: Builder, dtype: np.dtype) -> None:
         self.nodes = nodes
         self.dtype = dtype
+        self._zeros = Zeros(nodes)
         self._most_scale = float(np.finfo(dtype).max) ** 0.2
 
     def _free(self, op: str, a: Node, b: Node) -> Node:
@@ -144,34 +146,14 @@ class Algebra:
         node, mask = (n and self.nodes.remap(n, lane) for n in (label.node, label.mask))
         return self.of(node, label.scale, mask)
 
+    def support(self, label: Label) -> np.ndarray | None:
+        """The lanes in which constants alone do not rule the label out, or None for all."""
+        masks = [self._zeros.nonzero(node) for node in (label.node, label.mask) if node]
+        lanes = self._zeros.both(masks[0], masks[-1]).data if masks else np.True_
+        return None if lanes.all() else lanes
+
     def in_range(self, index: Node) -> Node | None:
         """Where an index is not dropped, or None if it never is."""
         if index.is_static and index.data.min() >= 0:
             return None
         return self.nodes.apply("ge", index, self.nodes.const(0, index.dtype))
-
-
-def support(label: Label) -> np.ndarray | None:
-    """The lanes in which constants alone do not rule the label out, or None for all."""
-    lanes = _possible(label.mask, depth=12) if label.mask else None
-    factors = [label.node] if label.node else []
-    for _ in range(12):
-        if not factors:
-            break
-        factor = factors.pop(0)
-        if factor.op == "mul" or factor.op == "neg":
-            factors.extend(factor.args)
-        elif factor.op == "table" and not factor.data.all():
-            lanes = factor.data != 0 if lanes is None else lanes & (factor.data != 0)
-    return None if lanes is None or lanes.all() else lanes
-
-
-def _possible(mask: Node, depth: int) -> np.ndarray | None:
-    if mask.op == "table":
-        return mask.data
-    if mask.op not in ("and", "or") or not depth:
-        return None
-    a, b = (_possible(arg, depth - 1) for arg in mask.args)
-    if a is None or b is None:
-        return None if mask.op == "or" else (b if a is None else a)
-    return a & b if mask.op == "and" else a | b

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from simjac._engine.ir.nodes import Buffer, Node
-from simjac._engine.passes.eliminate.labels import Algebra, Label, support
+from simjac._engine.passes.eliminate.labels import Algebra, Label
 
 
 class Entry(NamedTuple):
@@ -112,7 +112,7 @@ def collect(algebra: Algebra, shape: tuple[int, int], entries: Iterable[Entry]) 
     """Groups entries, adding those at one place and dropping the lanes that constants rule out."""
     groups: dict[tuple[int, Node, Node], Group] = {}
     for lanes, rows, row, columns, column, label in entries:
-        alive = support(label)
+        alive = algebra.support(label)
         if alive is not None and not alive.any():
             continue
         if alive is not None and rows.is_static:

@@ -281,7 +281,11 @@ class Interpreter:
         if name == "dot_general" and products.sizes(eqn)[2] > tuning.SHORT:
             factors = zip(args, eqn.params["dimension_numbers"][0])
             return products.without_zeros(eqn, [structure.support(self.s, *own) for own in factors])
-        if name == "conv_general_dilated" and layers.has_many_weights(self.s, eqn, args):
+        if name == "conv_general_dilated":
+            thin = products.without_zero_taps(eqn, structure.support(self.s, args[1]))
+            if thin or layers.has_many_weights(self.s, eqn, args):
+                return thin
+        if name in batch_axes.CUMULATIVE and self._is_best_whole(eqn, moving):
             return None
         if name == "cond" and isinstance(args[0], np.ndarray):
             branches = eqn.params["branches"]
@@ -302,6 +306,14 @@ class Interpreter:
                 loops.restated(eqn, known, moving) if name == "scan" else loops.as_scan(eqn, known)
             )
         return rewritten
+
+    def _is_best_whole(self, eqn: Any, moving: Sequence[int]) -> bool:
+        """Of a cumulative operation. Only a sum has a derivative that JAX compiles quickly."""
+        length = eqn.invars[0].aval.shape[eqn.params["axis"]]
+        if length <= tuning.MAX_UNROLLED_STEPS or not moving:
+            return length > tuning.MAX_UNROLLED_STEPS
+        shows_triangle = self.s.budget.is_sparse and length <= tuning.MAX_TRIANGLE
+        return eqn.primitive.name == "cumsum" and not shows_triangle
 
     def _fits_in_a_lane(self, eqn: Any, moving: Sequence[int]) -> bool:
         """Whether a scan is a batch of small loops, which can be swept if they are too broad."""

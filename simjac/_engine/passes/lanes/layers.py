@@ -42,13 +42,14 @@ def is_best_whole(s: Scalariser, eqn: Any, args: Sequence[Any]) -> bool:
 
 def has_many_weights(s: Scalariser, eqn: Any, args: Sequence[Any]) -> bool:
     """Of a convolution. Written out, each pixel would add a whole dense Hessian by the filters."""
-    if eqn.invars[1].aval.size > s.budget.filter:
+    size = eqn.invars[1].aval.size // eqn.params["feature_group_count"]  # that one pixel meets
+    if size > s.budget.filter:
         return True
     if not _moving(s, args[1]) or s.budget.weights == math.inf and s.budget.layers:
         return False
     # An image that an earlier filter has made brings that one's weights to every pixel.
     loads = _loads(_moving(s, args[0]))
-    weights = eqn.invars[1].aval.size + sum(not load.lanes for load in loads)
+    weights = size + sum(not load.lanes for load in loads)
     return weights > tuning.MAX_MOVING_FILTER or any(_is_pooled(s, load) for load in loads)
 
 

@@ -12,7 +12,7 @@ from jax import lax
 from simjac._engine import tuning
 from simjac._engine.ir import nodes
 from simjac._engine.ir.nodes import INDEX, Buffer, Node
-from simjac._engine.jaxpr import products
+from simjac._engine.jaxpr import products, rewrites
 from simjac._engine.passes.lanes import indexing, layers, movement, opaque, structure, values
 from simjac._engine.passes.lanes.grid import Grid, move, rearranged
 from simjac._engine.passes.lanes.scalariser import Scalariser
@@ -252,10 +252,16 @@ def _identity(s: Scalariser, eqn: Any, args: Sequence[Any]) -> Results:
     return _grids(s, args)
 
 
+def _named(s: Scalariser, eqn: Any, args: Sequence[Any]) -> Results:
+    grid, is_stored = _grid(s, args[0]), eqn.params["name"] == rewrites.STORED
+    return [s.of_buffer(s.materialise(grid), grid.shape) if is_stored else grid]
+
+
 # Those that act on the real and imaginary parts of a complex array separately.
 REAL_LINEAR: dict[str, Handler] = {
     **dict.fromkeys(movement.MOVES, _move),
-    **dict.fromkeys(("copy", "device_put", "name", "optimization_barrier"), _identity),
+    **dict.fromkeys(("copy", "device_put", "optimization_barrier"), _identity),
+    "name": _named,
     **dict.fromkeys(("scatter", "scatter-add", "scatter-sub"), _scatter),
     **{op: _operation(op) for op in ("neg", "add", "sub")},
     "add_any": _operation("add"),

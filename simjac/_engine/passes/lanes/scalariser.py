@@ -25,9 +25,11 @@ from simjac._engine.ir.nodes import (
     unpaired,
 )
 from simjac._engine.ir.program import Program, Term
+from simjac._engine.ir.zeros import Zeros
 from simjac._engine.limits import TooBroad
 from simjac._engine.passes.lanes.grid import Grid, broadcast, compress
 from simjac._engine.passes.lanes.stores import Stores
+from simjac._engine.passes.lanes.thinning import Use, thinned
 from simjac._engine.tuning import Budget
 
 
@@ -62,7 +64,7 @@ class Scalariser:
         self.nodes = program.nodes
         self.budget = budget
         self._by_serial: dict[int, Node] = {}
-        self._stores = Stores(program)
+        self._stores, self._zeros = Stores(program), Zeros(program.nodes, program.producer)
         self._copies: dict[Node, dict[Node, Node]] = {}  # of each node, by their lanes
 
     @property
@@ -382,6 +384,13 @@ class Scalariser:
 
     def terms(self, grid: Grid, positions: np.ndarray | None = None) -> Iterator[Term]:
         """Adds each element at a static position, by default its own; negative ones are dropped."""
+        return self._as_terms(list(thinned(self._zeros, self._uses(grid, positions))))
+
+    def _as_terms(self, uses: Sequence[Use]) -> Iterator[Term]:
+        for value, (_, places) in zip(self._stores.for_a_stage([use[0] for use in uses]), uses):
+            yield Term(*self.nodes.positions(places), value, places.size)
+
+    def _uses(self, grid: Grid, positions: np.ndarray | None) -> list[Use]:
         if positions is None:
             positions = np.reshape(self.nodes.iota(grid.size).data, grid.shape)
         positions = np.broadcast_to(positions, grid.shape)
@@ -401,13 +410,11 @@ class Scalariser:
             order = np.argsort(flat, kind="stable")
             cuts = list(zip(nodes, np.split(order, np.flatnonzero(np.diff(flat[order])) + 1)))
             positions, lanes = positions.reshape(-1), lanes.reshape(-1)
-        uses = [
+        return [
             (self._remap_static(node, mine, mine.shape), places)
             for node, cut in cuts
             for mine, places in _without_repeats(lanes[cut], positions[cut], node.lanes)
         ]
-        for value, (_, places) in zip(self._stores.for_a_stage([use[0] for use in uses]), uses):
-            yield Term(*self.nodes.positions(places), value, places.size)
 
     def traced_terms(self, grid: Grid, base: Grid, offsets: np.ndarray) -> Iterator[Term]:
         """Adds each element at a traced `base`, negative to drop it, plus a static offset."""
@@ -423,7 +430,7 @@ class Scalariser:
 
     def materialise(self, grid: Grid) -> Buffer:
         """A buffer that holds the elements in row-major order."""
-        terms = list(self.terms(grid))
+        terms = list(self._as_terms(self._uses(grid, None)))
         value = terms[0].value
         if len(terms) == 1 and value.op == "load" and value.data[0].size == grid.size:
             if value is self.program.whole(value.data[0]):

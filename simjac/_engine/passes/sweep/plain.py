@@ -31,10 +31,12 @@ from simjac._engine.request import Pattern, Request
 _COPIED = frozenset("cos dot_general integer_pow mul sin square tan".split())
 # A loop keeps its history, and a read becomes a padded sum, which XLA copies into each user.
 _DEARER_IN_REVERSE = frozenset("dynamic_slice fft gather scan slice while".split())
+# JAX differentiates the last two as trees of many levels, which take XLA seconds to compile.
+_UNSUITED = frozenset({"custom_vjp_call", "cumlogsumexp", "cumprod"})
 
 
 def _is_jaxs_own(eqn: Any) -> bool:
-    return not (eqn.primitive.name == "custom_vjp_call" or registry.rule_for(eqn.primitive))
+    return not (eqn.primitive.name in _UNSUITED or registry.rule_for(eqn.primitive))
 
 
 @jax.custom_jvp
