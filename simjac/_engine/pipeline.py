@@ -19,6 +19,7 @@ from simjac._engine import limits, masks, tuning
 from simjac._engine.ir import verify
 from simjac._engine.ir.nodes import Buffer
 from simjac._engine.ir.program import Program, Term
+from simjac._engine.ir.zeros import Zeros
 from simjac._engine.jaxpr import jaxprs
 from simjac._engine.passes.eliminate.eliminator import Eliminator
 from simjac._engine.passes.eliminate.labels import Algebra
@@ -84,7 +85,8 @@ class Planned:
 
 
 def _algebra(program: Program) -> Algebra:
-    return Algebra(program.nodes, program.nodes.widest_active_dtype)
+    nodes = program.nodes
+    return Algebra(nodes, nodes.widest_active_dtype, Zeros(nodes, program.producer))
 
 
 def _sink(program: Program, pieces: Sequence[tuple[int, Sequence[Term]]]) -> Buffer:
@@ -176,7 +178,7 @@ def adjoints(p: Planned) -> Planned:
 def join(p: Planned) -> Planned:
     """The Jacobian of the sink by each argument, assembled."""
     request, program = p.request, p.program.forked()
-    storage = Storage(program, p.eliminator.algebra if p.eliminator else _algebra(program))
+    storage = Storage(program, p.eliminator.algebra if p.eliminator else _algebra(p.program))
     eliminator = Eliminator(storage.algebra, request.order, p.budget)
     eliminator.edge_products = p.eliminator.edge_products if p.eliminator else 0
     arguments = list(map(p.buffers, request.arguments))

@@ -97,7 +97,9 @@ class Zeros:
         return self.nodes.table(written.take(index.data + offset, mode="clip"))
 
     def _find_written(self, stage: Stage, depth: int) -> np.ndarray | None:
-        if not isinstance(stage, Sum) or not all(term.index.is_static for term in stage.terms):
+        if not isinstance(stage, Sum) or stage.base or stage.fill:
+            return None
+        if not all(term.index.is_static for term in stage.terms):
             return None
         written = np.zeros(stage.output.size, bool)
         for index, offset, value, lanes, _ in stage.terms:

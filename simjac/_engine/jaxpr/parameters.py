@@ -95,6 +95,7 @@ _BY_GROUP: dict[str, dict[str, Test]] = {
     ),
     "cumsum cumprod cummax cummin cumlogsumexp": _any("axis reverse"),
     "reduce_window_sum reduce_window_max reduce_window_min": _any(_WINDOW),
+    "reduce_window": _any(f"{_WINDOW} jaxpr") | {"consts": lambda consts, eqn: not consts},
     "select_and_gather_add select_and_scatter_add": _any(f"{_WINDOW} select_prim"),
     "dot_general": _PRODUCT | {"reduction_order": _UNSET},
     "conv_general_dilated": _PRODUCT

@@ -104,17 +104,24 @@ def _cumulative(combine: Callable[..., Any]) -> Callable[[Any], Rewrite]:
     return rewrite
 
 
-def padded(x: jax.Array, padding: Any, spread: Any) -> jax.Array:
+def padded(x: jax.Array, padding: Any, spread: Any, fill: Any = 0) -> jax.Array:
     """Along its last axes, as windows slide over it."""
     config = [(lo, hi, d - 1) for (lo, hi), d in zip(padding, spread)]
-    return lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0)] * (x.ndim - len(config)) + config)
+    return lax.pad(x, jnp.asarray(fill, x.dtype), [(0, 0, 0)] * (x.ndim - len(config)) + config)
 
 
 def _windows(
-    x: jax.Array, shape: Any, window: Any, strides: Any, padding: Any, spread: Any, gaps: Any
+    x: jax.Array,
+    shape: Any,
+    window: Any,
+    strides: Any,
+    padding: Any,
+    spread: Any,
+    gaps: Any,
+    fill: Any = 0,
 ) -> dict[tuple[int, ...], jax.Array]:
     """For each place in a sliding window over the last axes, what lies under it."""
-    whole = padded(x, padding, spread)
+    whole = padded(x, padding, spread, fill)
     return {
         place: whole[
             ...,
@@ -127,13 +134,25 @@ def _windows(
     }
 
 
-def _reduce_window_sum(eqn: Any) -> Rewrite:
+def _reduce_window(eqn: Any) -> Rewrite:
+    """A sum, or a reduction by the user's own code, whose operands end in their identities."""
     keys = "window_dimensions window_strides padding base_dilation window_dilation".split()
-    geometry = [eqn.params[key] for key in keys]
+    geometry, shape = [eqn.params[key] for key in keys], eqn.outvars[0].aval.shape
     if math.prod(geometry[0]) > tuning.MAX_STENCIL:
         return None
-    shape = eqn.outvars[0].aval.shape
-    return lambda x: functools.reduce(lax.add, _windows(x, shape, *geometry).values())
+    if eqn.primitive.name == "reduce_window_sum":
+        return lambda x: functools.reduce(lax.add, _windows(x, shape, *geometry).values())
+    combine, count = jaxprs.closed(eqn.params["jaxpr"]), len(eqn.outvars)
+
+    def folded(*args: jax.Array) -> list[jax.Array]:
+        arrays, starts = args[:count], args[count:]
+        found = [jnp.broadcast_to(start, shape).ravel() for start in starts]
+        each = [_windows(x, shape, *geometry, start).values() for x, start in zip(arrays, starts)]
+        for under in zip(*each):
+            found = jax.vmap(combine.__call__)(*found, *map(jnp.ravel, under))
+        return [own.reshape(shape) for own in found]
+
+    return folded
 
 
 def _convolution(eqn: Any) -> Rewrite:
@@ -243,7 +262,7 @@ REWRITES: dict[str, Callable[[Any], Rewrite]] = {
     "cumsum": _cumulative(jnp.add),
     "cumprod": _cumulative(jnp.multiply),
     "cumlogsumexp": _cumulative(jnp.logaddexp),
-    "reduce_window_sum": _reduce_window_sum,
+    **dict.fromkeys(("reduce_window", "reduce_window_sum"), _reduce_window),
     "conv_general_dilated": _convolution,
     "clamp": _clamp,
     "tile": _tile,

@@ -52,10 +52,10 @@ def encoded(x: Any, live: Any) -> Any:
 class Algebra:
     """Arithmetic on labels in one float type. A result of None is a structural zero."""
 
-    def __init__(self, nodes: Builder, dtype: np.dtype) -> None:
+    def __init__(self, nodes: Builder, dtype: np.dtype, zeros: Zeros | None = None) -> None:
         self.nodes = nodes
         self.dtype = dtype
-        self._zeros = Zeros(nodes)
+        self._zeros = zeros or Zeros(nodes)
         self._most_scale = float(np.finfo(dtype).max) ** 0.2
 
     def _free(self, op: str, a: Node, b: Node) -> Node:
