@@ -17,6 +17,7 @@ MAX_MAPPED_SIZE = 2**24  # elements of one array
 MAX_UNLOOPED_SIZE = 2**21  # likewise, where a loop with a carry is mapped, beside small operands
 MAX_TOUCHES = 64  # for each entry of an array, by the reads or writes that are taken out of a loop
 MAX_LEVELS = 32  # groups of steps in a loop that works in place
+MAX_RECENT_SHARE = 0.25  # of its array, that such a loop may carry in place of it
 MAX_STENCIL = 128  # products that one entry of a convolution may sum
 MAX_IDLE_SHARE = 0.25  # of a `cond` that runs every branch: unfused work, over its longest branch
 MAX_MOVING_FILTER = 16  # entries, in a Hessian by them

@@ -27,6 +27,10 @@ def energy(x, w):
     return jnp.sum(jnp.sin(end * x))
 
 
+def bonds(x):
+    return lax.fori_loop(0, 39, lambda i, total: total + (x[i + 1] * x[i]) ** 2, 0 * x[0])
+
+
 def watched(x, w):
     jax.debug.callback(lambda x: None, x)
     return energy(x, w)
@@ -96,6 +100,10 @@ def check_shard_map():
     summed = members(jax.hessian(short, 1)).sum(0)
     matrix = lambda x, w: sj.hessian(short, 1, sparse=True)(x, w).todense()
     assert_close(jax.jit(sharded(matrix))(X, W)[1], summed)
+    chains, entries = jnp.linspace(0, 1, 80), lambda x, _: sj.hessian(bonds, sparse=True)(x).data
+    expected = jax.jit(jax.vmap(jax.hessian(bonds)))(chains.reshape(2, 40))
+    band = np.nonzero(np.tri(40, k=1) - np.tri(40, k=-2))
+    assert_close(jax.jit(sharded(entries))(chains, W), expected[:, *band])
     by_x, by_w = members(jax.grad(spectral, both))
     for m in (sj, jax):
         found = jax.jit(sharded(m.grad(spectral, both)))(X, W)

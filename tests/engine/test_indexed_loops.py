@@ -4,16 +4,19 @@ To try new seeds for some minutes: PYTHONPATH=.:tests python -m engine.test_inde
 """
 
 from functools import partial
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from engine.checks import assert_close, summed
+from engine.checks import assert_close, check_exact_pattern, summed
 from fuzzing import fuzz
 from jax import lax
 
 import simjac as sj
+from simjac._engine import loops, tuning
+from simjac._engine.jaxpr import jaxprs
 
 N = 24
 X = np.random.default_rng(0).uniform(0.5, 1, N)
@@ -64,19 +67,50 @@ def counted(x):
     return lax.while_loop(lambda state: 2 * state[0] > 5, step, (N - 1, x))[1]
 
 
+def reread(x):
+    def step(i, r):
+        r = r.at[i].set(x[i] * x[i - 1]).at[i + 1].add(x[0])
+        return r.at[i].set(jnp.sin(r[i]))
+
+    return lax.fori_loop(0, N - 1, step, x)
+
+
 def scaled(x):
     z = (x + 1j * x[::-1]).at[3].multiply(x[7]).at[PAIRS[:3].ravel() // 9].multiply(2 + 3j)
     return z.real
 
 
 @pytest.mark.parametrize(
-    "f", [jax.grad(energy), assembled, nested, collisions, branched, recorded, counted, scaled]
+    "f",
+    [jax.grad(energy), assembled, nested, collisions, branched, recorded, counted, reread, scaled],
 )
 def test_the_pattern_is_the_true_one(f):
-    found = sj.jacobian(f, sparse=True)(X)
-    expected = jax.jit(jax.jacfwd(f))(X)
-    assert_close(summed(found), expected)
-    assert found.nse == np.count_nonzero(expected)
+    check_exact_pattern(f, X)
+
+
+def test_an_integrator_that_fills_its_arrays_carries_one_row():
+    steps, h = 2000, 2.0**-10
+
+    def end(start):
+        def step(i, state):
+            x, v = state
+            v = v.at[i + 1].set(v[i] - h * x[i])
+            return x.at[i + 1].set(x[i] + h * v[i + 1]), v
+
+        empty = jnp.zeros((steps + 1, 2))
+        return lax.fori_loop(0, steps, step, (empty.at[0].set(start), empty))[0][-1].sum()
+
+    loop = next(e for e in jax.make_jaxpr(end)(X[:2]).eqns if e.primitive.name == "scan")
+    found = loops.restated(loop, [getattr(var, "val", None) for var in loop.invars], [1])
+    (loop,) = (e for e in found.jaxpr.eqns if e.primitive.name == "scan")
+    assert [var.aval.size for var in loop.outvars[: jaxprs.scan_groups(loop)[1]]] == [2, 2]
+    expected = np.linalg.matrix_power([[1 - h * h, h], [-h, 1]], steps)[0, 0]
+    assert_close(sj.grad(end)(X[:2]), [expected] * 2)
+
+
+def test_a_recurrence_in_place_is_triangular():
+    step = lambda i, u: u.at[i].add(jnp.tanh(u[i - 2]))
+    check_exact_pattern(lambda u: lax.fori_loop(2, 3 * N, step, u), np.tile(X - 2, 3))
 
 
 def test_a_sum_over_a_counter():
@@ -137,7 +171,7 @@ class RandomLoop:
     def __init__(self, seed):
         self.seed, rng = seed, np.random.default_rng(seed)
         self.table = rng.integers(-N - 2, N + 2, size=(18, 3))
-        self.reads_arrays, self.is_chain = rng.random(2) < 0.35
+        self.reads_arrays, self.is_chain = rng.random(2) < [0.6, 0.35]
         self.is_reversed = bool(rng.random() < 0.3)
 
     def nested(self, rng, x, state, i, row, y):
@@ -160,6 +194,8 @@ class RandomLoop:
             values[0] = last = jnp.cos(last + values[0])
         for kind in rng.integers(kinds, size=1 + rng.integers(3)):
             y, mode = values[rng.integers(2)], rng.choice([None, "clip", "drop"])
+            if self.reads_arrays and rng.random() < 0.4:
+                y = y * jnp.cos(pick(rng, [a, b]).at[index()].get(mode=mode, fill_value=1).sum())
             if kind == 0:
                 a = a.at[index()].set(y, mode=mode)
             elif kind == 1:
@@ -188,6 +224,8 @@ class RandomLoop:
         return jnp.hstack([*map(jnp.ravel, state), ys * count])
 
 
+# Then more of these short loops carry only their last writes.
+@mock.patch.multiple(tuning, MAX_LEVELS=6, MAX_RECENT_SHARE=9)
 def check(seed):
     f = RandomLoop(seed)
     value, expected = jax.jit(lambda x: (f(x), jax.jacfwd(f)(x)))(X)

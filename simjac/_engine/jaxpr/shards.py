@@ -178,6 +178,11 @@ def is_collective(eqn: Any) -> bool:
     return any(_collectives(eqn))
 
 
+def is_local(eqn: Any) -> bool:
+    """Whether each device runs it alone, on whole arrays."""
+    return not (is_collective(eqn) or any(map(_is_split, types_of(eqn))))
+
+
 def names_an_outer_axis(jaxpr: Any) -> bool:
     return any(map(is_collective, jaxpr.eqns))
 

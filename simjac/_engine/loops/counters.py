@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from simjac._engine.jaxpr import jaxprs, walk
+from simjac._engine.jaxpr import jaxprs, shards, walk
 
 
 class _Count(NamedTuple):
@@ -24,6 +24,7 @@ def plain_body(eqn: Any) -> jaxprs.Closed | None:
 
 def is_copy(eqn: Any) -> bool:
     is_cast = eqn.primitive.name in ("convert_element_type", "copy")
+    is_cast = is_cast or eqn.primitive.name in shards.CASTS
     return is_cast and eqn.invars[0].aval.dtype == eqn.outvars[0].aval.dtype
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -13,7 +13,9 @@ from jax.extend.core import Literal
 
 from simjac._engine import tuning
 from simjac._engine.jaxpr import conds, jaxprs, parameters, walk
+from simjac._engine.limits import MAX_INDEX
 from simjac._engine.loops import counters
+from simjac._engine.loops.recent import Recent
 
 READS = "dynamic_slice", "gather"
 _WRITES = "dynamic_update_slice", "scatter", "scatter-add", "scatter-sub"
@@ -21,38 +23,63 @@ _SUMS = "add", "add_any", "sub"
 
 
 class Write(NamedTuple):
-    """Values for flat places, in order; a place past the end is none. With no places, an addend."""
+    """Values for flat places, in order; a place past the end is none. With no places, an addend.
+
+    If they are one `tile` of the array, any other of that shape is the same or apart from it.
+    """
 
     places: Any
     values: Any
     overwrites: np.ndarray = np.zeros(0, bool)
+    tile: tuple[int, ...] | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class Draft:
-    """The carry of this number: `start`, and then the writes."""
+    """The carry of this number: `start`, and then the writes.
+
+    `recent` says of each place that a step reads whether an earlier one wrote it, and what.
+    """
 
     number: int
     start: Any
     writes: tuple[Write, ...] = ()
     is_readable: bool = True
+    recent: tuple[Any, Any] | None = None
 
     def written(self, *writes: Write) -> "Draft":
-        return replace(self, writes=(*self.writes, *writes), is_readable=False)
+        return replace(self, writes=(*self.writes, *writes))
+
+    def can_read(self, tile: tuple[int, ...] | None) -> bool:
+        """Each value of an unlike write costs a select."""
+        if not self.is_readable or any(own.places is None for own in self.writes):
+            return False
+        unlike = (own.places.size for own in self.writes if tile is None or own.tile != tile)
+        return sum(unlike) <= tuning.MAX_UNROLLED_STEPS
+
+    def at(self, places: Any, values: Any, tile: tuple[int, ...] | None) -> Any:
+        """What the writes make of the values at these places."""
+        is_inside = places < jnp.size(self.start)
+        for write in self.writes:
+            is_alike = tile is not None and write.tile == tile
+            for at, new, overwrites in [write[:3]] if is_alike else zip(*write[:3]):
+                new = new if overwrites.all() else values + new
+                values = jnp.where((places == at) & is_inside, new, values)
+        return values
 
     def merged(self) -> list[Write]:
         """At most one addend, and one list. Their order matters only if that overwrites."""
         addends = [own.values for own in self.writes if own.places is None]
         found = [Write(None, functools.reduce(jnp.add, addends))] if addends else []
         if listed := [own for own in self.writes if own.places is not None]:
-            places, values, overwrites = zip(*listed)
+            places, values, overwrites, _ = zip(*listed)
             found.append(Write(jnp.hstack(places), jnp.hstack(values), np.hstack(overwrites)))
         return found
 
     def finished(self) -> Any:
         array = jnp.asarray(self.start)
         for own in self.merged():
-            array = array + own.values if own.places is None else _applied(array, *own)
+            array = array + own.values if own.places is None else _applied(array, *own[:3])
         return array
 
 
@@ -70,28 +97,34 @@ def _applied(array: Any, places: Any, values: Any, overwrites: np.ndarray) -> An
     return flat.reshape(array.shape)
 
 
-def _places(eqn: Any, args: Sequence[Any]) -> Any:
-    """Those that a read or a write touches."""
+def _places(eqn: Any, args: Sequence[Any]) -> tuple[Any, tuple[int, ...] | None]:
+    """Those that a read or a write touches, and their shape if they are one tile."""
     name, params, aval = eqn.primitive.name, eqn.params, eqn.invars[0].aval
     every = jnp.arange(aval.size, dtype=np.int32).reshape(aval.shape)
-    if name == "dynamic_slice":
-        return lax.dynamic_slice_p.bind(every, *args[1:], **params).ravel()
-    if name == "dynamic_update_slice":
-        return lax.dynamic_slice_p.bind(every, *args[2:], slice_sizes=jnp.shape(args[1])).ravel()
-    dims, sizes = params["dimension_numbers"], params.get("slice_sizes")
-    if name != "gather":
-        window, single = iter(dims.update_window_dims), (*dims[1], *dims.operand_batching_dims)
-        sizes = [1 if d in single else args[2].shape[next(window)] for d in range(aval.ndim)]
-    is_clamped = name == "gather" or params["mode"] == lax.GatherScatterMode.CLIP
-    how: Any = dict(mode="clip") if is_clamped else dict(mode="fill", fill_value=aval.size)
-    return lax.gather(every, args[1], lax.GatherDimensionNumbers(*dims), sizes, **how).ravel()
+    if name.startswith("dynamic_"):
+        sizes = params["slice_sizes"] if name in READS else jnp.shape(args[1])
+        places = lax.dynamic_slice_p.bind(every, *args[2 - (name in READS) :], slice_sizes=sizes)
+    else:
+        dims, sizes = params["dimension_numbers"], params.get("slice_sizes")
+        if name != "gather":
+            window, single = iter(dims.update_window_dims), (*dims[1], *dims.operand_batching_dims)
+            sizes = [1 if d in single else args[2].shape[next(window)] for d in range(aval.ndim)]
+        modes = lax.GatherScatterMode
+        is_read = name == "gather" and params["mode"] != modes.FILL_OR_DROP
+        is_clamped = is_read or params["mode"] == modes.CLIP
+        how: Any = dict(mode="clip") if is_clamped else dict(mode="fill", fill_value=aval.size)
+        places = lax.gather(every, args[1], lax.GatherDimensionNumbers(*dims), sizes, **how)
+    is_tile = places.size == math.prod(sizes) and all(
+        n in (1, m) for n, m in zip(sizes, aval.shape)
+    )
+    return places.ravel(), tuple(sizes) if is_tile else None
 
 
 def _write(eqn: Any, args: Sequence[Any]) -> Write:
-    name = eqn.primitive.name
+    name, (places, tile) = eqn.primitive.name, _places(eqn, args)
     values = jnp.ravel(args[1 if name == "dynamic_update_slice" else 2])
     overwrites = np.full(values.size, not name.startswith("scatter-"))
-    return Write(_places(eqn, args), -values if name == "scatter-sub" else values, overwrites)
+    return Write(places, -values if name == "scatter-sub" else values, overwrites, tile)
 
 
 def _only_where(is_chosen: Any, write: Write, size: int) -> Write:
@@ -121,7 +154,9 @@ def candidates(eqn: Any) -> set[int]:
     return {
         k
         for k, var in enumerate(jaxpr.invars[consts:][:carried])
-        if var not in used and var.aval.size and jnp.issubdtype(var.aval.dtype, jnp.number)
+        if var not in used
+        and 0 < var.aval.size < MAX_INDEX
+        and jnp.issubdtype(var.aval.dtype, jnp.number)
     }
 
 
@@ -182,15 +217,25 @@ class Drafting:
             return [first.written(Write(None, -addend if name == "sub" else addend))]
         if name in _WRITES:
             return [first.written(_write(eqn, args))]
-        if name == "scatter-mul" and first.is_readable and eqn.params["unique_indices"]:
-            places, factors, _ = _write(eqn, args)
-            self._reads.append((first.number, places.clip(max=math.prod(shape) - 1)))
-            products = jnp.ravel(first.start).at[places].get(mode="clip") * factors
-            return [first.written(Write(places, products, np.ones(places.size, bool)))]
-        if name in READS and first.is_readable:
-            self._reads.append((first.number, _places(eqn, args)))
-            return jaxprs.as_function(eqn)(first.start, *args[1:])
+        if name == "scatter-mul" and eqn.params["unique_indices"]:
+            places, factors, overwrites, tile = _write(eqn, args)
+            if first.can_read(tile):
+                products = self._read(first, places, tile) * factors
+                return [first.written(Write(places, products, ~overwrites, tile))]
+        if name in READS and first.can_read((touched := _places(eqn, args))[1]):
+            (stale,) = jaxprs.as_function(eqn)(first.start, *args[1:])
+            return [self._read(first, *touched, stale.ravel()).reshape(shape)]
         return None
+
+    def _read(self, draft: Draft, places: Any, tile: Any, values: Any = None) -> Any:
+        """`values` are those that the places had before the loop."""
+        if values is None:
+            values = jnp.ravel(draft.start).at[places].get(mode="clip")
+        if draft.recent:
+            done = sum(at.size for number, at in self._reads if number == draft.number)
+            values = jnp.where(*(own[done : done + places.size] for own in draft.recent), values)
+        self._reads.append((draft.number, places))
+        return draft.at(places, values, tile)
 
     def _additions(self, eqn: Any, args: list[Any]) -> tuple[Write, ...] | None:
         """Those that make its result, if that is a patch."""
@@ -203,8 +248,8 @@ class Drafting:
             is_alike = jnp.shape(args[0]) == jnp.shape(args[1])
             return found[0][1] + found[1][1] if is_alike else None
         if name == "scatter-add" or name == "dynamic_update_slice" and not found[0][1]:
-            places, values, overwrites = _write(eqn, args)
-            return *found[0][1], Write(places, values, np.zeros_like(overwrites))
+            write = _write(eqn, args)
+            return *found[0][1], write._replace(overwrites=np.zeros_like(write.overwrites))
         return None
 
     def _equation(self, eqn: Any, args: list[Any]) -> Sequence[Any]:
@@ -221,7 +266,8 @@ class Drafting:
             return None
         given, ends = counters.parts(eqn, args, [i for i, own in enumerate(args) if _is_draft(own)])
         consts, stacks = (list(map(self._plain, own)) for own in (given.consts, given.stacks))
-        carry = {k: v.written() if _is_draft(v) else v for k, v in given.carry.items()}
+        closed = functools.partial(replace, is_readable=False)
+        carry = {k: closed(v) if _is_draft(v) else v for k, v in given.carry.items()}
         given = given._replace(consts=consts, carry=carry, stacks=stacks)
         carry, stacked, _ = self.scan(eqn, given)
         return [value for _, value in sorted((carry | ends).items())] + stacked
@@ -241,17 +287,28 @@ class Drafting:
         self.escaped.add(draft.number)
         return []
 
+    def _as_overwrite(self, draft: Draft, write: Write) -> Write:
+        if write.overwrites.all():
+            return write
+        total = self._read(draft, write.places, None) + write.values
+        values = jnp.where(write.overwrites, write.values, total)
+        return Write(write.places, values, np.ones_like(write.overwrites))
+
     def scan(
-        self, eqn: Any, given: counters.Parts
+        self, eqn: Any, given: counters.Parts, recent: Mapping[int, Recent] = {}
     ) -> tuple[dict[int, Any], list[Any], dict[int, list[Any]]]:
-        """The last carry, the stacked results, and where each step reads each draft."""
+        """The last carry, the stacked results, and where each step reads each draft.
+
+        A step sees what earlier ones wrote only in the drafts that have `recent`.
+        """
         body, carried = jaxprs.closed(eqn.params["jaxpr"]), jaxprs.scan_groups(eqn)[1]
         drafts = {k: own for k, own in given.carry.items() if _is_draft(own)}
         writes, outer = dict[int, list[Write]](), self._reads
 
         def step(carry: dict[int, Any], rows: Any) -> tuple[dict[int, Any], Any]:
             self._reads = []
-            fresh = {k: replace(own, writes=()) for k, own in drafts.items()}
+            seen = {k: own.read(carry[k], *rows[2][k]) for k, own in recent.items()}
+            fresh = {k: replace(own, writes=(), recent=seen.get(k)) for k, own in drafts.items()}
             held = carry | given.steady | rows[0] | fresh
             args = [*given.consts, *(held[k] for k in range(carried)), *rows[1]]
             results = walk.propagate(body, args, self._equation)
@@ -260,13 +317,19 @@ class Drafting:
             }
             for k, own in drafts.items():
                 writes[k] = self._of_a_step(own, results[k], reads[k], given.length)
+            for k, own in recent.items():
+                writes[k] = [self._as_overwrite(fresh[k], *writes[k])]
+                results[k] = own.after(carry[k], writes[k][0].values)
             noted = {k: [write[:2] for write in own] for k, own in writes.items()}
             stacked = list(map(self._plain, results[carried:]))
             return {k: self._plain(results[k]) for k in carry}, (stacked, noted, reads)
 
         carry = {k: own for k, own in given.carry.items() if k not in drafts}
-        rows = given.counts, given.stacks, jnp.arange(given.length)  # `vmap` needs one
         reverse, unroll = eqn.params["reverse"], eqn.params["unroll"]
+        for k, plan in recent.items():
+            carry[k] = jnp.zeros(plan.depth * plan.width, eqn.outvars[k].aval.dtype)
+        tables = {k: own.rows(reverse) for k, own in recent.items()}
+        rows = given.counts, given.stacks, tables, jnp.arange(given.length)  # `vmap` needs one
         carry, (stacked, noted, reads) = lax.scan(step, carry, rows, reverse=reverse, unroll=unroll)
         self._reads, in_turn = outer, lambda stack: stack[:: -1 if reverse else 1].ravel()
         for k, draft in drafts.items():

@@ -1,6 +1,7 @@
 """Chooses how to restate a scan."""
 
-from collections.abc import Collection, Sequence
+import itertools
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,23 +10,25 @@ import numpy as np
 
 from simjac._engine import tuning
 from simjac._engine.jaxpr import jaxprs, rewrites, shards
-from simjac._engine.limits import MAX_INDEX
-from simjac._engine.loops import constants, counters, levels, reads
+from simjac._engine.loops import constants, counters, levels, reads, recent
 from simjac._engine.loops.drafts import READS, Draft, Drafting, candidates
 
 
 class _Survey(NamedTuple):
-    """Of the carries that can be drafts: all, those with an addend, and those that are read.
+    """Of the carries that can be drafts: their sizes, those with an addend, and those read.
 
-    `places` has a row for each step in turn, of what it reads, and one of what it writes where the
-    order matters. It numbers the entries of all those drafts, and `size` is no place.
+    `places` gives two arrays for each draft, with a row for each step in turn: of what it reads,
+    and of what it writes where the order matters. The size of the draft is no place.
     """
 
-    drafts: set[int]
+    drafts: dict[int, int]
     summed: set[int]
     read: set[int]
+    adds: dict[int, np.ndarray]  # which of a step's writes do
     places: jaxprs.Closed
-    size: int
+
+
+Places = dict[int, tuple[np.ndarray, np.ndarray]]
 
 
 def _avals(eqn: Any) -> list[Any]:
@@ -37,52 +40,60 @@ def _with_drafts(given: counters.Parts, drafts: Collection[int]) -> counters.Par
     return given._replace(carry=carry)
 
 
-def _survey(eqn: Any, drafts: set[int]) -> _Survey | None:
+def _survey(eqn: Any, drafts: set[int]) -> _Survey:
     drafting, summed, read, length = Drafting(), set(), set(), eqn.params["length"]
-    sizes = {k: eqn.outvars[k].aval.size for k in sorted(drafts)}
-    starts, total = np.cumsum([0, *sizes.values()]).tolist(), sum(sizes.values())
+    sizes, adds = {k: eqn.outvars[k].aval.size for k in sorted(drafts)}, {}
 
     def places(*args: Any) -> list[Any]:
         carry, _, taken = drafting.scan(eqn, _with_drafts(counters.parts(eqn, args)[0], drafts))
-        found: Any = [[jnp.zeros((length, 0), np.int32)] for _ in range(2)]
-        for (k, size), start in zip(sizes.items(), starts):
-            writes = carry[k].merged()
-            listed = [own for own in writes if own.places is not None]
-            summed.update([k] * (len(listed) < len(writes)))
+        found, none = [], jnp.zeros((length, 0), np.int32)
+        for k in sizes:
+            writes, written = carry[k].merged(), none
+            summed.update(k for own in writes if own.places is None)
             read.update([k] * bool(taken[k]))
-            found[0] += [start + at[:: -1 if eqn.params["reverse"] else 1] for at in taken[k]]
-            for at, _, overwrites in listed:
-                if taken[k] or overwrites.any():
-                    found[1].append(jnp.where(at < size, start + at, total).reshape(length, -1))
-        return list(map(jnp.hstack, found))
+            for at, _, overwrites, _ in writes:
+                if at is not None and (taken[k] or overwrites.any()):
+                    written, adds[k] = at.reshape(length, -1), ~overwrites.reshape(length, -1)[0]
+            found += [jnp.hstack([none, *taken[k]])[:: -1 if eqn.params["reverse"] else 1], written]
+        return found
 
-    if not 0 < total < MAX_INDEX:
-        return None
-    traced = jaxprs.trace(places, _avals(eqn))
+    traced = jaxprs.trace(places if drafts else lambda *_: [], _avals(eqn))
     if drafting.escaped:
         return _survey(eqn, drafts - drafting.escaped)
-    return _Survey(drafts, summed, read, jaxprs.pruned(traced), total)
+    return _Survey(sizes, summed, read, adds, jaxprs.pruned(traced))
 
 
-def _groups(eqn: Any, survey: _Survey, known: Sequence[Any]) -> list[np.ndarray] | None:
-    """Rows of the scanned operands. None unless the places are constant, and the groups few."""
-    length, consts = eqn.params["length"], jaxprs.scan_groups(eqn)[0]
+def _places(eqn: Any, survey: _Survey, known: Sequence[Any]) -> Places:
+    """None are given unless some are read, and all are constant."""
     # The survey read each draft as it was at the start.
-    known = [None if k in survey.drafts else value for k, value in enumerate(known, -consts)]
-    if not constants.suffice(survey.places, known):
-        return None
-    taken, written = constants.run(survey.places, survey.places, known)
-    most = min(tuning.MAX_LEVELS, max(tuning.MAX_MAPPED_SIZE // survey.size, 1))
-    groups = levels.groups(taken, written, survey.size, most)
-    return groups and [length - 1 - own[::-1] if eqn.params["reverse"] else own for own in groups]
+    numbered = enumerate(known, -jaxprs.scan_groups(eqn)[0])
+    known = [None if k in survey.drafts else value for k, value in numbered]
+    if not (survey.read and constants.suffice(survey.places, known)):
+        return {}
+    found = constants.run(survey.places, survey.places, known)
+    return dict(zip(survey.drafts, zip(found[::2], found[1::2])))
 
 
-def _drafted(eqn: Any, drafts: Collection[int], groups: Any, *args: Any) -> list[Any]:
+def _groups(eqn: Any, sizes: Mapping[int, int], places: Places) -> list[np.ndarray] | None:
+    """Rows of the scanned operands. None unless the groups are few."""
+    *starts, total = itertools.accumulate(sizes.values(), initial=0)
+    numbered = [
+        [np.where(at < size, start + at.astype(np.int64), total) for at in places[k]]
+        for (k, size), start in zip(sizes.items(), starts)
+    ]
+    most = min(tuning.MAX_LEVELS, max(tuning.MAX_MAPPED_SIZE // total, 1))
+    taken, written = map(np.hstack, zip(*numbered))
+    groups, last = levels.groups(taken, written, total, most), eqn.params["length"] - 1
+    return groups and [last - own[::-1] if eqn.params["reverse"] else own for own in groups]
+
+
+def _drafted(eqn: Any, drafts: Collection[int], groups: Any, kept: Any, *args: Any) -> list[Any]:
     whole, ends = counters.parts(eqn, args)
     groups = groups if groups and len(groups) > 1 else None
     carry, stacks, drafting = whole.carry, [], Drafting()
     for given in map(whole.rows, groups) if groups else [whole]:
-        carry, stacked, _ = drafting.scan(eqn, _with_drafts(given._replace(carry=carry), drafts))
+        given = _with_drafts(given._replace(carry=carry), drafts)
+        carry, stacked, _ = drafting.scan(eqn, given, kept)
         assert not drafting.escaped
         carry = {k: own.finished() if k in drafts else own for k, own in carry.items()}
         stacks.append(stacked)
@@ -91,15 +102,15 @@ def _drafted(eqn: Any, drafts: Collection[int], groups: Any, *args: Any) -> list
     return [value for _, value in sorted((carry | ends).items())] + stacked
 
 
-def _traced(eqn: Any, drafts: Collection[int], groups: Any = None) -> jaxprs.Closed:
-    return jaxprs.pruned(jaxprs.trace(partial(_drafted, eqn, drafts, groups), _avals(eqn)))
+def _traced(eqn: Any, drafts: Collection[int], groups: Any, kept: Any) -> jaxprs.Closed:
+    return jaxprs.pruned(jaxprs.trace(partial(_drafted, eqn, drafts, groups, kept), _avals(eqn)))
 
 
-def _without_loops(eqn: Any, survey: _Survey | None, known: Sequence[Any]) -> jaxprs.Closed | None:
-    groups = None
-    if survey and survey.read and (groups := _groups(eqn, survey, known)) is None:
+def _without_loops(eqn: Any, survey: _Survey, places: Places) -> jaxprs.Closed | None:
+    groups = _groups(eqn, survey.drafts, places) if places else None
+    if survey.read and groups is None:
         return None
-    found = _traced(eqn, survey.drafts if survey else (), groups)
+    found = _traced(eqn, survey.drafts, groups, {})
     scans = [own for own in found.jaxpr.eqns if own.primitive.name == "scan"]
     # A loop of large steps is about as quick as it stands, and far sooner planned.
     most = max(tuning.MAX_UNLOOPED_SIZE, 4 * max(aval.size for aval in _avals(eqn)))
@@ -110,24 +121,29 @@ def state_size(eqn: Any) -> int:
     """The entries of a scan's carry that are neither counters nor drafts."""
     counted = set(counters.strides(eqn))
     survey = _survey(eqn, candidates(eqn) - counted)
-    state = set(range(jaxprs.scan_groups(eqn)[1])) - counted - (survey.drafts if survey else set())
+    state = set(range(jaxprs.scan_groups(eqn)[1])) - counted - set(survey.drafts)
     return sum(eqn.outvars[k].aval.size for k in state)
 
 
 def restated(eqn: Any, known: Sequence[Any], moving: Sequence[int]) -> jaxprs.Closed | None:
     """`known` has each operand that is constant, and None for the others."""
     (consts, carried), length = jaxprs.scan_groups(eqn), eqn.params["length"]
-    if eqn.effects or shards.types_of(eqn) or not 0 < length <= tuning.MAX_MAPPED_SIZE:
+    if eqn.effects or not shards.is_local(eqn) or not 0 < length <= tuning.MAX_MAPPED_SIZE:
         return None
     counted = counters.strides(eqn)
     others = set(range(carried)) - set(counted)
     survey = _survey(eqn, candidates(eqn) & others)
-    is_parallel = carried and others == (survey.drafts if survey else set())
-    if is_parallel and (found := _without_loops(eqn, survey, known)):
+    places = _places(eqn, survey, known)
+    if carried and others == set(survey.drafts) and (found := _without_loops(eqn, survey, places)):
         return found
-    written = survey.drafts - survey.summed - survey.read if survey else set()
+    kept = {
+        k: own
+        for k in sorted(survey.read & places.keys() & survey.adds.keys())
+        if (own := recent.found(*places[k], survey.adds[k], survey.drafts[k]))
+    }
+    written = survey.drafts.keys() - survey.summed - survey.read | kept.keys()
     is_fixed = lambda i: i < consts or i - consts in counted
     may_read = any(map(is_fixed, moving)) and jaxprs.contains(eqn.params["jaxpr"], READS)
     if written or counted and may_read:
-        return _traced(eqn, written)
+        return _traced(eqn, written, None, kept)
     return reads.hoisted(eqn, moving)

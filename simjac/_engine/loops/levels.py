@@ -16,5 +16,5 @@ def groups(reads: np.ndarray, writes: np.ndarray, size: int, most: int) -> list[
             return None
         touched[read] = np.maximum(touched[read], level)
         touched[write] = written[write] = level
-        touched[size] = 0
+        touched[size], written[size] = 0, -1
     return [np.flatnonzero(levels == level) for level in range(levels.max() + 1)]

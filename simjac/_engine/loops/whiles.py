@@ -36,7 +36,7 @@ def _length(eqn: Any, known: Sequence[Any]) -> int | None:
 
 
 def as_scan(eqn: Any, known: Sequence[Any]) -> jaxprs.Closed | None:
-    if eqn.effects or shards.types_of(eqn) or not (length := _length(eqn, known)):
+    if eqn.effects or not shards.is_local(eqn) or not (length := _length(eqn, known)):
         return None
     body, first = jaxprs.closed(eqn.params["body_jaxpr"]), len(eqn.invars) - len(eqn.outvars)
 

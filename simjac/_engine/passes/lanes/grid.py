@@ -16,7 +16,7 @@ def compress(array: np.ndarray) -> np.ndarray:
     """Has length 1 along every axis on which the entries do not vary."""
     array = shrink(array)
     bits = array.view(f"u{array.itemsize}")
-    for axis, length in enumerate(array.shape):
+    for axis, length in enumerate(array.shape if array.size else ()):
         if length > 1 and bits.flat[0] == bits[(0,) * axis + (-1,) + (0,) * (bits.ndim - axis - 1)]:
             first = (slice(None),) * axis + (slice(1),)
             if (bits == bits[first]).all():
