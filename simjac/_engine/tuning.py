@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 MAX_UNROLLED_STEPS = 16  # of an unrolled scan or cumulative operation
 CUMULATIVE_BLOCK = 4  # of a longer one
 MAX_TRIANGLE = 2048  # the longest cumulative sum that is written out for its pattern
-MAX_UNROLLED_EQUATIONS = 2000
+MAX_UNROLLED_EQUATIONS, MAX_UNROLLED_NEST = 2000, 12_000  # of one loop, and with those inside it
 MAX_EQUATIONS_IN_A_LANE, MAX_LANE_SIDE = 8000, 512  # of a batch of scans, and the operands of one
 MAX_MAPPED_SIZE = 2**24  # elements of one array
 MAX_UNLOOPED_SIZE = 2**21  # likewise, where a loop with a carry is mapped, beside small operands
@@ -90,6 +90,7 @@ KERNEL_FLOP_TIME, EQUATION_TIME = 0.1, 500
 MANY_STAGES, COMPILING_TIME = 80, 30_000
 TURNED_ENTRY_TIME = 1.5  # to take an entry of a sweep into JAX's layout, or out of it
 FUSED_ENTRY_TIME = 0.4  # of one equation in a loop's body
+COPIED_SHARE = 1 / 16  # of an array that a loop updates, since XLA must sometimes copy it
 WHILE_STEPS = 50  # assumed of a loop whose length is not known
 WORK_PER_KEPT_ENTRY = 8
 SWEEP_MARGIN = 1.2
@@ -154,6 +155,7 @@ class Budget(NamedTuple):
     shared: int = 4  # the longest axis that is always unrolled where its elements share a producer
     spreads: bool = False  # whether a product of two matrices may have a lane for each term
     few_lanes_weight: int = FEW_LANES_WEIGHT
+    depth: float = math.inf  # the most earlier steps whose writes a loop carries, unless sparse
     is_sparse: bool = False  # whether the result is, so that it matters what a call hides
     keeps_hasty: bool = False  # whether a twofold call stays whole, which hides its sparsity
     swept: int = 0  # edges in all the graphs that are swept, being too broad to eliminate
@@ -168,6 +170,8 @@ BUDGETS = {
     "jacobian": Budget(inlined=1500, product=1536, weighted=2**23, shifts=8, spreads=True),
     "hessian": Budget(500, product=1536, weighted=2**23, shifts=8, spreads=True, weights=100),
 }
+# Forward mode updates an array in place, which is quicker than shifting many writes along.
+BUDGETS["jacobian"] = BUDGETS["jacobian"]._replace(depth=8)
 MAX_HIDDEN, MAX_SWEPT = 64, 60_000  # for a matrix on the native back end
 # What changes once a small matrix has been written out entry by entry, so that it stays so.
 WIDE: dict[str, Any] = dict(positions=4 * MAX_UNKNOWNS**2, product=1536, shared=MAX_UNKNOWNS)

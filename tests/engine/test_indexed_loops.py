@@ -3,6 +3,7 @@
 To try new seeds for some minutes: PYTHONPATH=.:tests python -m engine.test_indexed_loops 20
 """
 
+import math
 from functools import partial
 from unittest import mock
 
@@ -88,6 +89,20 @@ def test_the_pattern_is_the_true_one(f):
     check_exact_pattern(f, X)
 
 
+def carried(f, x):
+    """The sizes of the carries that are left of its one loop."""
+    function, known = jaxprs.trace(f, [jax.typeof(x)]), [None]
+    for _ in range(2):  # a nest is first flattened
+        (loop,) = (e for e in function.jaxpr.eqns if e.primitive.name == "scan")
+        known = dict(
+            zip(function.jaxpr.constvars + function.jaxpr.invars, [*function.consts, *known])
+        )
+        known = [var.val if hasattr(var, "val") else known.get(var) for var in loop.invars]
+        function = loops.restated(loop, known, [], math.inf) or function
+    (loop,) = (e for e in function.jaxpr.eqns if e.primitive.name == "scan")
+    return [var.aval.size for var in loop.outvars[: jaxprs.scan_groups(loop)[1]]]
+
+
 def test_an_integrator_that_fills_its_arrays_carries_one_row():
     steps, h = 2000, 2.0**-10
 
@@ -100,10 +115,7 @@ def test_an_integrator_that_fills_its_arrays_carries_one_row():
         empty = jnp.zeros((steps + 1, 2))
         return lax.fori_loop(0, steps, step, (empty.at[0].set(start), empty))[0][-1].sum()
 
-    loop = next(e for e in jax.make_jaxpr(end)(X[:2]).eqns if e.primitive.name == "scan")
-    found = loops.restated(loop, [getattr(var, "val", None) for var in loop.invars], [1])
-    (loop,) = (e for e in found.jaxpr.eqns if e.primitive.name == "scan")
-    assert [var.aval.size for var in loop.outvars[: jaxprs.scan_groups(loop)[1]]] == [2, 2]
+    assert carried(end, X[:2]) == [2, 2]
     expected = np.linalg.matrix_power([[1 - h * h, h], [-h, 1]], steps)[0, 0]
     assert_close(sj.grad(end)(X[:2]), [expected] * 2)
 
@@ -111,6 +123,20 @@ def test_an_integrator_that_fills_its_arrays_carries_one_row():
 def test_a_recurrence_in_place_is_triangular():
     step = lambda i, u: u.at[i].add(jnp.tanh(u[i - 2]))
     check_exact_pattern(lambda u: lax.fori_loop(2, 3 * N, step, u), np.tile(X - 2, 3))
+
+
+def test_nested_loops_that_fill_a_table_carry_one_row():
+    def paths(x):
+        def row(table, i):
+            cell = lambda j, t: t.at[i, j].set(x[0] * t[i + 1, j] + x[1] * t[i, j - 1])
+            return lax.fori_loop(1, 41, cell, table), None
+
+        corner = jnp.zeros((41, 41)).at[40, 1].set(1.0)
+        return lax.scan(row, corner, np.arange(40), reverse=True)[0][0, 40]
+
+    assert carried(paths, X[:2]) == [40]
+    expected = math.comb(78, 39) * X[0] ** 40 * X[1] ** 39 * np.array([40, 39]) / X[:2]
+    assert_close(sj.grad(paths)(X[:2]), expected)
 
 
 def test_a_sum_over_a_counter():
@@ -163,6 +189,24 @@ def test_an_unselected_step_may_be_nan():
 
 def pick(rng, choices):
     return choices[rng.integers(len(choices))]
+
+
+def random_nest(seed, x):
+    """Two loops, in either direction, whose steps read near where they write."""
+    rng = np.random.default_rng(seed)
+    shifts, (*backwards, adds) = rng.integers(-2, 3, (3, 2)), (rng.random(3) < 0.5).tolist()
+
+    def cell(i, state, j):
+        table, count = state
+        a, b, c = (table.at[i + p, j + q] for p, q in shifts)
+        y = jnp.sin(a.get() * x[count % N]) + b.get(mode="fill", fill_value=2) / 2
+        return (c.add(y) if adds else c.set(y), count + 3), None
+
+    def row(table, i):
+        steps = np.arange(17)
+        return lax.scan(partial(cell, i), (table, 2 * i), steps, reverse=backwards[0])[0][0], None
+
+    return lax.scan(row, jnp.outer(x[:18], x[6:]), np.arange(18), reverse=backwards[1])[0].ravel()
 
 
 class RandomLoop:
@@ -227,7 +271,7 @@ class RandomLoop:
 # Then more of these short loops carry only their last writes.
 @mock.patch.multiple(tuning, MAX_LEVELS=6, MAX_RECENT_SHARE=9)
 def check(seed):
-    f = RandomLoop(seed)
+    f = partial(random_nest, seed) if seed % 6 == 3 else RandomLoop(seed)
     value, expected = jax.jit(lambda x: (f(x), jax.jacfwd(f)(x)))(X)
     found = sj.value_and_jacobian(f, sparse=True, max_degree=200)(X)
     assert_close(found[0], value)
@@ -235,7 +279,7 @@ def check(seed):
     assert_close(sj.grad(lambda x: jnp.sin(f(x)).sum())(X), np.cos(value) @ expected)
 
 
-@pytest.mark.parametrize("seed", [0, 5, 7])
+@pytest.mark.parametrize("seed", [0, 3, 5, 7])
 def test_random_loops(seed):
     check(seed)
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from simjac._engine import tuning
 from simjac._engine.jaxpr import differentials, jaxprs
-from simjac._engine.jaxpr.rewrites import Rewrite, padded
+from simjac._engine.jaxpr.rewrites import Rewrite
 
 
 def sizes(eqn: Any) -> tuple[int, int, int, int]:
@@ -64,38 +64,6 @@ def without_zeros(eqn: Any, supports: Sequence[np.ndarray | None]) -> Rewrite:
         return jnp.zeros(out.size, out.dtype).at[at].add(terms).reshape(out.shape)
 
     return of_one if len(found) == 1 else of_both
-
-
-def without_zero_taps(eqn: Any, support: np.ndarray | None) -> Rewrite:
-    """A convolution whose filters are mostly zeros, such as those that cut out patches."""
-    params, out = eqn.params, eqn.outvars[0].aval
-    if support is None or params["batch_group_count"] != 1:
-        return None
-    image_axes, filter_axes, out_axes = params["dimension_numbers"]
-    features, *taps = (support.shape[axis] for axis in filter_axes)
-    marks = support.transpose(filter_axes).reshape(features, -1)
-    most = marks.sum(1).max()
-    if not 0 < most <= min(tuning.MAX_STENCIL, tuning.MAX_DENSITY * marks.shape[1]):
-        return None
-    chosen = np.argsort(~marks, kind="stable")[:, :most].T.astype(np.int32)
-    pixels = np.indices([out.shape[axis] for axis in out_axes[2:]], np.int32, sparse=True)
-    by_feature = lambda array: array.reshape(features, *[1] * len(pixels))
-    groups = np.arange(features) // (features // params["feature_group_count"])
-
-    def stencil(image: jax.Array, weights: jax.Array) -> jax.Array:
-        image = image.transpose(image_axes).astype(out.dtype)
-        image = padded(image, params["padding"], params["lhs_dilation"])
-        weights = weights.transpose(filter_axes).astype(out.dtype).reshape(features, -1)
-        terms = []
-        for tap in chosen:
-            channel, *place = np.unravel_index(tap, taps)
-            steps = zip(pixels, params["window_strides"], place, params["rhs_dilation"])
-            at = [pixel * stride + by_feature(p * gap) for pixel, stride, p, gap in steps]
-            under = image[:, by_feature(groups * taps[0] + channel), *at]
-            terms.append(under * by_feature(weights[np.arange(features), tap])[None])
-        return jnp.moveaxis(functools.reduce(jnp.add, terms), range(out.ndim), out_axes)
-
-    return stencil
 
 
 def by_parts(eqn: Any) -> Rewrite:

@@ -13,9 +13,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
+from jax.extend.core import jaxprs_in_params
 
 from simjac._engine import tuning
-from simjac._engine.jaxpr import differentials, idle, jaxprs, walk
+from simjac._engine.jaxpr import differentials, idle, jaxprs, walk, windows
 
 Rewrite = Callable[..., Any] | None
 STORED = "simjac_stored"  # the name of an array at which a kernel should end
@@ -53,6 +54,13 @@ def mapped_scan(eqn: Any, most: float = math.inf) -> Rewrite:
     return mapped if scans(jaxpr) <= scans(body.jaxpr) else None
 
 
+def _unrolled_size(eqn: Any) -> int:
+    """In equations, with the short loops inside it unrolled too."""
+    inner = sum(_unrolled_size(own) for code in jaxprs_in_params(eqn.params) for own in code.eqns)
+    steps = eqn.params["length"] if eqn.primitive.name == "scan" else 1
+    return 1 + inner * (steps if steps <= tuning.MAX_UNROLLED_STEPS else 1)
+
+
 def _scan(eqn: Any) -> Rewrite:
     (consts, carried), length = jaxprs.scan_groups(eqn), eqn.params["length"]
     size = sum(1 for _ in jaxprs.nested_equations(eqn))
@@ -62,7 +70,7 @@ def _scan(eqn: Any) -> Rewrite:
         return mapped_scan(eqn)
     if length > tuning.MAX_UNROLLED_STEPS or length * size > tuning.MAX_UNROLLED_EQUATIONS:
         return None
-    return unrolled_scan(eqn)
+    return unrolled_scan(eqn) if _unrolled_size(eqn) <= tuning.MAX_UNROLLED_NEST else None
 
 
 def unrolled_scan(eqn: Any) -> Callable[..., list[Any]]:
@@ -102,83 +110,6 @@ def _cumulative(combine: Callable[..., Any]) -> Callable[[Any], Rewrite]:
         return lambda x: jnp.moveaxis(along(x), 0, axis)
 
     return rewrite
-
-
-def padded(x: jax.Array, padding: Any, spread: Any, fill: Any = 0) -> jax.Array:
-    """Along its last axes, as windows slide over it."""
-    config = [(lo, hi, d - 1) for (lo, hi), d in zip(padding, spread)]
-    return lax.pad(x, jnp.asarray(fill, x.dtype), [(0, 0, 0)] * (x.ndim - len(config)) + config)
-
-
-def _windows(
-    x: jax.Array,
-    shape: Any,
-    window: Any,
-    strides: Any,
-    padding: Any,
-    spread: Any,
-    gaps: Any,
-    fill: Any = 0,
-) -> dict[tuple[int, ...], jax.Array]:
-    """For each place in a sliding window over the last axes, what lies under it."""
-    whole = padded(x, padding, spread, fill)
-    return {
-        place: whole[
-            ...,
-            *(
-                slice(p * gap, p * gap + (n - 1) * stride + 1, stride)
-                for p, gap, n, stride in zip(place, gaps, shape, strides)
-            ),
-        ]
-        for place in itertools.product(*map(range, window))
-    }
-
-
-def _reduce_window(eqn: Any) -> Rewrite:
-    """A sum, or a reduction by the user's own code, whose operands end in their identities."""
-    keys = "window_dimensions window_strides padding base_dilation window_dilation".split()
-    geometry, shape = [eqn.params[key] for key in keys], eqn.outvars[0].aval.shape
-    if math.prod(geometry[0]) > tuning.MAX_STENCIL:
-        return None
-    if eqn.primitive.name == "reduce_window_sum":
-        return lambda x: functools.reduce(lax.add, _windows(x, shape, *geometry).values())
-    combine, count = jaxprs.closed(eqn.params["jaxpr"]), len(eqn.outvars)
-
-    def folded(*args: jax.Array) -> list[jax.Array]:
-        arrays, starts = args[:count], args[count:]
-        found = [jnp.broadcast_to(start, shape).ravel() for start in starts]
-        each = [_windows(x, shape, *geometry, start).values() for x, start in zip(arrays, starts)]
-        for under in zip(*each):
-            found = jax.vmap(combine.__call__)(*found, *map(jnp.ravel, under))
-        return [own.reshape(shape) for own in found]
-
-    return folded
-
-
-def _convolution(eqn: Any) -> Rewrite:
-    params, out = eqn.params, eqn.outvars[0].aval
-    image_axes, filter_axes, out_axes = params["dimension_numbers"]
-    features, channels, *window = (eqn.invars[1].aval.shape[a] for a in filter_axes)
-    if params["batch_group_count"] != 1 or channels * math.prod(window) > tuning.MAX_STENCIL:
-        return None
-    if features > params["feature_group_count"] * 16:
-        return None
-    shape = [out.shape[a] for a in out_axes[2:]]
-    geometry = [params[k] for k in ("window_strides", "padding", "lhs_dilation", "rhs_dilation")]
-
-    def stencil(image: jax.Array, weights: jax.Array) -> jax.Array:
-        image = image.transpose(image_axes).astype(out.dtype)
-        weights = weights.transpose(filter_axes).astype(out.dtype)
-        per_group = features // params["feature_group_count"]
-        terms = [
-            jnp.repeat(under[:, c::channels], per_group, axis=1)
-            * weights[:, c, *place].reshape(1, -1, *[1] * len(window))
-            for place, under in _windows(image, shape, window, *geometry).items()
-            for c in range(channels)
-        ]
-        return jnp.moveaxis(functools.reduce(lax.add, terms), range(out.ndim), out_axes)
-
-    return stencil
 
 
 def scaled_places(eqn: Any, moving: Sequence[int]) -> Rewrite:
@@ -262,8 +193,8 @@ REWRITES: dict[str, Callable[[Any], Rewrite]] = {
     "cumsum": _cumulative(jnp.add),
     "cumprod": _cumulative(jnp.multiply),
     "cumlogsumexp": _cumulative(jnp.logaddexp),
-    **dict.fromkeys(("reduce_window", "reduce_window_sum"), _reduce_window),
-    "conv_general_dilated": _convolution,
+    **dict.fromkeys(("reduce_window", "reduce_window_sum"), windows.reduction),
+    "conv_general_dilated": windows.convolution,
     "clamp": _clamp,
     "tile": _tile,
     "select_n": _select_n,

@@ -1,12 +1,13 @@
 """Estimates the nanoseconds that XLA takes for an equation."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 from jax.extend.core import jaxprs_in_params
 
 from simjac._engine import tuning
-from simjac._engine.jaxpr import batch_axes
+from simjac._engine.jaxpr import batch_axes, jaxprs
 
 _VIEWS = frozenset("broadcast_in_dim reshape slice squeeze".split())  # free inside a fusion
 
@@ -25,14 +26,32 @@ def is_unfused(eqn: Any) -> bool:
     return eqn.primitive.name in ("conv_general_dilated", "dot_general", "fft", *batch_axes.MATRIX)
 
 
-def time(eqn: Any, is_fused: bool = False) -> float:
+def updated(eqn: Any) -> int | None:
+    """The entries that it writes, if it is an update, which XLA makes in place where it can."""
+    is_scatter = eqn.primitive.name.startswith("scatter")
+    is_update = is_scatter or eqn.primitive.name == "dynamic_update_slice"
+    return eqn.invars[1 + is_scatter].aval.size if is_update else None
+
+
+def updated_sizes(equations: Iterable[Any]) -> set[int]:
+    """Of the arrays of which these equations change only a small part."""
+    sizes = ((eqn.outvars[0].aval.size, n) for eqn in equations if (n := updated(eqn)))
+    return {size for size, n in sizes if n <= tuning.COPIED_SHARE * size}
+
+
+def time(eqn: Any, is_fused: bool = False, is_looped: bool = False) -> float:
+    """For each column of a derivative."""
     name, size = eqn.primitive.name, sum(getattr(var.aval, "size", 0) for var in eqn.outvars)
+    if is_looped and (entries := updated(eqn)) is not None:
+        return tuning.FUSED_ENTRY_TIME * min(size, entries + tuning.COPIED_SHARE * size)
     if inner := list(jaxprs_in_params(eqn.params)):
         steps = tuning.WHILE_STEPS if name == "while" else eqn.params.get("length", 1)
-        parts = [sum(time(own, True) for own in jaxpr.eqns) for jaxpr in inner]
-        is_inlined = is_fused and name == "jit"
+        is_loop = is_looped or name in ("scan", "while")
+        parts = [sum(time(own, True, is_loop) for own in jaxpr.eqns) for jaxpr in inner]
+        is_inlined = is_fused and name == "jit" or is_looped and name == "scan"
         return (0 if is_inlined else size) + steps * (max(parts) if name == "cond" else sum(parts))
-    if is_fused and name in _VIEWS:
+    is_index = not any(jaxprs.is_inexact(var.aval) for var in eqn.outvars)
+    if is_fused and name in _VIEWS or is_looped and (is_index or name == "convert_element_type"):
         return 0
     count = flops(eqn) if name == "dot_general" else 0
     if name == "conv_general_dilated":

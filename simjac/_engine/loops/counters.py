@@ -63,6 +63,10 @@ def of_body(body: jaxprs.Closed, consts: int, carried: int) -> dict[int, int]:
     return {k: n for k, n in own.items() if not n or _is_whole_number(results[k].aval)}
 
 
+def advanced(start: Any, steps: Any, stride: int, aval: Any) -> Any:
+    return start + (jnp.asarray(steps, int) * stride).astype(aval.dtype) if stride else start
+
+
 class Parts(NamedTuple):
     """The operands of a scan. Each carry is in `carry`, or is `steady`, or has its `counts`, one
     for each row of `stacks`."""
@@ -89,8 +93,7 @@ def parts(
         if consts + k in kept:
             continue
         if stride:
-            steps = (jnp.arange(length + 1) * stride).astype(eqn.outvars[k].aval.dtype)
-            path = carry.pop(k) + steps
+            path = advanced(carry.pop(k), jnp.arange(length + 1), stride, eqn.outvars[k].aval)
             counts[k], ends[k] = path[:-1][:: -1 if eqn.params["reverse"] else 1], path[-1]
         else:
             steady[k] = ends[k] = carry.pop(k)

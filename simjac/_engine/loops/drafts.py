@@ -43,9 +43,14 @@ class Draft:
 
     number: int
     start: Any
+    places: Any  # made outside the loop, whose steps would otherwise look as large as the array
     writes: tuple[Write, ...] = ()
     is_readable: bool = True
     recent: tuple[Any, Any] | None = None
+
+    @classmethod
+    def of(cls, number: int, start: Any) -> "Draft":
+        return cls(number, start, _numbered(jnp.shape(start)))
 
     def written(self, *writes: Write) -> "Draft":
         return replace(self, writes=(*self.writes, *writes))
@@ -83,6 +88,10 @@ class Draft:
         return array
 
 
+def _numbered(shape: Sequence[int]) -> Any:
+    return jnp.arange(math.prod(shape), dtype=np.int32).reshape(shape)
+
+
 def _applied(array: Any, places: Any, values: Any, overwrites: np.ndarray) -> Any:
     flat = array.ravel()
     if overwrites.any():
@@ -100,7 +109,7 @@ def _applied(array: Any, places: Any, values: Any, overwrites: np.ndarray) -> An
 def _places(eqn: Any, args: Sequence[Any]) -> tuple[Any, tuple[int, ...] | None]:
     """Those that a read or a write touches, and their shape if they are one tile."""
     name, params, aval = eqn.primitive.name, eqn.params, eqn.invars[0].aval
-    every = jnp.arange(aval.size, dtype=np.int32).reshape(aval.shape)
+    every = args[0].places if _is_draft(args[0]) else _numbered(aval.shape)
     if name.startswith("dynamic_"):
         sizes = params["slice_sizes"] if name in READS else jnp.shape(args[1])
         places = lax.dynamic_slice_p.bind(every, *args[2 - (name in READS) :], slice_sizes=sizes)
@@ -233,7 +242,8 @@ class Drafting:
             values = jnp.ravel(draft.start).at[places].get(mode="clip")
         if draft.recent:
             done = sum(at.size for number, at in self._reads if number == draft.number)
-            values = jnp.where(*(own[done : done + places.size] for own in draft.recent), values)
+            is_written, written = (own[done : done + places.size] for own in draft.recent)
+            values = jnp.where(is_written, written, values)
         self._reads.append((draft.number, places))
         return draft.at(places, values, tile)
 

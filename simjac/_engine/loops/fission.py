@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import Literal
 
 from simjac._engine import tuning
 from simjac._engine.jaxpr import jaxprs, rewrites, shards
-from simjac._engine.loops import constants, counters, levels, reads, recent
+from simjac._engine.loops import constants, counters, levels, nests, reads, recent
 from simjac._engine.loops.drafts import READS, Draft, Drafting, candidates
 
 
@@ -36,12 +37,12 @@ def _avals(eqn: Any) -> list[Any]:
 
 
 def _with_drafts(given: counters.Parts, drafts: Collection[int]) -> counters.Parts:
-    carry = {k: Draft(k, own) if k in drafts else own for k, own in given.carry.items()}
+    carry = {k: Draft.of(k, own) if k in drafts else own for k, own in given.carry.items()}
     return given._replace(carry=carry)
 
 
 def _survey(eqn: Any, drafts: set[int]) -> _Survey:
-    drafting, summed, read, length = Drafting(), set(), set(), eqn.params["length"]
+    drafting, summed, read, length = Drafting(), set[int](), set(), eqn.params["length"]
     sizes, adds = {k: eqn.outvars[k].aval.size for k in sorted(drafts)}, {}
 
     def places(*args: Any) -> list[Any]:
@@ -117,6 +118,28 @@ def _without_loops(eqn: Any, survey: _Survey, places: Places) -> jaxprs.Closed |
     return found if all(rewrites.mapped_scan(own, most) for own in scans) else None
 
 
+def _recent(survey: _Survey, places: Places, depth: float) -> dict[int, recent.Recent]:
+    return {
+        k: own
+        for k in sorted(survey.read & places.keys() & survey.adds.keys())
+        if (own := recent.found(*places[k], survey.adds[k], survey.drafts[k]))
+        and own.depth <= depth
+    }
+
+
+def _flattened(eqn: Any, known: Sequence[Any], depth: float) -> jaxprs.Closed | None:
+    """A nest of loops as one, if that will carry only its last writes."""
+    if not (found := nests.flattened(eqn)):
+        return None
+    jaxpr = found.jaxpr
+    (loop,) = (own for own in jaxpr.eqns if own.primitive.name == "scan")
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*found.consts, *known]))
+    known = [var.val if isinstance(var, Literal) else values.get(var) for var in loop.invars]
+    survey = _survey(loop, candidates(loop))
+    gains = _recent(survey, _places(loop, survey, known), depth) or _flattened(loop, known, depth)
+    return found if gains else None
+
+
 def state_size(eqn: Any) -> int:
     """The entries of a scan's carry that are neither counters nor drafts."""
     counted = set(counters.strides(eqn))
@@ -125,8 +148,13 @@ def state_size(eqn: Any) -> int:
     return sum(eqn.outvars[k].aval.size for k in state)
 
 
-def restated(eqn: Any, known: Sequence[Any], moving: Sequence[int]) -> jaxprs.Closed | None:
-    """`known` has each operand that is constant, and None for the others."""
+def restated(
+    eqn: Any, known: Sequence[Any], moving: Sequence[int], depth: float
+) -> jaxprs.Closed | None:
+    """`known` has each operand that is constant, and None for the others.
+
+    The writes of at most `depth` steps may be carried in place of an array.
+    """
     (consts, carried), length = jaxprs.scan_groups(eqn), eqn.params["length"]
     if eqn.effects or not shards.is_local(eqn) or not 0 < length <= tuning.MAX_MAPPED_SIZE:
         return None
@@ -136,11 +164,9 @@ def restated(eqn: Any, known: Sequence[Any], moving: Sequence[int]) -> jaxprs.Cl
     places = _places(eqn, survey, known)
     if carried and others == set(survey.drafts) and (found := _without_loops(eqn, survey, places)):
         return found
-    kept = {
-        k: own
-        for k in sorted(survey.read & places.keys() & survey.adds.keys())
-        if (own := recent.found(*places[k], survey.adds[k], survey.drafts[k]))
-    }
+    kept = _recent(survey, places, depth)
+    if others - survey.drafts.keys() and (found := _flattened(eqn, known, depth)):
+        return found
     written = survey.drafts.keys() - survey.summed - survey.read | kept.keys()
     is_fixed = lambda i: i < consts or i - consts in counted
     may_read = any(map(is_fixed, moving)) and jaxprs.contains(eqn.params["jaxpr"], READS)

@@ -23,7 +23,7 @@ def _length(eqn: Any, known: Sequence[Any]) -> int | None:
     starts = [*known[:fixed], *(x if k in strides else None for k, x in enumerate(known[first:]))]
 
     def goes_on(step: Any, *args: Any) -> Any:
-        moved = lambda k, x: x + (step * strides[k]).astype(x.dtype) if strides.get(k) else x
+        moved = lambda k, x: counters.advanced(x, step, strides.get(k, 0), x)
         return test(*(moved(k, x) for k, x in enumerate(args, -fixed)))[0]
 
     if test.jaxpr.outvars[0].aval.shape or not constants.suffice(test, starts):

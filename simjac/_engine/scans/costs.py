@@ -10,7 +10,7 @@ from jax import lax
 from simjac._engine import tuning
 from simjac._engine.ir.kernel import Recurrence
 from simjac._engine.ir.nodes import ELEMENTARY
-from simjac._engine.jaxpr import jaxprs
+from simjac._engine.jaxpr import jaxprs, work
 from simjac._engine.passes import schedule
 
 # Of the loop itself, of an equation that XLA fuses, of one that it does not, and of an entry.
@@ -26,15 +26,14 @@ _SMALL_EQUATIONS, _SMALL_BYTES = 80, 1024
 
 def _equations(eqn: Any) -> list[Any]:
     inner = jaxprs.all_equations(jaxprs.closed(eqn.params["jaxpr"]).jaxpr)
-    return [own for own in inner if not jaxprs.holds_code(own)]
+    return [own for own in inner if work.updated(own) or not jaxprs.holds_code(own)]
 
 
-def _entries(eqn: Any) -> int:
-    """XLA updates an array in place."""
-    name = eqn.primitive.name
-    if name == "dynamic_update_slice" or name.startswith("scatter"):
-        return eqn.invars[1 + name.startswith("scatter")].aval.size
-    return sum(var.aval.size for var in eqn.outvars)
+def _entries(equations: list[Any]) -> int:
+    """XLA updates an array in place, often even where JAX adds a whole array to it."""
+    free = work.updated_sizes(equations)
+    made = lambda eqn: sum(var.aval.size for var in eqn.outvars if var.aval.size not in free)
+    return sum(work.updated(eqn) or made(eqn) for eqn in equations)
 
 
 def _is_compiled_whole(fun: Callable[..., Any], *args: Any) -> bool:
@@ -61,13 +60,20 @@ def is_one_xla_kernel(eqn: Any) -> bool:
     return _is_compiled_whole(jaxprs.as_function(eqn), *[jaxprs.spec(v.aval) for v in eqn.invars])
 
 
+def _start(eqn: Any) -> float:
+    """XLA turns a scatter of one entry into an update, which it fuses."""
+    is_own = eqn.primitive.name.startswith(_OWN_OPERATIONS) and work.updated(eqn) != 1
+    return _UNFUSED if is_own else _FUSED
+
+
 def _xla_time(eqn: Any, is_whole: bool) -> float:
-    start = lambda own: _UNFUSED if own.primitive.name.startswith(_OWN_OPERATIONS) else _FUSED
-    work = _ENTRY * sum(map(_entries, _equations(eqn)))
+    time = _ENTRY * _entries(_equations(eqn))
     if not is_whole:
-        return work + _STEP + sum(map(start, _equations(eqn)))
+        # With no array to copy, a step that works in place starts sooner.
+        loop = 0 if work.updated_sizes(_equations(eqn)) else _STEP
+        return time + loop + sum(map(_start, _equations(eqn)))
     stacks = eqn.outvars[jaxprs.scan_groups(eqn)[1] :]
-    return work + _ROW * sum(var.aval.size > eqn.params["length"] for var in stacks)
+    return time + _ROW * sum(var.aval.size > eqn.params["length"] for var in stacks)
 
 
 def native_time(recurrence: Recurrence) -> float:
@@ -76,10 +82,10 @@ def native_time(recurrence: Recurrence) -> float:
         return sum(_SLOW_SCALARS.get(node.op, _SCALAR) for node in kernels[0].loops[0].nodes)
     written = {buffer for kernel in kernels for buffer in kernel.outputs}
     written.update(recurrence.carried.values(), recurrence.stacked)
-    work = sum(_LOOP * len(own.loops) + _FLOP * schedule.flops(own) for own in kernels)
-    work += _NODE * sum(len(loop.nodes) for own in kernels for loop in own.loops)
-    work += _STREAM * sum(buffer.size for buffer in recurrence.sliced)
-    return work + _STORE * sum(buffer.size for buffer in written)
+    time = sum(_LOOP * len(own.loops) + _FLOP * schedule.flops(own) for own in kernels)
+    time += _NODE * sum(len(loop.nodes) for own in kernels for loop in own.loops)
+    time += _STREAM * sum(buffer.size for buffer in recurrence.sliced)
+    return time + _STORE * sum(buffer.size for buffer in written)
 
 
 def is_worth_planning(eqn: Any, runs: int) -> bool:

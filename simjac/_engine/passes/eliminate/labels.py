@@ -149,8 +149,8 @@ class Algebra:
     def support(self, label: Label) -> np.ndarray | None:
         """The lanes in which constants alone do not rule the label out, or None for all."""
         masks = [self._zeros.nonzero(node) for node in (label.node, label.mask) if node]
-        lanes = self._zeros.both(masks[0], masks[-1]).data if masks else np.True_
-        return None if lanes.all() else lanes
+        lanes = self._zeros.both(masks[0], masks[-1]).data if masks else None
+        return None if lanes is None or lanes.all() else lanes
 
     def in_range(self, index: Node) -> Node | None:
         """Where an index is not dropped, or None if it never is."""

@@ -15,17 +15,23 @@ from simjac._engine.passes.join import calls
 
 
 def most_columns(equations: Iterable[Any], passes: float = 1) -> float:
-    """At a time. They should stay in the cache; a scan's should fill its steps, but no more."""
+    """At a time. They should stay in the cache; a scan's should fill its steps, but no more.
+
+    A scan that works in place leaves most of its arrays alone, so they need not fit the cache.
+    """
     equations = list(equations)
     sizes = [getattr(var.aval, "size", 0) for eqn in equations for var in eqn.outvars]
     most = max(tuning.CACHED_ENTRIES / max(sizes + [1]), tuning.CHUNK_COLUMNS[0])
     most = min(most, max(tuning.CACHED_TOTAL / (passes * sum(sizes) + 1), tuning.LEAST_COLUMNS))
+    least = 0.0
     for eqn in (eqn for eqn in equations if eqn.primitive.name == "scan"):
         step = max(passes * work.time(eqn), 1) / max(eqn.params["length"], 1)
         starts = passes * sum(map(work.is_unfused, jaxprs.nested_equations(eqn)))
         full = tuning.FULL_STEP_NS * (1 + starts / 2)
         most = min(most, max(tuning.LEAST_COLUMNS, full / step))
-    return most
+        if work.updated_sizes(jaxprs.closed(eqn.params["jaxpr"]).jaxpr.eqns):
+            least = max(least, min(full / step, tuning.MAX_UNLOOPED_SIZE / max(sizes)))
+    return max(most, least)
 
 
 def by_chunks(fun: Callable[..., Any], stacks: Sequence[Any], most: float) -> list[Any]:

@@ -27,6 +27,7 @@ from simjac._engine.jaxpr import (
     shards,
     slopes,
     walk,
+    windows,
     work,
 )
 from simjac._engine.limits import TooBroad
@@ -282,7 +283,7 @@ class Interpreter:
             factors = zip(args, eqn.params["dimension_numbers"][0])
             return products.without_zeros(eqn, [structure.support(self.s, *own) for own in factors])
         if name == "conv_general_dilated":
-            thin = products.without_zero_taps(eqn, structure.support(self.s, args[1]))
+            thin = windows.without_zero_taps(eqn, structure.support(self.s, args[1]))
             if thin or layers.has_many_weights(self.s, eqn, args):
                 return thin
         if name in batch_axes.CUMULATIVE and self._is_best_whole(eqn, moving):
@@ -302,9 +303,10 @@ class Interpreter:
             return rewrites.unrolled_scan(eqn)
         if rewritten is None and name in ("scan", "while") and moving:
             known = [arg if values.is_constant(arg) else None for arg in args]
-            return (
-                loops.restated(eqn, known, moving) if name == "scan" else loops.as_scan(eqn, known)
-            )
+            if name == "while":
+                return loops.as_scan(eqn, known)
+            depth = math.inf if self.s.budget.is_sparse else self.s.budget.depth
+            return loops.restated(eqn, known, moving, depth)
         return rewritten
 
     def _is_best_whole(self, eqn: Any, moving: Sequence[int]) -> bool:
