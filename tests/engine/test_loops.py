@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from engine.checks import assert_close, summed
+from engine.checks import assert_close, check_exact_pattern, summed
 from jax import lax
 
 import simjac as sj
@@ -18,6 +18,36 @@ def test_a_rule_in_a_while_loop_may_mix_what_its_body_does_not():
     step = lambda c: (c[0] + 1, 2 * c[1] + reverse(c[1]))
     f = lambda x: lax.while_loop(lambda c: c[0] < 1 + (c[1][0] > 99), step, (0, x))[1]
     assert_close(sj.jacobian(f)(X), 2 * np.eye(3) + np.eye(3)[::-1])
+
+
+def test_an_error_that_only_the_test_reads_mixes_nothing():
+    def root(a):
+        def newton(state):
+            change = (state[0] ** 2 - a) / (2 * state[0])
+            return state[0] - change, abs(change).max()
+
+        return lax.while_loop(lambda state: state[1] > 1e-14, newton, (a, a.sum()))[0]
+
+    a = np.linspace(1, 4, 30)
+    assert_close(sj.jacobian(root, sparse=True)(a).data, 0.5 / np.sqrt(a))
+
+
+@pytest.mark.parametrize("h", [0.05, 0.1, 1 / 30])
+def test_a_while_loop_that_counts_in_floats(h):
+    # Ten steps of 0.1 fall short of 1, and twenty of 0.05 pass it.
+    step = lambda state: (state[0] + h, state[1] + h * jnp.sin(jnp.roll(state[1], 1)))
+    f = lambda u: lax.while_loop(lambda state: state[0] < 1, step, (0.0, u))[1]
+    check_exact_pattern(f, np.linspace(0, 1, 50))
+
+
+def test_a_complex_scan_keeps_its_pattern():
+    def f(x):
+        field = jnp.exp(1j * x)
+        step = lambda z, t: (z + t * field * jnp.roll(z, 1) * z.conj(), z[:2] ** 2)
+        z, record = lax.scan(step, x + 2j * x**2, np.full(18, 0.01 + 0.02j))
+        return jnp.append(z.real, record[1:].imag)
+
+    check_exact_pattern(f, np.linspace(0.3, 0.6, 30))
 
 
 def test_a_batch_in_a_while_loop_with_a_rule_stays_sparse():

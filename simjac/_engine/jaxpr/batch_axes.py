@@ -15,6 +15,7 @@ from simjac._engine.jaxpr import differentials, jaxprs, parameters, shards, walk
 
 # The followed axis of each value, or None for a value that carries no derivative.
 Axes = list[int | None]
+_MIXED = -1
 
 ELEMENTWISE = registry.BUILT_IN | shards.CASTS | frozenset(
     "acospi add_any asinpi atan2pi atanpi bessel_i0e bessel_i1e cbrt ceil clamp complex conj "
@@ -181,12 +182,21 @@ def _equation(eqn: Any, axes: Axes) -> Axes:
 
 
 def follow(traced: Any, axes: Axes) -> Axes:
+    """A value may be mixed if no derivative leaves it, as when it is only compared."""
+
     def equation(eqn: Any, operands: Axes) -> Axes:
-        moves = any(axis is not None for axis in operands)
-        results = _equation(eqn, operands) if moves else [None] * len(eqn.outvars)
+        results: Axes = [None] * len(eqn.outvars)
+        if eqn.primitive.name != "stop_gradient" and any(axis is not None for axis in operands):
+            try:
+                _require(_MIXED not in operands)
+                results = _equation(eqn, operands)
+            except _Mixed:
+                results = [_MIXED] * len(results)
         return [a if jaxprs.is_inexact(var.aval) else None for var, a in zip(eqn.outvars, results)]
 
-    return walk.propagate(traced, axes, equation, lambda value, aval: None)
+    found = walk.propagate(traced, axes, equation, lambda value, aval: None)
+    _require(_MIXED not in found)
+    return found
 
 
 def mixed_axes(jaxpr: Any) -> list[int]:

@@ -89,9 +89,34 @@ def unrolled_scan(eqn: Any) -> Callable[..., list[Any]]:
     return unrolled
 
 
+def scan_by_parts(eqn: Any) -> Rewrite:
+    """With real and imaginary parts in place of complex operands, so that its pattern is found."""
+    body, (consts, carried) = jaxprs.closed(eqn.params["jaxpr"]), jaxprs.scan_groups(eqn)
+    is_complex = lambda x: jnp.issubdtype(x.dtype, jnp.complexfloating)
+    if eqn.effects or not any(is_complex(var.aval) for var in (*eqn.invars, *eqn.outvars)):
+        return None
+    split = lambda arrays: [(x.real, x.imag) if is_complex(x) else x for x in arrays]
+    joined = lambda parts: [lax.complex(*x) if isinstance(x, tuple) else x for x in parts]
+
+    def scan(*args: Any) -> list[Any]:
+        parts = split(args)
+
+        def step(carry: list[Any], rows: list[Any]) -> tuple[list[Any], list[Any]]:
+            results = split(body(*joined(parts[:consts] + carry + rows)))
+            return results[:carried], results[carried:]
+
+        options = {key: eqn.params[key] for key in ("length", "reverse", "unroll")}
+        carry, stacks = lax.scan(
+            step, parts[consts:][:carried], parts[consts + carried :], **options
+        )
+        return joined(carry + stacks)
+
+    return scan
+
+
 def _accumulated(combine: Callable[..., Any], x: jax.Array) -> jax.Array:
     """Along the first axis. In blocks, code and error grow as the logarithm of the length."""
-    if len(x) <= tuning.MAX_UNROLLED_STEPS:
+    if len(x) <= max(tuning.MAX_UNROLLED_STEPS, tuning.CUMULATIVE_BLOCK):
         return jnp.stack(list(itertools.accumulate(jnp.unstack(x), combine)))
     filler = jnp.ones((-len(x) % tuning.CUMULATIVE_BLOCK, *x.shape[1:]), x.dtype)
     blocks = jnp.concatenate([x, filler]).reshape(-1, tuning.CUMULATIVE_BLOCK, *x.shape[1:])

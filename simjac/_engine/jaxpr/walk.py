@@ -25,6 +25,12 @@ def live_equations(jaxpr: Any) -> list[Any]:
     return kept[::-1]
 
 
+def read_in(jaxpr: Any) -> set[Any]:
+    """The variables that its outputs, or its live equations, read."""
+    operands = (var for eqn in live_equations(jaxpr) for var in eqn.invars)
+    return set(variables([*jaxpr.outvars, *operands]))
+
+
 def propagate(
     traced: Any,
     args: Sequence[T],

@@ -9,13 +9,13 @@ levels     if those are read too, the groups of steps that do not wait for each 
 recent     or else the last few writes, which are all that the loop then carries
 nests      loops inside each other, as one, for the sake of that
 reads      the reads of fixed arrays, which go before the loop
-whiles     a `while` that only counts, as a scan
+whiles     a `while` that only counts, as a scan; or with no derivative in what only its test reads
 fission    which of these to do
 
 A scan that is left with no carry is mapped by `jaxpr.rewrites`.
 """
 
 from simjac._engine.loops.fission import restated
-from simjac._engine.loops.whiles import as_scan
+from simjac._engine.loops.whiles import as_scan, without_gauges
 
-__all__ = ["as_scan", "restated"]
+__all__ = ["as_scan", "restated", "without_gauges"]

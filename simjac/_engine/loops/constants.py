@@ -6,24 +6,37 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from simjac._engine.jaxpr import jaxprs, walk
+from simjac._engine.jaxpr import jaxprs, shards, walk
 from simjac._engine.passes.lanes import folding
 
+# On floats, those that do not round; and those that round alike everywhere, if nothing fuses them.
+_EXACT = shards.CASTS | frozenset("abs convert_element_type jit max min neg select_n".split())
+_ROUNDED = frozenset({"add", "mul", "sub"})
 
-def suffice(function: jaxprs.Closed, known: Sequence[Any]) -> bool:
-    """It must also be in whole numbers, which come out the same however they are compiled."""
+
+def read(function: jaxprs.Closed) -> list[bool]:
+    """Which operands its results depend on."""
     jaxpr = jaxprs.pruned(function).jaxpr
-    for eqn in jaxprs.all_equations(jaxpr):
-        is_rounded = any(jaxprs.is_inexact(var.aval) for var in eqn.outvars)
-        if is_rounded or eqn.primitive.name == "while" or not folding.is_foldable(eqn, []):
+    used = walk.read_in(jaxpr)
+    return [var in used for var in jaxpr.invars]
+
+
+def suffice(function: jaxprs.Closed, known: Sequence[Any], roundings: int = 0) -> bool:
+    """It must also come out the same however it is compiled, as it does with one rounding."""
+    for eqn in jaxprs.all_equations(jaxprs.pruned(function).jaxpr):
+        name = eqn.primitive.name
+        if name == "while" or not folding.is_foldable(eqn, []):
             return False
-    used = set(walk.variables([*jaxpr.outvars, *(var for eqn in jaxpr.eqns for var in eqn.invars)]))
-    return all(value is not None for var, value in zip(jaxpr.invars, known) if var in used)
+        if name not in _EXACT and any(jaxprs.is_inexact(var.aval) for var in eqn.outvars):
+            roundings -= 1
+            if name not in _ROUNDED or roundings < 0:
+                return False
+    return all(value is not None for value, is_read in zip(known, read(function)) if is_read)
 
 
-def run(fun: Callable[..., Any], like: jaxprs.Closed, known: Sequence[Any]) -> Any:
-    """`fun` takes the operands of `like`."""
+def run(fun: Callable[..., Any], like: Any, known: Sequence[Any]) -> Any:
+    """`fun` takes the operands of `like`, a jaxpr or an equation."""
     stand_in = lambda var, x: jnp.zeros(var.aval.shape, var.aval.dtype) if x is None else x
-    whole = jax.jit(lambda *known: fun(*map(stand_in, like.jaxpr.invars, known)))
+    whole = jax.jit(lambda *known: fun(*map(stand_in, like.invars, known)))
     with jax.core.eval_context():
         return jax.device_get(whole(*known))

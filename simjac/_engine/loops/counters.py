@@ -51,11 +51,8 @@ def _equation(eqn: Any, args: list[_Count | None]) -> Sequence[_Count | None]:
 
 
 def strides(eqn: Any) -> dict[int, int]:
-    return of_body(jaxprs.closed(eqn.params["jaxpr"]), *jaxprs.scan_groups(eqn))
-
-
-def of_body(body: jaxprs.Closed, consts: int, carried: int) -> dict[int, int]:
     """What a step adds to each counter, or 0 for any carry that it passes on, by their places."""
+    body, (consts, carried) = jaxprs.closed(eqn.params["jaxpr"]), jaxprs.scan_groups(eqn)
     numbers, results = range(-consts, len(body.jaxpr.invars) - consts), body.jaxpr.outvars
     given = [_Count(k, 0) if 0 <= k < carried else None for k in numbers]
     found = walk.propagate(body, given, _equation, _constant)[:carried]

@@ -71,7 +71,7 @@ def _places(eqn: Any, survey: _Survey, known: Sequence[Any]) -> Places:
     known = [None if k in survey.drafts else value for k, value in numbered]
     if not (survey.read and constants.suffice(survey.places, known)):
         return {}
-    found = constants.run(survey.places, survey.places, known)
+    found = constants.run(survey.places, eqn, known)
     return dict(zip(survey.drafts, zip(found[::2], found[1::2])))
 
 

@@ -43,6 +43,7 @@ from simjac._engine.passes.lanes import (
 )
 from simjac._engine.passes.lanes.booleans import Booleans
 from simjac._engine.passes.lanes.grid import Grid
+from simjac._engine.passes.lanes.prefixes import Prefixes
 from simjac._engine.passes.lanes.scalariser import Scalariser
 from simjac._engine.passes.lanes.values import Complex, Value
 
@@ -75,7 +76,8 @@ class Interpreter:
         self.s = scalariser
         self.program = scalariser.program
         self.order = order
-        self._booleans = Booleans()
+        self._booleans, self._prefixes = Booleans(), Prefixes()
+        self._jaxpr: Any = None  # that holds the equation in hand
 
     def run(self, function: jaxprs.Closed, args: Sequence[Value], level: float = 1) -> list[Value]:
         jaxpr = function.jaxpr
@@ -86,10 +88,12 @@ class Interpreter:
         outer = self.program.at
 
         def equation(eqn: Any, operands: list[Value]) -> list[Value]:
-            self.program.at = (*outer, eqn)
+            self.program.at, self._jaxpr = (*outer, eqn), jaxpr
             results = self._equation(eqn, operands, level)
             self.program.at = outer
             self._booleans.follow(eqn, operands, results)
+            if self.s.budget.is_sparse:
+                self._prefixes.follow(eqn, operands, results)
             avals = (var.aval for var in eqn.outvars)
             return [y if a.size else np.zeros(a.shape, a.dtype) for a, y in zip(avals, results)]
 
@@ -126,6 +130,8 @@ class Interpreter:
             return self._inline(select, eqn, args, level)
         if folding.is_foldable(eqn, args):
             return folding.fold(eqn, args)
+        if window := self._prefixes.difference(eqn, args):
+            return self.run(window[0], window[1:], level)
         found = [list(values.nodes_of(self.s, arg)) for arg in args]
         linear = any(node.linear for own in found for node in own)
         if linear and name == "bitcast_convert_type":
@@ -304,9 +310,10 @@ class Interpreter:
         if rewritten is None and name in ("scan", "while") and moving:
             known = [arg if values.is_constant(arg) else None for arg in args]
             if name == "while":
-                return loops.as_scan(eqn, known)
-            depth = math.inf if self.s.budget.is_sparse else self.s.budget.depth
-            return loops.restated(eqn, known, moving, depth)
+                return loops.as_scan(eqn, known) or loops.without_gauges(eqn, self._jaxpr)
+            if not self.s.budget.is_sparse:
+                return loops.restated(eqn, known, moving, self.s.budget.depth)
+            return loops.restated(eqn, known, moving, math.inf) or rewrites.scan_by_parts(eqn)
         return rewritten
 
     def _is_best_whole(self, eqn: Any, moving: Sequence[int]) -> bool:
