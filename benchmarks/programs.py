@@ -155,8 +155,35 @@ def plate(points: int = 6400) -> Problem:
     return Problem(energy, jnp.asarray(_normal(3, *[int(points**0.5)] * 2)), 2)
 
 
+def oscillators(pairs: int = 1_000_000) -> Problem:
+    """Networks: Kuramoto's model over all pairs, with an adjacency matrix that is mostly zeros."""
+    n = int(pairs**0.5)
+    links = (np.random.default_rng(0).uniform(size=(n, n)) < 6 / n) * 1.0
+
+    def rates(phase):
+        lag = phase - phase[:, None]
+        return jnp.sum(links * jnp.sin(lag) / (2 + jnp.cos(lag)), axis=1)
+
+    return Problem(rates, jnp.asarray(_normal(n)), 1)
+
+
+def stored_orbit(steps: int = 2000) -> Problem:
+    """Astronomy: a leapfrog that fills its arrays row by row, by where it starts."""
+
+    def orbit(start):
+        def step(i, state):
+            x, v = state
+            v = v.at[i + 1].set(v[i] - 20 / steps * x[i] / jnp.linalg.norm(x[i]) ** 3)
+            return x.at[i + 1].set(x[i] + 20 / steps * v[i + 1]), v
+
+        x, v = (jnp.zeros((steps + 1, 3)).at[0].set(own) for own in start)
+        return lax.fori_loop(0, steps, step, (x, v))[0]
+
+    return Problem(orbit, jnp.array([[1, 0, 0.1], [0, 1.1, 0.0]]), 1)
+
+
 PROGRAMS = [spatial_field, discrete_choice, thin_films, kinetics, plasticity, tracking]
-PROGRAMS += [element_loop, plate]
+PROGRAMS += [element_loop, plate, oscillators, stored_orbit]
 
 
 def row(name: str, problem: Problem) -> str:

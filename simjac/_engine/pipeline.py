@@ -122,7 +122,10 @@ def lanes(p: Planned) -> Planned:
     inputs = [values.new_buffers(var.aval, i in leaves) for i, var in enumerate(jaxpr.invars)]
     args = [values.of_buffers(s, own, var.aval) for own, var in zip(inputs, jaxpr.invars)]
     interpreter = Interpreter(s, max(request.differentiations, 1))
-    outputs = interpreter.run(p.function, args, VALUES_ONLY if request.kind == "value" else 1)
+    # A loop inside a call must know which of its results are never read.
+    hides_gauges = request.sparse and jaxprs.contains(jaxpr, {"while"})
+    function = jaxprs.pruned(p.function) if hides_gauges else p.function
+    outputs = interpreter.run(function, args, VALUES_ONLY if request.kind == "value" else 1)
     if program.collective and request.is_matrix:
         raise jaxprs.Unplannable(
             f"No matrix can be planned through {program.collective}, which reads other "

@@ -31,8 +31,9 @@ STARTS = np.array([0, 3, 3, 4, 9, 12, 14, 20, 21, 27, 30, 36, 40])
         lambda x: (lambda c: c[:, 3:] - c[:, :-3])(jnp.cumsum(x, 1)),
         lambda x: jnp.diff(jnp.append(0, jnp.cumsum(x[1]))[STARTS]),
         lambda x: jnp.diff(lax.cumsum(x.T, 0, reverse=True), axis=0, append=0),
+        lambda x: jnp.diff(x[1, 0] + 3 * jnp.append(0, jnp.cumsum(x[0])) / 4),
     ],
-    ids=["moving sum", "segments", "backwards"],
+    ids=["moving sum", "segments", "backwards", "scaled"],
 )
 def test_a_difference_of_sums_reads_only_what_lies_between(f):
     check_exact_pattern(lambda x: f(x**2) ** 2, X)
@@ -42,7 +43,8 @@ def test_differences_that_are_no_window():
     def f(x):
         sums = jnp.cumsum(x**2, 1)
         filled = sums[0].at[np.array([1, 99, 2])].get(mode="fill", fill_value=3)
-        return jnp.hstack([jnp.diff(sums.ravel()), jnp.diff(filled), jnp.diff(sums[0], prepend=1)])
+        starts = [jnp.diff(sums[0], prepend=1), jnp.diff(sums[0] + 1, prepend=0)]
+        return jnp.hstack([jnp.diff(sums.ravel()), jnp.diff(filled), *starts])
 
     expected = jax.jit(jax.jacfwd(lambda x: f(x) ** 2))(X).reshape(-1, X.size)
     assert_close(summed(sj.jacobian(lambda x: f(x) ** 2, sparse=True)(X)), expected)

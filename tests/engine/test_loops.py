@@ -21,15 +21,16 @@ def test_a_rule_in_a_while_loop_may_mix_what_its_body_does_not():
 
 
 def test_an_error_that_only_the_test_reads_mixes_nothing():
+    @jax.jit
     def root(a):
         def newton(state):
             change = (state[0] ** 2 - a) / (2 * state[0])
             return state[0] - change, abs(change).max()
 
-        return lax.while_loop(lambda state: state[1] > 1e-14, newton, (a, a.sum()))[0]
+        return lax.while_loop(lambda state: state[1] > 1e-14, newton, (a, a.sum()))
 
     a = np.linspace(1, 4, 30)
-    assert_close(sj.jacobian(root, sparse=True)(a).data, 0.5 / np.sqrt(a))
+    assert_close(sj.jacobian(lambda a: root(a)[0], sparse=True)(a).data, 0.5 / np.sqrt(a))
 
 
 @pytest.mark.parametrize("h", [0.05, 0.1, 1 / 30])

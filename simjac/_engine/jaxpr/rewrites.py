@@ -121,9 +121,10 @@ def _accumulated(combine: Callable[..., Any], x: jax.Array) -> jax.Array:
     filler = jnp.ones((-len(x) % tuning.CUMULATIVE_BLOCK, *x.shape[1:]), x.dtype)
     blocks = jnp.concatenate([x, filler]).reshape(-1, tuning.CUMULATIVE_BLOCK, *x.shape[1:])
     within = jnp.stack(list(itertools.accumulate(jnp.unstack(blocks, axis=1), combine)), 1)
-    # Fused, each level would repeat those below it for every member of a block.
-    is_deep = len(blocks) > tuning.MAX_UNROLLED_STEPS
-    stored = lambda array: checkpoint_name(array, STORED) if is_deep else array
+    # Fused, each level would repeat those below it for every member of a block, which
+    # only a large batch repays.
+    is_fused = len(blocks) <= tuning.MAX_UNROLLED_STEPS and x[0].size >= tuning.MANY_ROWS
+    stored = lambda array: array if is_fused else checkpoint_name(array, STORED)
     later = combine(stored(_accumulated(combine, stored(within[:-1, -1])))[:, None], within[1:])
     return jnp.concatenate([within[:1], later]).reshape(-1, *x.shape[1:])[: len(x)]
 

@@ -5,6 +5,7 @@
 
 counters   the carries that only count the steps, which become scanned operands
 drafts     the carries that are only added to or written by index, whose writes go after the loop
+writes     what a draft holds
 levels     if those are read too, the groups of steps that do not wait for each other
 recent     or else the last few writes, which are all that the loop then carries
 nests      loops inside each other, as one, for the sake of that

@@ -12,7 +12,8 @@ from jax.extend.core import Literal
 from simjac._engine import tuning
 from simjac._engine.jaxpr import jaxprs, rewrites, shards
 from simjac._engine.loops import constants, counters, levels, nests, reads, recent
-from simjac._engine.loops.drafts import READS, Draft, Drafting, candidates
+from simjac._engine.loops.drafts import Drafting, candidates
+from simjac._engine.loops.writes import READS, Draft
 
 
 class _Survey(NamedTuple):

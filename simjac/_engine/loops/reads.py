@@ -12,7 +12,8 @@ from jax import lax
 from simjac._engine import tuning
 from simjac._engine.jaxpr import differentials, jaxprs, walk
 from simjac._engine.loops import counters
-from simjac._engine.loops.drafts import READS, is_worth_stacking
+from simjac._engine.loops.drafts import is_worth_stacking
+from simjac._engine.loops.writes import READS
 
 # What a value depends on, as bits.
 _ROW, _CARRY, _MOVING = 1, 2, 4

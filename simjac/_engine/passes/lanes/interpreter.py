@@ -13,32 +13,27 @@ import jax.numpy as jnp
 import numpy as np
 from jax.ref import AbstractRef
 
-from simjac._engine import limits, loops, masks, registry, tuning
+from simjac._engine import limits, masks, registry, tuning
 from simjac._engine.ir.nodes import Node
 from simjac._engine.jaxpr import (
     batch_axes,
-    conds,
     differentials,
     jaxprs,
     mending,
     parameters,
-    products,
     rewrites,
     shards,
     slopes,
     walk,
-    windows,
-    work,
 )
 from simjac._engine.limits import TooBroad
 from simjac._engine.passes.lanes import (
     folding,
     kernels,
-    layers,
     opaque,
     primitives,
+    restating,
     small_algebra,
-    structure,
     values,
 )
 from simjac._engine.passes.lanes.booleans import Booleans
@@ -76,8 +71,7 @@ class Interpreter:
         self.s = scalariser
         self.program = scalariser.program
         self.order = order
-        self._booleans, self._prefixes = Booleans(), Prefixes()
-        self._jaxpr: Any = None  # that holds the equation in hand
+        self._booleans, self._prefixes = Booleans(), Prefixes(scalariser)
 
     def run(self, function: jaxprs.Closed, args: Sequence[Value], level: float = 1) -> list[Value]:
         jaxpr = function.jaxpr
@@ -88,8 +82,8 @@ class Interpreter:
         outer = self.program.at
 
         def equation(eqn: Any, operands: list[Value]) -> list[Value]:
-            self.program.at, self._jaxpr = (*outer, eqn), jaxpr
-            results = self._equation(eqn, operands, level)
+            self.program.at = (*outer, eqn)
+            results = self._equation(eqn, operands, level, jaxpr)
             self.program.at = outer
             self._booleans.follow(eqn, operands, results)
             if self.s.budget.is_sparse:
@@ -104,7 +98,9 @@ class Interpreter:
     ) -> list[Value]:
         return self.run(jaxprs.trace(fun, [var.aval for var in eqn.invars]), args, level)
 
-    def _equation(self, eqn: Any, args: Sequence[Value], level: float) -> Sequence[Value]:
+    def _equation(
+        self, eqn: Any, args: Sequence[Value], level: float, jaxpr: Any
+    ) -> Sequence[Value]:
         name = eqn.primitive.name
         size = max((var.aval.size for var in eqn.outvars), default=0)
         if not size and not eqn.effects:
@@ -143,7 +139,7 @@ class Interpreter:
             self.program.collective = opaque.describe(eqn)
         wanted = bool(moving) and not linear and level <= self.order
         if not (wanted or linear or level == VALUES_ONLY) and _has_own_derivative(eqn, rule):
-            return self._with_spare(eqn, args, self._equation(eqn, args, VALUES_ONLY))
+            return self._with_spare(eqn, args, self._equation(eqn, args, VALUES_ONLY, jaxpr))
         if name == "custom_jvp_call" and (results := small_algebra.determinant(self.s, eqn, args)):
             return results
         if name == "custom_jvp_call" and (plain := rewrites.softmax(eqn)):
@@ -152,7 +148,7 @@ class Interpreter:
             results = self._ruled(eqn, args, level, rule, moving if wanted else [], linear)
             if results is not None:
                 return results
-        if (rewritten := self._rewrite(eqn, args, moving, understood)) is not None:
+        if (rewritten := restating.rewrite(self.s, eqn, args, moving, jaxpr)) is not None:
             if wanted and name in rewrites.FOR_VALUES_ONLY:
                 linearized = differentials.linearized(eqn, moving, None)
                 return self._carried(linearized, eqn, args, moving, level)
@@ -267,75 +263,6 @@ class Interpreter:
                 if var.aval.size:
                     results[i] = values.map_parts(self.s, mark("carry"), results[i], change)
         return results
-
-    def _rewrite(
-        self, eqn: Any, args: Sequence[Value], moving: Sequence[int], understood: bool
-    ) -> rewrites.Rewrite:
-        name = eqn.primitive.name
-        if name.startswith(("bcoo_", "bcsr_")):
-            return products.of_sparse_arrays(eqn)
-        if not understood:
-            return None
-        if name == "scatter-mul":
-            return rewrites.scaled_places(eqn, moving)
-        if eqn.outvars and values.is_complex(eqn.outvars[0].aval):
-            if name in rewrites.COMPLEX_REWRITES:
-                return rewrites.COMPLEX_REWRITES[name](eqn)
-            if name == "div" and moving:
-                return rewrites.complex_quotient
-            if name == "dot_general" and primitives.is_small_product(self.s, eqn):
-                return products.by_parts(eqn)
-        if name == "dot_general" and products.sizes(eqn)[2] > tuning.SHORT:
-            factors = zip(args, eqn.params["dimension_numbers"][0])
-            return products.without_zeros(eqn, [structure.support(self.s, *own) for own in factors])
-        if name == "conv_general_dilated":
-            thin = windows.without_zero_taps(eqn, structure.support(self.s, args[1]))
-            if thin or layers.has_many_weights(self.s, eqn, args):
-                return thin
-        if name in batch_axes.CUMULATIVE and self._is_best_whole(eqn, moving):
-            return None
-        if name == "cond" and isinstance(args[0], np.ndarray):
-            branches = eqn.params["branches"]
-            branch = jaxprs.closed(branches[int(np.clip(args[0], 0, len(branches) - 1))])
-            return lambda index, *operands: branch(*operands)
-        if name == "cond":
-            return conds.as_selects(eqn, self.s.budget.is_sparse)
-        if name == "scan" and moving and not self.s.budget.batched_loops:
-            if batch_axes.has_small_blocks(eqn, moving):
-                return None
-        rewritten = rewrites.REWRITES[name](eqn) if name in rewrites.REWRITES else None
-        if rewritten is None and name == "scan" and moving and self._fits_in_a_lane(eqn, moving):
-            self.s.widen()
-            return rewrites.unrolled_scan(eqn)
-        if rewritten is None and name in ("scan", "while") and moving:
-            known = [arg if values.is_constant(arg) else None for arg in args]
-            if name == "while":
-                return loops.as_scan(eqn, known) or loops.without_gauges(eqn, self._jaxpr)
-            if not self.s.budget.is_sparse:
-                return loops.restated(eqn, known, moving, self.s.budget.depth)
-            return loops.restated(eqn, known, moving, math.inf) or rewrites.scan_by_parts(eqn)
-        return rewritten
-
-    def _is_best_whole(self, eqn: Any, moving: Sequence[int]) -> bool:
-        """Of a cumulative operation. Only a sum has a derivative that JAX compiles quickly."""
-        length = eqn.invars[0].aval.shape[eqn.params["axis"]]
-        if length <= tuning.MAX_UNROLLED_STEPS or not moving:
-            return length > tuning.MAX_UNROLLED_STEPS
-        shows_triangle = self.s.budget.is_sparse and length <= tuning.MAX_TRIANGLE
-        return eqn.primitive.name == "cumsum" and not shows_triangle
-
-    def _fits_in_a_lane(self, eqn: Any, moving: Sequence[int]) -> bool:
-        """Whether a scan is a batch of small loops, which can be swept if they are too broad."""
-        inner = list(jaxprs.nested_equations(eqn))
-        # A step with no library call in it is nearly as quick in a loop, and compiles far sooner.
-        is_fused = not any(map(work.is_unfused, inner))
-        most = tuning.MAX_UNROLLED_EQUATIONS if is_fused else tuning.MAX_EQUATIONS_IN_A_LANE
-        is_short = self.s.budget.swept and 0 < eqn.params["length"] * len(inner) <= most
-        return bool(
-            is_short
-            and not eqn.effects
-            and batch_axes.has_small_blocks(eqn, moving, tuning.MAX_LANE_SIDE)
-        )
 
     def _scalarised(self, eqn: Any, args: Sequence[Value]) -> Sequence[Value] | None:
         name = eqn.primitive.name

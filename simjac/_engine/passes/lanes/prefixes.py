@@ -17,16 +17,21 @@ from simjac._engine.jaxpr import jaxprs, parameters
 from simjac._engine.passes.lanes import folding, values
 from simjac._engine.passes.lanes.grid import Grid
 from simjac._engine.passes.lanes.movement import MOVES
+from simjac._engine.passes.lanes.scalariser import Scalariser
 from simjac._engine.passes.lanes.values import Value
 
 _MOVES = frozenset({*MOVES, "copy", "dynamic_slice", "dynamic_update_slice", "gather", "scatter"})
 
 
 class _Source(NamedTuple):
-    """`terms` has a row of flat positions in the `operand` for each sum, in the order of adding."""
+    """`terms` has a row of flat positions in the `operand` for each sum, in the order of adding.
+
+    If it `is_shifted`, one number has been added to all the sums.
+    """
 
     operand: Grid
     terms: np.ndarray
+    is_shifted: bool = False
 
 
 class _Prefix(NamedTuple):
@@ -71,7 +76,8 @@ def _between(terms: np.ndarray, first: Any, second: Any) -> Callable[[Any], jax.
 class Prefixes:
     """Follows the entries of cumulative sums as they are moved."""
 
-    def __init__(self) -> None:
+    def __init__(self, scalariser: Scalariser) -> None:
+        self._s = scalariser
         self._known: WeakKeyDictionary[Grid, _Prefix] = WeakKeyDictionary()
 
     def _found(self, args: Sequence[Value]) -> list[_Prefix | None]:
@@ -90,18 +96,33 @@ class Prefixes:
             elif not values.is_constant(arg):
                 return None
             elif jaxprs.is_inexact(var.aval):
-                operands.append(np.where(arg == 0, 0, np.nan).astype(var.aval.dtype))
+                is_empty = (arg == 0) & (not source.is_shifted)
+                operands.append(np.where(is_empty, 0, np.nan).astype(var.aval.dtype))
             else:
                 operands.append(arg)
         return source, operands
+
+    def _with_number(self, eqn: Any, args: Sequence[Value]) -> _Prefix | None:
+        """Sums that are shifted or scaled by one number."""
+        name, dtype = eqn.primitive.name, eqn.outvars[0].aval.dtype
+        sides = zip(self._found(args), args[::-1], eqn.invars[::-1])
+        for own, number, var in list(sides)[: 2 if name in ("add", "mul") else 1]:
+            if own and not var.aval.shape and var.aval.dtype == own.ends.dtype == dtype:
+                if name in ("add", "sub"):
+                    return own._replace(source=own.source._replace(is_shifted=True))
+                operand = self._s.apply(name, own.source.operand, *values.parts(self._s, number))
+                return own._replace(source=own.source._replace(operand=operand))
+        return None
 
     def follow(self, eqn: Any, args: Sequence[Value], results: Sequence[Value]) -> None:
         name, found = eqn.primitive.name, list[_Prefix | None]()
         if name == "cumsum" and isinstance(args[0], Grid) and parameters.are_understood(eqn):
             found = [_of_sum(eqn, args[0])]
+        elif name in ("add", "sub", "mul", "div"):
+            found = [self._with_number(eqn, args)]
         elif name in _MOVES and (given := self._ends(eqn, args)):
             # What a gather fills in is no end.
-            fills = {"fill_value": np.nan} if eqn.params.get("fill_value") else {}
+            fills = {"fill_value": np.nan} if eqn.params.get("fill_value") is not None else {}
             moved: Any = folding.fold(eqn.replace(params=eqn.params | fills), given[1])
             found = [_Prefix(given[0], ends) for ends in moved]
         self._known.update((y, own) for y, own in zip(results, found) if own and type(y) is Grid)
@@ -110,7 +131,7 @@ class Prefixes:
         """Code for a subtraction, and its one operand."""
         if eqn.primitive.name != "sub" or not (given := self._ends(eqn, args)):
             return None
-        (operand, terms), ends = given
+        (operand, terms, _), ends = given
         code = _between(terms, *ends)
         aval = jax.ShapeDtypeStruct(operand.shape, operand.dtype)
         return (jaxprs.trace(code, [aval]), operand) if code else None
