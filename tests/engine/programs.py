@@ -223,7 +223,6 @@ OTHER = {
     ),
     "wide_convolution": lambda x: lax.conv(x[:, None], WIDE[:, None, :2], (1,), "SAME") ** 2,
     "average_pool": lambda x: lax.reduce_window(x**2, 0.0, lax.add, (3, 2), (2, 1), "SAME"),
-    "own_pool": lambda x: lax.reduce_window(x, 1.0, jnp.multiply, (3, 2), (2, 1), "SAME"),
     "max_pool": lambda x: lax.reduce_window(x, -jnp.inf, lax.max, (2, 2), (2, 2), "VALID") ** 2,
     "fft": lambda x: jnp.abs(jnp.fft.fft(x)) ** 2,
     "spectral_filter": lambda x: jnp.fft.irfft2(jnp.fft.rfft2(x**2) * (1j + W[0]), x.shape),

@@ -89,6 +89,7 @@ TWO = {
     "scan": _pair(lambda x: lax.scan(lambda c, y: (c * y, None), jnp.ones_like(x[0]), x)[0]),
     **{n: _pair(lambda x, n=n: getattr(x, n)(0)) for n in "sum prod max min".split()},
     **{n: _pair(lambda x, n=n: getattr(lax, n)(x)[1]) for n in ("cumsum", "cumprod")},
+    "cumlogsumexp": _pair(lambda x: lax.cumlogsumexp(x)[1]),
     "dot_general": _pair(lambda x: jnp.einsum("in,in->n", x[:1], x[1:])),
     "window": _pair(lambda x: lax.reduce_window(x, 0.0, lax.add, (2, 1), (1, 1), "VALID")[0]),
     "convolution": _pair(_convolved),

@@ -93,9 +93,11 @@ def test_a_step_that_threads_share(compiled):
 
 def test_a_step_that_writes_little_of_a_large_carry_stays_with_xla(compiled, monkeypatch):
     monkeypatch.setattr(masks, "selects", lambda _: False)  # the form with masks is another loop
-    step = lambda i, u: u.at[i].set(jnp.sin(u[i - 1]) + u[i])
-    f, u = lambda u: lax.fori_loop(1, 500, step, u)[499], jnp.asarray(normal(100_000))
-    assert_close(sj.grad(f)(u), jax.jit(jax.grad(f))(u))
+    # With traced places, the whole array must be carried.
+    step = lambda u, i: (u.at[i].add(jnp.sin(u[i - 1])), None)
+    f = lambda u, places: lax.scan(step, u, places)[0][499]
+    args = jnp.asarray(normal(2000)), jnp.arange(1, 500)
+    assert_close(sj.grad(f)(*args), jax.jit(jax.grad(f))(*args))
     assert not compiled
 
 

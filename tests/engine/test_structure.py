@@ -238,3 +238,15 @@ def test_lanes_that_read_a_few_functions_of_many_parameters_pay_only_for_the_few
     p = np.linspace(-1, 2, 24)
     check_hessian(misfit, p)
     assert sj.explain(misfit, p, derivative="hessian").flops < 100 * len(t)
+
+
+def test_a_window_with_the_users_own_reduction():
+    def shifted(x):
+        padded = jnp.pad(x, 1, constant_values=1)
+        return padded[:-2:2] * padded[1:-1:2] * padded[2::2]
+
+    x = np.linspace(1, 2, 21)
+    f = lambda x: lax.reduce_window(x, 1.0, jnp.multiply, (3,), (2,), "SAME")
+    found, expected = sj.jacobian(f, sparse=True)(x), jax.jacfwd(shifted)(x)
+    assert found.nse == np.count_nonzero(expected)
+    assert_close(summed(found), expected)
