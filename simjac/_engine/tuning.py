@@ -19,6 +19,7 @@ MAX_TOUCHES = 64  # for each entry of an array, by the reads or writes that are 
 MAX_LEVELS = 32  # groups of steps in a loop that works in place
 MAX_RECENT_SHARE = 0.25  # of its array, that such a loop may carry in place of it
 MAX_STENCIL = 128  # products that one entry of a convolution may sum
+MAX_GROUPED_PRODUCTS = 2**22  # in all, of one with many small filters
 MAX_IDLE_SHARE = 0.25  # of a `cond` that runs every branch: unfused work, over its longest branch
 MAX_MOVING_FILTER = 16  # entries, in a Hessian by them
 MAX_DENSITY = 0.2  # of a constant matrix that is treated as sparse

@@ -86,8 +86,13 @@ def convolution(eqn: Any) -> Callable[..., Any] | None:
     return stencil
 
 
-def without_zero_taps(eqn: Any, support: np.ndarray | None) -> Callable[..., Any] | None:
-    """A convolution whose filters are mostly zeros, such as those that cut out patches."""
+def without_zero_taps(
+    eqn: Any, support: np.ndarray | None, room: float
+) -> Callable[..., Any] | None:
+    """A convolution whose filters are mostly zeros, such as those that cut out patches.
+
+    None if it would take more products than there is `room` for.
+    """
     params, out = eqn.params, eqn.outvars[0].aval
     if support is None or params["batch_group_count"] != 1:
         return None
@@ -95,7 +100,11 @@ def without_zero_taps(eqn: Any, support: np.ndarray | None) -> Callable[..., Any
     features, *taps = (support.shape[axis] for axis in filter_axes)
     marks = support.transpose(filter_axes).reshape(features, -1)
     most = marks.sum(1).max()
-    if not 0 < most <= min(tuning.MAX_STENCIL, tuning.MAX_DENSITY * marks.shape[1]):
+    if (
+        not 0
+        < most
+        <= min(tuning.MAX_STENCIL, tuning.MAX_DENSITY * marks.shape[1], room / out.size)
+    ):
         return None
     chosen = np.argsort(~marks, kind="stable")[:, :most].T.astype(np.int32)
     pixels = np.indices([out.shape[axis] for axis in out_axes[2:]], np.int32, sparse=True)

@@ -49,6 +49,8 @@ def found(reads: np.ndarray, writes: np.ndarray, adds: np.ndarray, size: int) ->
 
     None if that would carry much of the array.
     """
+    if reads.size > tuning.MAX_MAPPED_SIZE:  # too many to sort while planning
+        return None
     (length, width), in_order = writes.shape, np.sort(writes)
     if not width or adds.any() and ((np.diff(in_order) == 0) & (in_order[:, 1:] < size)).any():
         return None

@@ -42,7 +42,10 @@ def is_best_whole(s: Scalariser, eqn: Any, args: Sequence[Any]) -> bool:
 
 def has_many_weights(s: Scalariser, eqn: Any, args: Sequence[Any]) -> bool:
     """Of a convolution. Written out, each pixel would add a whole dense Hessian by the filters."""
-    size = eqn.invars[1].aval.size // eqn.params["feature_group_count"]  # that one pixel meets
+    size, groups = eqn.invars[1].aval.size, eqn.params["feature_group_count"]
+    # A pixel meets only the filters of its group, but a large stack of images is slow to plan.
+    if size // groups * eqn.outvars[0].aval.size <= tuning.MAX_GROUPED_PRODUCTS:
+        size //= groups
     if size > s.budget.filter:
         return True
     if not _moving(s, args[1]) or s.budget.weights == math.inf and s.budget.layers:

@@ -45,7 +45,8 @@ def rewrite(
         factors = zip(args, eqn.params["dimension_numbers"][0])
         return products.without_zeros(eqn, [structure.support(s, *own) for own in factors])
     if name == "conv_general_dilated":
-        thin = windows.without_zero_taps(eqn, structure.support(s, args[1]))
+        room = math.inf if s.budget.is_sparse else tuning.MAX_MAPPED_SIZE
+        thin = windows.without_zero_taps(eqn, structure.support(s, args[1]), room)
         if thin or layers.has_many_weights(s, eqn, args):
             return thin
     if name in batch_axes.CUMULATIVE and not _is_accumulated_in_lanes(s, eqn, moving):
