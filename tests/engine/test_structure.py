@@ -250,3 +250,8 @@ def test_a_window_with_the_users_own_reduction():
     found, expected = sj.jacobian(f, sparse=True)(x), jax.jacfwd(shifted)(x)
     assert found.nse == np.count_nonzero(expected)
     assert_close(summed(found), expected)
+
+
+def test_a_split_with_an_empty_piece():
+    f, x = lambda x: jnp.sum(jnp.split(x**2, [0], axis=1)[1]), np.arange(15.0).reshape(3, 5)
+    assert_close(sj.grad(f)(x), 2 * x)
