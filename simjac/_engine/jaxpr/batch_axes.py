@@ -161,9 +161,9 @@ def _equation(eqn: Any, axes: Axes) -> Axes:
         branches = [follow(branch, axes[1:]) for branch in params["branches"]]
         return [_agreed(found) for found in zip(*branches)]
     if name == "while":
-        rest, consts = axes[params["cond_nconsts"] :], params["body_nconsts"]
-        step = lambda c: follow(params["body_jaxpr"], rest[:consts] + c)
-        return walk.settled(step, rest[consts:], _agreed)
+        _, fixed, start = jaxprs.while_parts(eqn, axes)
+        step = lambda c: follow(params["body_jaxpr"], fixed + c)
+        return walk.settled(step, start, _agreed)
     if name == "scan":
         consts, carried = jaxprs.scan_groups(eqn)
         if not carried and set(axes[:consts]) <= {None} and set(axes[consts:]) <= {None, 0}:

@@ -130,9 +130,9 @@ def _rebuilt(eqn: Any, bodies: Sequence[Any], args: list[Any]) -> Sequence[Any]:
         options = {key: params[key] for key in ("policy", "prevent_cse")}
         return jax.checkpoint(lambda *own: bodies[0](*own), **options)(*args)
     if name == "while":
-        middle, last = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
-        goes_on = lambda carry: bodies[0](*args[:middle], *carry)[0]
-        return lax.while_loop(goes_on, lambda c: bodies[1](*args[middle:last], *c), args[last:])
+        fixed, closed_over, start = jaxprs.while_parts(eqn, args)
+        goes_on = lambda carry: bodies[0](*fixed, *carry)[0]
+        return lax.while_loop(goes_on, lambda carry: bodies[1](*closed_over, *carry), start)
     consts, carried = jaxprs.scan_groups(eqn)
 
     def step(carry: list[Any], slices: list[Any]) -> tuple[list[Any], list[Any]]:

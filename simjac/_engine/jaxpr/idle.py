@@ -69,11 +69,10 @@ def _equation(eqn: Any, is_active: Any, args: list[Any]) -> Sequence[Any]:
         return select(branches, *args)
     if name == "while":
         test, step = (jaxprs.closed(params[key]) for key in ("cond_jaxpr", "body_jaxpr"))
-        middle = params["cond_nconsts"]
-        last = middle + params["body_nconsts"]
-        goes_on = lambda carry: both(guarded(test, is_active, *args[:middle], *carry)[0])
-        advance = lambda carry: guarded(step, goes_on(carry), *args[middle:last], *carry)
-        return lax.while_loop(goes_on, advance, args[last:])
+        fixed, consts, start = jaxprs.while_parts(eqn, args)
+        goes_on = lambda carry: both(guarded(test, is_active, *fixed, *carry)[0])
+        advance = lambda carry: guarded(step, goes_on(carry), *consts, *carry)
+        return lax.while_loop(goes_on, advance, start)
     if is_active is not None or may_hang(eqn):
         raise Unguarded
     return jaxprs.as_function(eqn)(*args)

@@ -218,6 +218,13 @@ def scan_groups(eqn: Any) -> tuple[int, int]:
     return whole - carried, carried
 
 
+def while_parts(eqn: Any, args: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
+    """Of a `while`'s operands: what the test closes over, what the body does, and the carry."""
+    middle = eqn.params["cond_nconsts"]
+    last = middle + eqn.params["body_nconsts"]
+    return list(args[:middle]), list(args[middle:last]), list(args[last:])
+
+
 def source_line(eqn: Any) -> str:
     """Where the user wrote the equation, or nothing if all its frames are JAX's or ours."""
     text = source_info_util.summarize(eqn.source_info, num_frames=12)

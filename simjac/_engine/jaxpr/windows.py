@@ -100,11 +100,8 @@ def without_zero_taps(
     features, *taps = (support.shape[axis] for axis in filter_axes)
     marks = support.transpose(filter_axes).reshape(features, -1)
     most = marks.sum(1).max()
-    if (
-        not 0
-        < most
-        <= min(tuning.MAX_STENCIL, tuning.MAX_DENSITY * marks.shape[1], room / out.size)
-    ):
+    limit = min(tuning.MAX_STENCIL, tuning.MAX_DENSITY * marks.shape[1], room / out.size)
+    if not 0 < most <= limit:
         return None
     chosen = np.argsort(~marks, kind="stable")[:, :most].T.astype(np.int32)
     pixels = np.indices([out.shape[axis] for axis in out_axes[2:]], np.int32, sparse=True)

@@ -14,16 +14,17 @@ _EXACT = shards.CASTS | frozenset("abs convert_element_type jit max min neg sele
 _ROUNDED = frozenset({"add", "mul", "sub"})
 
 
-def read(function: jaxprs.Closed) -> list[bool]:
-    """Which operands its results depend on."""
-    jaxpr = jaxprs.pruned(function).jaxpr
+def read(function: jaxprs.Closed, wanted: Sequence[bool] | None = None) -> list[bool]:
+    """Which operands its results, or those `wanted`, depend on."""
+    jaxpr = jaxprs.pruned(function, wanted).jaxpr
     used = walk.read_in(jaxpr)
     return [var in used for var in jaxpr.invars]
 
 
 def suffice(function: jaxprs.Closed, known: Sequence[Any], roundings: int = 0) -> bool:
     """It must also come out the same however it is compiled, as it does with one rounding."""
-    for eqn in jaxprs.all_equations(jaxprs.pruned(function).jaxpr):
+    jaxpr = jaxprs.pruned(function).jaxpr
+    for eqn in jaxprs.all_equations(jaxpr):
         name = eqn.primitive.name
         if name == "while" or not folding.is_foldable(eqn, []):
             return False
@@ -31,12 +32,13 @@ def suffice(function: jaxprs.Closed, known: Sequence[Any], roundings: int = 0) -
             roundings -= 1
             if name not in _ROUNDED or roundings < 0:
                 return False
-    return all(value is not None for value, is_read in zip(known, read(function)) if is_read)
+    used = walk.read_in(jaxpr)
+    return all(value is not None for var, value in zip(jaxpr.invars, known) if var in used)
 
 
-def run(fun: Callable[..., Any], like: Any, known: Sequence[Any]) -> Any:
-    """`fun` takes the operands of `like`, a jaxpr or an equation."""
+def run(fun: Callable[..., Any], eqn: Any, known: Sequence[Any]) -> Any:
+    """`fun` takes the operands of the equation."""
     stand_in = lambda var, x: jnp.zeros(var.aval.shape, var.aval.dtype) if x is None else x
-    whole = jax.jit(lambda *known: fun(*map(stand_in, like.invars, known)))
+    whole = jax.jit(lambda *known: fun(*map(stand_in, eqn.invars, known)))
     with jax.core.eval_context():
         return jax.device_get(whole(*known))

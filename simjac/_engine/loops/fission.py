@@ -165,9 +165,9 @@ def restated(
     places = _places(eqn, survey, known)
     if carried and others == set(survey.drafts) and (found := _without_loops(eqn, survey, places)):
         return found
-    kept = _recent(survey, places, depth)
     if others - survey.drafts.keys() and (found := _flattened(eqn, known, depth)):
         return found
+    kept = _recent(survey, places, depth)
     written = survey.drafts.keys() - survey.summed - survey.read | kept.keys()
     is_fixed = lambda i: i < consts or i - consts in counted
     may_read = any(map(is_fixed, moving)) and jaxprs.contains(eqn.params["jaxpr"], READS)

@@ -30,7 +30,8 @@ def _inner_loop(eqn: Any) -> Any:
     if not (outer and parameters.are_understood(inner) and _handed_on(inner)):
         return None
     pairs = zip(inner.invars[jaxprs.scan_groups(inner)[0] :], inner.outvars)
-    state = [pair for k, pair in enumerate(pairs) if k not in counters.strides(inner)]
+    counted = counters.strides(inner)
+    state = [pair for k, pair in enumerate(pairs) if k not in counted]
     uses = Counter(walk.variables([*jaxpr.outvars, *(v for own in jaxpr.eqns for v in own.invars)]))
     ids = lambda own: sorted(tuple(map(id, pair)) for pair in own)
     is_handed = ids(state) == ids(outer) and all(uses[var] == 1 for pair in outer for var in pair)

@@ -16,22 +16,16 @@ def _code(eqn: Any) -> tuple[jaxprs.Closed, jaxprs.Closed]:
     return jaxprs.closed(eqn.params["cond_jaxpr"]), jaxprs.closed(eqn.params["body_jaxpr"])
 
 
-def _parts(eqn: Any, args: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
-    """What the test closes over, what the body does, and the carry."""
-    middle, last = eqn.params["cond_nconsts"], len(eqn.invars) - len(eqn.outvars)
-    return list(args[:middle]), list(args[middle:last]), list(args[last:])
-
-
 def _needed(body: jaxprs.Closed, wanted: Sequence[bool]) -> list[bool]:
     """The carries that those `wanted` depend on, over any number of steps."""
-    read = constants.read(jaxprs.pruned(body, wanted))[-len(wanted) :]
+    read = constants.read(body, wanted)[-len(wanted) :]
     found = list(map(any, zip(wanted, read)))
     return found if found == wanted else _needed(body, found)
 
 
 def _length(eqn: Any, known: Sequence[Any]) -> int | None:
     """None unless its test reads only constants, and carries that are made from constants."""
-    (test, body), (fixed, consts, starts) = _code(eqn), _parts(eqn, known)
+    (test, body), (fixed, consts, starts) = _code(eqn), jaxprs.while_parts(eqn, known)
     counts = _needed(body, constants.read(test)[len(fixed) :])
     step = jaxprs.pruned(body, counts)
     pairs = (test, fixed + starts), (step, consts + starts)
@@ -39,7 +33,7 @@ def _length(eqn: Any, known: Sequence[Any]) -> int | None:
         return None
 
     def count(*args: Any) -> Any:
-        fixed, consts, starts = _parts(eqn, args)
+        fixed, consts, starts = jaxprs.while_parts(eqn, args)
 
         def whole(own: Sequence[Any]) -> list[Any]:
             pending = iter(own)
@@ -58,7 +52,7 @@ def as_scan(eqn: Any, known: Sequence[Any]) -> jaxprs.Closed | None:
         return None
 
     def scan(*args: Any) -> list[Any]:
-        body, (_, consts, carry) = _code(eqn)[1], _parts(eqn, args)
+        body, (_, consts, carry) = _code(eqn)[1], jaxprs.while_parts(eqn, args)
         return lax.scan(lambda carry, _: (body(*consts, *carry), None), carry, length=length)[0]
 
     found = jaxprs.trace(scan, [var.aval for var in eqn.invars])
@@ -86,7 +80,7 @@ def without_gauges(eqn: Any, jaxpr: Any) -> Callable[..., list[Any]] | None:
         return None
 
     def loop(*args: Any) -> list[Any]:
-        fixed, consts, carry = _parts(eqn, args)
+        fixed, consts, carry = jaxprs.while_parts(eqn, args)
         step = lambda carry: _stopped(body(*consts, *carry), gauges)
         return lax.while_loop(lambda carry: test(*fixed, *carry)[0], step, _stopped(carry, gauges))
 

@@ -41,7 +41,7 @@ def _passed(eqn: Any, operands: Sequence[Lazy]) -> tuple[dict[Any, Lazy], int]:
         fixed = operands[: jaxprs.scan_groups(eqn)[0]]
         return _bound(jaxprs.closed(params["jaxpr"]), fixed), params["length"]
     if name == "while":
-        fixed = operands[params["cond_nconsts"] :][: params["body_nconsts"]]
+        fixed = jaxprs.while_parts(eqn, operands)[1]
         return _bound(jaxprs.closed(params["body_jaxpr"]), fixed), tuning.ASSUMED_CHUNKS
     body = jaxprs.call_body(eqn)
     return {} if body is None else _bound(body, operands), 1
