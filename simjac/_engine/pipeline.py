@@ -265,6 +265,24 @@ def through_passes(function: jaxprs.Closed, request: Request, budget: Budget) ->
     return _through(_started(function, request, budget), PASSES[request.kind])
 
 
+def _long(budget: Budget, stages: int) -> Budget:
+    """For one long kernel in place of these many stages."""
+    long, rates = budget._replace(**tuning.LONG), tuning.LONG_FOR_A_STAGE.items()
+    grown: Any = {
+        key: max(own, rate * stages) for key, rate in rates if (own := getattr(long, key))
+    }
+    return long._replace(**grown)
+
+
+def _in_one_kernel(
+    function: jaxprs.Closed, request: Request, budget: Budget, ready: Planned | None
+) -> Planned:
+    """`ready` lacks only the last pass. It serves unless this budget writes out more solves."""
+    if ready and ready.budget.solved_batch == budget.solved_batch:
+        return _through(replace(ready, budget=budget), PASSES[request.kind][-1:])
+    return through_passes(function, request, budget)
+
+
 def plan(function: jaxprs.Closed, request: Request, is_native: bool) -> Planned:
     """A permutation may come from a fused plan or a fine one, and goes with the one it fits."""
     named = isinstance(request.order, str)
@@ -279,13 +297,17 @@ def plan(function: jaxprs.Closed, request: Request, is_native: bool) -> Planned:
     if named and not is_native:
         budget = budget._replace(breadth=tuning.MAX_BREADTH_ON_XLA)
     small = tuning.FINE._replace(**given)
+    *first, last = PASSES[request.kind]
+    ready = None
     try:
-        fused = through_passes(function, request, budget)
+        ready = _through(_started(function, request, budget), first)
+        fused = _through(ready, [last])
     except limits.TooBroad:
         fine = _through(_started(function, request, small), [lanes])
-        if is_native and sum(map(len, waves(fine.program, fine.sink, 1))) > tuning.MAX_FINE_STAGES:
+        stages = sum(map(len, waves(fine.program, fine.sink, 1)))
+        if is_native and stages > tuning.MAX_FINE_STAGES:
             with contextlib.suppress(limits.TooBroad):
-                return through_passes(function, request, budget._replace(**tuning.LONG))
+                return _in_one_kernel(function, request, _long(budget, stages), ready)
         return _through(fine, PASSES[request.kind][1:])
     fits = lambda own: len(own.eliminator.order) == len(request.order)
     if named or fits(fused):

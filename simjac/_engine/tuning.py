@@ -31,7 +31,6 @@ MAX_NARROW_UNKNOWNS = 3  # of one that needs no wider budget than other code
 # Below these many systems the time to compile is not won back: for a matrix, and for a vector.
 MIN_SOLVED_BATCH = {True: 16, False: 64}
 MANY_SOLVES = 4  # single systems in one function, which as calls would cut it into many stages
-MAX_WIDE_NODES = 40_000  # in a function whose small matrices are written out
 SHORT = 16  # the longest axis that is unrolled by choice
 MAX_POSITIONS = 100  # nodes that one operation may make
 TINY_ARRAY, TINY_ARRAY_POSITIONS = 8, 16  # so small an array gains little from unrolling
@@ -159,6 +158,7 @@ class Budget(NamedTuple):
     depth: float = math.inf  # the most earlier steps whose writes a loop carries, unless sparse
     is_sparse: bool = False  # whether the result is, so that it matters what a call hides
     keeps_hasty: bool = False  # whether a twofold call stays whole, which hides its sparsity
+    wide_nodes: int = 40_000  # in a function whose small matrices are written out
     swept: int = 0  # edges in all the graphs that are swept, being too broad to eliminate
     # XLA rounds an elementary function by the length of its loop, so a strict one must be stored.
     copies_functions: bool = False
@@ -183,6 +183,8 @@ FINE = FINE._replace(weighted=2**23, layers=False)
 # Where that has more stages than this, one long kernel compiles sooner, however few its lanes.
 MAX_FINE_STAGES = 60
 LONG: dict[str, Any] = dict(few_lanes_weight=1, solved_batch=1, breadth=MAX_SWEPT)
+# That kernel may grow by so much for each stage that it saves.
+LONG_FOR_A_STAGE = dict(breadth=400, swept=400, wide_nodes=100)
 # For the values of a step in a recurrence, where one more kernel costs little, and a call all.
 STEP = Budget(12, recomputed=1, product=1536, solved_batch=1)
 # For the body of a loop, whose edges are swept.

@@ -44,6 +44,13 @@ def test_second_derivatives(program, product):
     assert_close(found, jax.jit(lambda x: jax.jvp(slope, (x,), (DIRECTION,))[1])(X))
 
 
+def test_a_third_derivative():
+    """The matrix's own code has barriers, through which its masks must pass."""
+    loss = lambda m, keep: lambda x: jnp.sin(m.jacobian(m.grad(energy(step, keep)))(x)).sum()
+    step = programs.in_the_step
+    assert_close(sj.grad(loss(sj, as_written))(X), jax.jit(jax.jacfwd(loss(jax, guarded)))(X))
+
+
 def test_many_members_of_a_batch():
     points = np.linspace(1, 2, 70)[:, None] * X
     found = jax.vmap(sj.grad(energy(programs.in_the_step, as_written)))(points)

@@ -73,6 +73,8 @@ def likelihood(p):
 def test_many_single_solves_are_one_kernel(is_too_broad, monkeypatch):
     if is_too_broad:
         monkeypatch.setattr(tuning, "MAX_FINE_STAGES", 0)
+        monkeypatch.setattr(tuning, "MAX_SWEPT", 10)  # the long kernel may pass this
+        monkeypatch.setitem(tuning.LONG, "breadth", 10)
         monkeypatch.setitem(
             tuning.BUDGETS, "jacobian", tuning.BUDGETS["jacobian"]._replace(few_lanes_weight=10**6)
         )

@@ -158,6 +158,10 @@ def _dense(eqn: Any, args: Sequence[_Value]) -> list[_Value]:
     return [_cleared(_bound(eqn, args)[0], last.live.any(mixed, keepdims=True))]
 
 
+def _barrier(eqn: Any, args: Sequence[_Value]) -> list[_Value]:
+    return [dataclasses.replace(arg, x=y) for arg, y in zip(args, _bound(eqn, args))]
+
+
 def _as(kinds: Sequence[_Kind], values: Sequence[_Value]) -> list[_Value]:
     return list(map(_Value.widened, values, kinds))
 
@@ -189,8 +193,7 @@ def _scan(eqn: Any, args: Sequence[_Value]) -> list[_Value]:
 
 def _while(eqn: Any, args: Sequence[_Value]) -> list[_Value]:
     params = eqn.params
-    tested, rest = args[: params["cond_nconsts"]], args[params["cond_nconsts"] :]
-    consts, start = rest[: params["body_nconsts"]], rest[params["body_nconsts"] :]
+    tested, consts, start = jaxprs.while_parts(eqn, args)
     body = lambda carry: _run(params["body_jaxpr"], [*consts, *carry])
     test = lambda carry: _run(params["cond_jaxpr"], [*tested, *carry])[0].x
     if jaxprs.closed(params["cond_jaxpr"]).jaxpr.outvars[0].aval.ndim:
@@ -246,6 +249,7 @@ _RULES: dict[str, Callable[[Any, Sequence[_Value]], list[_Value]]] = {
     "select_n": _select,
     "mul": _scaled,
     "div": _scaled,
+    "optimization_barrier": _barrier,
     "scan": _scan,
     "while": _while,
     "cond": _cond,

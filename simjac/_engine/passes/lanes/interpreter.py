@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.ref import AbstractRef
 
-from simjac._engine import limits, masks, registry, tuning
+from simjac._engine import limits, masks, registry
 from simjac._engine.ir.nodes import Node
 from simjac._engine.jaxpr import (
     batch_axes,
@@ -109,7 +109,7 @@ class Interpreter:
             remedy = "Use a neighbour list, or differentiate the function in pieces"
             what = f"The result of {opaque.describe(eqn)}"
             limits.check(what, size, _PLANNING_BYTES, self.program.memory_limit, remedy)
-        if self.s.is_wide and len(self.s.nodes) > tuning.MAX_WIDE_NODES:
+        if self.s.is_wide and len(self.s.nodes) > self.s.budget.wide_nodes:
             raise TooBroad
         if name == "simjac_twofold" and self.s.budget.keeps_hasty:
             whole, backward = mending.for_jax(eqn), differentials.needs_cotangents(eqn)
