@@ -3,7 +3,6 @@
 from simjac._engine.ir.kernel import Loop
 from simjac._engine.ir.nodes import ELEMENTARY, Node
 
-# Until a result is ready, and until the next such operation can start.
 _CYCLES = {
     **dict.fromkeys(ELEMENTARY, (80, 15)),
     **dict.fromkeys(("add", "sub", "mul", "fma", "integer_pow"), (4, 0.5)),
@@ -14,9 +13,14 @@ _CYCLES = {
 _OTHERS = (1, 0.5)
 
 
+def cycles(node: Node) -> tuple[float, float]:
+    """Until its result is ready, and until the next such operation can start."""
+    return _CYCLES.get(node.op, _OTHERS)
+
+
 def work(loop: Loop) -> float:
     """If no operation had to wait for another."""
-    return sum(_CYCLES.get(node.op, _OTHERS)[1] for node in loop.nodes)
+    return sum(cycles(node)[1] for node in loop.nodes)
 
 
 def loads(loop: Loop, width: int) -> float:
@@ -33,9 +37,9 @@ def cycles_after(loop: Loop) -> dict[Node, float]:
     after = dict.fromkeys(loop.nodes, 0.0)
     for node in reversed(loop.nodes):
         for arg in node.args:
-            after[arg] = max(after[arg], after[node] + _CYCLES.get(node.op, _OTHERS)[0])
+            after[arg] = max(after[arg], after[node] + cycles(node)[0])
     return after
 
 
 def is_slow(node: Node) -> bool:
-    return bool(node.lanes) and _CYCLES.get(node.op, _OTHERS)[0] > 10
+    return bool(node.lanes) and cycles(node)[0] > 10

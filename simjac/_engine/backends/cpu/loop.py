@@ -52,7 +52,7 @@ def write_loop(
     operations = Operations(loop.nodes, strict)
     watch = Watch(block, loop, strict, None if alarm is None else frames.result(frame, alarm))
     sinks = [*rows.sinks(), *columns, *(own.sink() for own in segments), *sums.sinks()]
-    plan = stages.cut(loop, sinks, rows.last_sink())
+    plan, staged = layout.stages, layout.stages.items(sinks, rows.last_sink())
     scalars = {node: watch.scalar(node, stored(node.dtype)) for node in plan.kept}
     places = {node: block.reserve(scalar, width) for node, scalar in scalars.items()}
 
@@ -83,7 +83,7 @@ def write_loop(
         else:
             block.values[node] = operations.write(node, watch.operands(node))
 
-    order = [item for own in plan.items for item in own]
+    order = [item for own in staged for item in own]
     for item in order:
         if isinstance(item, Node) and not item.lanes and (layout.blocks > 1 or plan.kept):
             write(item)
@@ -91,7 +91,7 @@ def write_loop(
     block.make_room(plan.blocks)
     uniform, done = dict(block.values), 0
     with code.count(begin, end, width * plan.blocks) as first:
-        for items in plan.items:
+        for items in staged:
             with block.each_of_batch(first, end):
                 block.values = dict(uniform)
                 lines = rows.lines_ahead()

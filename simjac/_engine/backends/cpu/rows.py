@@ -22,7 +22,7 @@ from simjac._engine.ir.nodes import Buffer
 
 Piece = tuple[Terms, ...]
 
-_MOST_UNROLLED = 160  # stores in one block
+_MOST_UNROLLED, _MOST_HELD = 160, 20  # stores in one block; pieces that wait in registers
 _LONGEST_CUT = 16  # entries; a longer row outlasts the wait that cutting would save
 _LONGEST_PACKED = 9  # entries; a longer row has few stores that are not whole vectors
 _LINE_BYTES = 64
@@ -35,16 +35,11 @@ _STREAM_BYTES = 2048  # written between jumps, before the processor follows by i
 class Rows:
     """Made before the loop. All its methods go inside it, `write` last."""
 
-    def __init__(
-        self,
-        block: Block,
-        runs: Sequence[Run],
-        views: Mapping[Buffer, View],
-        is_at_once: bool = False,
-    ) -> None:
+    def __init__(self, block: Block, runs: Sequence[Run], views: Mapping[Buffer, View]) -> None:
         self._block, self._runs, self._views = block, runs, views
         self._pieces = {run: dict(_pieces(run, block.width)) for run in runs}
-        self._is_unrolled = block.width * sum(map(len, self._pieces.values())) <= _MOST_UNROLLED
+        count = sum(map(len, self._pieces.values()))
+        self._is_unrolled = count <= min(_MOST_UNROLLED / block.width, _MOST_HELD)
         self._scattered = set(filter(_is_scattered, runs))
         self._unsafe = {run for run in runs if not _is_inside(run)}
         self._packed = [run for run in runs if self._is_unrolled and _is_packed(run, block.width)]
@@ -58,12 +53,7 @@ class Rows:
                 if piece not in self._offsets:
                     self._offsets[piece] = sizes.get(scalar, 0)
                     sizes[scalar] = self._offsets[piece] + len(piece) * block.width
-        if self._is_unrolled or is_at_once:
-            tiles = {scalar: block.code.allocate(scalar, size) for scalar, size in sizes.items()}
-            self._tile = tiles.__getitem__
-        else:
-            places = {scalar: block.reserve(scalar, size) for scalar, size in sizes.items()}
-            self._tile = lambda scalar: places[scalar]()
+        self._tiles = {scalar: block.code.allocate(scalar, size) for scalar, size in sizes.items()}
 
     def sinks(self) -> Iterator[Sink]:
         packed = {piece for run in self._packed for piece in self._pieces[run].values()}
@@ -126,7 +116,7 @@ class Rows:
     def _to_tile(self, piece: Piece) -> None:
         for j, rows in enumerate(self._transposed(piece)):
             at = self._offsets[piece] + j * rows.width
-            self._tile(rows.scalar).at(at, rows.scalar).store(rows)
+            self._tiles[rows.scalar].at(at, rows.scalar).store(rows)
 
     def _from_registers(self) -> None:
         block, packed = self._block, self._packed
@@ -166,7 +156,7 @@ class Rows:
 
     def _row_from_tile(self, run: Run, lane: Value) -> None:
         block, view, scalar = self._block, self._views[run.buffer], stored(run.buffer.dtype)
-        start, tile = block.entry(self._index(run), lane) + run.offset, self._tile(scalar)
+        start, tile = block.entry(self._index(run), lane) + run.offset, self._tiles[scalar]
         parts = [(at, len(piece), self._offsets[piece]) for at, piece in self._pieces[run].items()]
         # Outside the branch below, so that all runs share them.
         rows = {count: row_offset(lane, count, block.width) for _, count, _ in parts}

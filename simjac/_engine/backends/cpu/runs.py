@@ -59,6 +59,7 @@ class Layout:
 
     loop: Loop
     width: int
+    stages: stages.Stages
     runs: list[Run] = field(default_factory=list)
     sums: dict[Buffer, dict[int, Terms]] = field(default_factory=dict)
 
@@ -72,7 +73,8 @@ class Layout:
 
 
 def lay_out(loop: Loop, vector_bytes: int) -> Layout:
-    layout = Layout(loop, _width(loop, vector_bytes))
+    cut = stages.cut(loop)
+    layout = Layout(loop, _width(loop, vector_bytes, bool(cut.heads)), cut)
     groups: dict[tuple[Buffer, Node], dict[int, Terms]] = defaultdict(dict)
     for buffer, index, offset, value in loop.stores:
         if index.op == "const":
@@ -111,12 +113,12 @@ def _has_segments(layout: Layout, buffer: Buffer, index: Node, entries: int) -> 
     return index.lanes * entries >= 2 * layout.width * buffer.size
 
 
-def _width(loop: Loop, vector_bytes: int) -> int:
+def _width(loop: Loop, vector_bytes: int, is_cut: bool) -> int:
     """A power of 2, at most the number of lanes: the last vector overlaps the one before it."""
     sizes = {node.dtype.itemsize for node in loop.nodes if node.dtype.kind == "f"}
     itemsize = max(sizes, default=4)
     is_chain = costs.latency(loop) > 1.3 * (costs.work(loop) + len(loop.stores))
-    if is_chain and not stages.pay_off(loop):
+    if is_chain and not is_cut:
         # Two registers to a vector hide each other's waits.
         vector_bytes = min(2 * vector_bytes, _WIDEST_BYTES)
     affordable = _STACK_BYTES // (_SPILLED_BYTES * (len(loop.nodes) + len(loop.stores) + 1))

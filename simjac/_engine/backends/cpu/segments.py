@@ -63,7 +63,7 @@ class Segments:
             self._current.store(indices.lane(width - 1))
 
         def by_lane() -> None:
-            rows = Rows(block, self._runs, self._views, is_at_once=True)
+            rows = Rows(block, self._runs, self._views)
             for sink in rows.sinks():
                 sink.write()
             rows.write()

@@ -1,10 +1,12 @@
 """Cuts a loop into stages, each of which runs over a few blocks of lanes before the next starts.
 
-A processor looks only so far ahead. With the loads, the long chain of arithmetic and the stores in
-separate short loops, the waits of one block overlap those of the next.
+A processor looks only so far ahead, so in a long loop it waits for each quotient, root or
+elementary function in turn. Here a stage ends at those, and the waits of one block overlap those of
+the next.
 """
 
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from simjac._engine.backends.cpu import costs
@@ -15,55 +17,63 @@ from simjac._engine.ir.nodes import ELEMENTARY, Node
 Item = Node | Sink
 
 _BLOCKS = 8
-_TAIL_CYCLES = 12  # a chain this short is left with the stores
 _LEAST_LANES = 256
-_MOST_NODES = 400
+_LEAST_CYCLES = 24  # of the chain after a slow node, for that to end a stage
+_FEW_FUNCTIONS = 4  # so few leave idle the time that their operands take, unless those come first
+_MOST_KEPT = 512  # nodes, which take at most 256 KiB of the stack
+# To store and load a kept node; and what an elementary function gains with the registers to itself.
+_KEPT_CYCLES, _FUNCTION_CYCLES = 2, 20
 
 
 class Stages(NamedTuple):
-    """`kept` are the nodes that a later stage reads. A stage runs over `blocks` blocks at once."""
+    """The nodes of each stage but the last, which has the rest and the stores."""
 
-    items: list[list[Item]]
-    kept: list[Node]
-    blocks: int
+    heads: Sequence[Sequence[Node]] = ()
+    kept: Sequence[Node] = ()  # those that a later stage reads
 
+    @property
+    def blocks(self) -> int:
+        """That a stage runs over at once."""
+        return _BLOCKS if self.heads else 1
 
-def pay_off(loop: Loop) -> bool:
-    """They do for a short loop that mostly waits for quotients and roots.
-
-    Elementary functions gain more from wide vectors, and traced indices cost more to check.
-    """
-    indices = [node.args[0] for node in loop.nodes if node.op == "load"]
-    return (
-        loop.lanes >= _LEAST_LANES
-        and len(loop.nodes) <= _MOST_NODES
-        and any(map(costs.is_slow, loop.nodes))
-        and not any(node.op in ELEMENTARY for node in loop.nodes)
-        and all(index.is_static for index in (*indices, *(s.index for s in loop.stores)))
-        and costs.latency(loop) > costs.work(loop) / 2
-    )
+    def items(self, sinks: Sequence[Sink], last: Sink) -> list[Sequence[Item]]:
+        done = {node for head in self.heads for node in head}
+        return [*self.heads, [*evaluation_order(sinks, done), *evaluation_order([last], done)]]
 
 
 def reads(item: Item) -> Sequence[Node]:
     return item.nodes if isinstance(item, Sink) else operands(item)
 
 
-def cut(loop: Loop, sinks: Sequence[Sink], last: Sink) -> Stages:
+def _levels(loop: Loop) -> list[list[Node]]:
+    """The slow nodes that much waits for, by how many such they wait for themselves."""
+    after, depth = costs.cycles_after(loop), dict[Node, int]()
+    levels = defaultdict(list)
+    for node in loop.nodes:
+        depth[node] = max(map(depth.__getitem__, node.args), default=0)
+        if costs.is_slow(node) and after[node] >= _LEAST_CYCLES:
+            levels[depth[node]].append(node)
+            depth[node] += 1
+    return list(levels.values())
+
+
+def cut(loop: Loop) -> Stages:
+    """One stage, unless more are estimated to be quicker."""
+    levels = _levels(loop) if loop.lanes >= _LEAST_LANES else []
+    if not levels:
+        return Stages()
+    if len(levels[0]) <= _FEW_FUNCTIONS and any(node.op in ELEMENTARY for node in levels[0]):
+        levels.insert(0, [arg for node in levels[0] for arg in node.args])
     done: set[Node] = set()
+    orders = (evaluation_order([Sink([node], list) for node in own], done) for own in levels)
+    heads = [[item for item in order if isinstance(item, Node)] for order in orders]
+    stage = {node: k for k, head in enumerate(heads) for node in head}
+    read = [a for node in loop.nodes for a in node.args if stage.get(a) != stage.get(node)]
+    read += [node for store in loop.stores for node in (store.index, store.value)]
+    kept = [n for n in dict.fromkeys(read) if n in stage and n.lanes and not n.is_static]
 
-    def needed_for(groups: Iterable[Sequence[Node]]) -> list[Item]:
-        wanted = [Sink(nodes, lambda: None) for nodes in groups]
-        return [item for item in evaluation_order(wanted, done) if isinstance(item, Node)]
-
-    stages: list[list[Item]] = []
-    if pay_off(loop):
-        after = costs.cycles_after(loop)
-        varying = [node for node in loop.nodes if node.lanes and not node.is_static]
-        stages.append(needed_for(node.args for node in varying if costs.is_slow(node)))
-        stages.append(needed_for([node] for node in varying if after[node] >= _TAIL_CYCLES))
-    stages.append([*evaluation_order(sinks, done), *evaluation_order([last], done)])
-    stages = [stage for stage in stages if stage]
-    made = {item: k for k, stage in enumerate(stages) for item in stage if isinstance(item, Node)}
-    kept = [n for k, own in enumerate(stages) for item in own for n in reads(item) if made[n] < k]
-    kept = [node for node in dict.fromkeys(kept) if node.lanes and not node.is_static]
-    return Stages(stages, kept, _BLOCKS if len(stages) > 1 else 1)
+    # In a stage of their own, quotients no longer share their time with other arithmetic.
+    quotients = [node for node in stage if costs.is_slow(node) and node.op not in ELEMENTARY]
+    loss = _KEPT_CYCLES * len(kept) + sum(costs.cycles(node)[1] for node in quotients)
+    gain = costs.latency(loop) + _FUNCTION_CYCLES * sum(node.op in ELEMENTARY for node in stage)
+    return Stages(heads, kept) if gain > loss and len(kept) <= _MOST_KEPT else Stages()
