@@ -1,8 +1,9 @@
 """Writes runs lane by lane.
 
 Values arrive as columns, one entry to a lane, and leave as rows, so each piece of a run is
-transposed. A few rows go straight from registers to the outputs. Many go through a tile on the
-stack as soon as their values exist, and a loop over the lanes then copies or adds them.
+transposed. A row that nothing else touches is stored piece by piece, as its values come to exist.
+Of the others, a few wait in registers until the end of the block. Many go through a tile on the
+stack, and a loop over the lanes then copies or adds them.
 """
 
 import itertools
@@ -36,13 +37,20 @@ class Rows:
     """Made before the loop. All its methods go inside it, `write` last."""
 
     def __init__(self, block: Block, runs: Sequence[Run], views: Mapping[Buffer, View]) -> None:
-        self._block, self._runs, self._views = block, runs, views
+        self._block, self._views = block, views
         self._pieces = {run: dict(_pieces(run, block.width)) for run in runs}
-        count = sum(map(len, self._pieces.values()))
-        self._is_unrolled = count <= min(_MOST_UNROLLED / block.width, _MOST_HELD)
         self._scattered = set(filter(_is_scattered, runs))
         self._unsafe = {run for run in runs if not _is_inside(run)}
-        self._packed = [run for run in runs if self._is_unrolled and _is_packed(run, block.width)]
+        are_few = self._are_few(runs)
+        self._packed = [run for run in runs if are_few and _is_packed(run, block.width)]
+        # Each has a spare row for each lane, which takes what cannot go to the output as it is.
+        self._direct = {
+            run: block.code.allocate(stored(run.buffer.dtype), run.width * block.width)
+            for run in runs
+            if run.exclusive and (are_few or run.width >= block.width) and run not in self._packed
+        }
+        self._runs = runs = [run for run in runs if run not in self._direct]
+        self._is_unrolled = self._are_few(runs)
 
         # The offset of each distinct piece in the tile of its type.
         self._offsets: dict[Piece, int] = {}
@@ -55,7 +63,16 @@ class Rows:
                     sizes[scalar] = self._offsets[piece] + len(piece) * block.width
         self._tiles = {scalar: block.code.allocate(scalar, size) for scalar, size in sizes.items()}
 
+    def _are_few(self, runs: Sequence[Run]) -> bool:
+        count = sum(len(self._pieces[run]) for run in runs)
+        return count <= min(_MOST_UNROLLED / self._block.width, _MOST_HELD)
+
     def sinks(self) -> Iterator[Sink]:
+        for run in self._direct:
+            rows: list[Value] = []
+            for first, piece in self._pieces[run].items():
+                nodes = [node for terms in piece for node in terms]
+                yield Sink(nodes, partial(self._store_directly, run, first, piece, rows))
         packed = {piece for run in self._packed for piece in self._pieces[run].values()}
         for piece in self._offsets:
             if piece in packed:
@@ -73,7 +90,7 @@ class Rows:
     def lines_ahead(self) -> list[Value]:
         """The cache lines of a later block's long rows, where they lie end to end."""
         block, lines = self._block, []
-        for run in self._runs:
+        for run in self._pieces:
             length = run.width * run.buffer.dtype.itemsize
             if length > _LONG_BYTES and _mostly(_steps(run) == run.width):
                 row = self._row_ahead(run, 0)
@@ -81,6 +98,10 @@ class Rows:
         return lines
 
     def write(self) -> None:
+        for run in filter(self._unsafe.__contains__, self._direct):
+            with self._block.code.when(any_outside(self._starts(run), *_bounds(run))):
+                self._from_spare_rows(run)
+            self._block.code.split_if_long(self._block.never)
         if not self._runs:
             return
         for run in self._runs:
@@ -113,6 +134,50 @@ class Rows:
     def _transposed(self, piece: Piece) -> list[Value]:
         return transpose([self._block.total(terms) for terms in piece])
 
+    def _row(self, piece: Piece, lane: int) -> Value:
+        vector = lane % len(piece)
+        rows, at = self._transposed(piece)[vector], lane - vector
+        return rows.shuffle(rows, range(at, at + len(piece)))
+
+    def _destination(self, run: Run, lane: int) -> Value:
+        block, view, scalar = self._block, self._views[run.buffer], stored(run.buffer.dtype)
+        start = block.entry(self._index(run), lane) + run.offset
+        row, spare = view.pointer.at(start, scalar), self._direct[run].at(lane * run.width, scalar)
+        if run in self._unsafe:
+            row = view.overhangs(start, run.width).select(spare, row)
+        if lane < -block.lanes % block.width:
+            row = (block.skip > lane).select(spare, row)
+        self._prefetch(run, lane)
+        return row
+
+    def _store_directly(self, run: Run, first: int, piece: Piece, rows: list[Value]) -> None:
+        """The pieces of a run share `rows`, which the first fills."""
+        rows[:] = rows or [self._destination(run, lane) for lane in range(self._block.width)]
+        for lane, row in enumerate(rows):
+            row.at(first, stored(run.buffer.dtype)).store(self._row(piece, lane))
+
+    def _from_spare_rows(self, run: Run) -> None:
+        block, scalar = self._block, stored(run.buffer.dtype)
+        with block.code.count(block.skip, block.width) as counter:
+            lane = counter.opaque()
+            start = block.entry(self._index(run), lane) + run.offset
+            with block.code.when(self._views[run.buffer].overhangs(start, run.width)):
+                row = self._direct[run].at(lane * run.width, scalar)
+                self._by_entry(run, start, row, [(k, 1) for k in range(run.width)], 0)
+
+    def _by_entry(
+        self, run: Run, start: Value, tile: Value, places: list[tuple[int, int]], lane: Value | int
+    ) -> None:
+        """A row that is not whole. Each entry's place is its offset and the width of its piece."""
+        block = self._block
+        exceptions = tile.like(0) if run.exceptions is None else block.constants(run.exceptions)
+        columns = block.constants(np.append(run.width, places).astype(np.int32))
+        with block.code.when((start > -run.width) | (run.exceptions is not None)):
+            block.code.call(
+                f"put_row_{stored(run.buffer.dtype)}", *self._views[run.buffer], run.exclusive,
+                start, exceptions, tile, columns, lane, block.width,
+            )  # fmt: skip
+
     def _to_tile(self, piece: Piece) -> None:
         for j, rows in enumerate(self._transposed(piece)):
             at = self._offsets[piece] + j * rows.width
@@ -139,10 +204,7 @@ class Rows:
             for run in runs:
                 start = self._block.entry(self._index(run), lane) + run.offset
                 for first, piece in self._pieces[run].items():
-                    vector = lane % len(piece)
-                    rows, at = self._transposed(piece)[vector], lane - vector
-                    row = rows.shuffle(rows, range(at, at + len(piece)))
-                    self._views[run.buffer].put(start, first, row, run.exclusive)
+                    self._views[run.buffer].put(start, first, self._row(piece, lane), run.exclusive)
                 self._prefetch(run, lane)
 
     def _from_tiles(self) -> None:
@@ -168,13 +230,8 @@ class Rows:
                 block.code.split_if_long(block.never)
 
         def by_entry() -> None:
-            columns = [n for _, count, at in parts for k in range(count) for n in (at + k, count)]
-            exceptions = tile.like(0) if run.exceptions is None else block.constants(run.exceptions)
-            with block.code.when((start > -run.width) | (run.exceptions is not None)):
-                block.code.call(
-                    f"put_row_{scalar}", *view, run.exclusive, start, exceptions, tile,
-                    block.constants(np.array([run.width, *columns], np.int32)), lane, block.width,
-                )  # fmt: skip
+            places = [(at + k, count) for _, count, at in parts for k in range(count)]
+            self._by_entry(run, start, tile, places, lane)
 
         if run in self._unsafe:
             block.code.rarely(view.overhangs(start, run.width), by_entry, whole)
