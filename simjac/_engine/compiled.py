@@ -14,6 +14,7 @@ from jax import lax
 from simjac._common.primitives import standard_promotion
 from simjac._engine import collector, disk, limits
 from simjac._engine.backends import cpu, cuda, lapack, runtime, xla
+from simjac._engine.choice import plan
 from simjac._engine.ir.kernel import Kernel
 from simjac._engine.ir.nodes import Buffer
 from simjac._engine.ir.program import Call
@@ -22,7 +23,7 @@ from simjac._engine.masks import twofold
 from simjac._engine.passes import schedule
 from simjac._engine.passes.lanes import kernels
 from simjac._engine.passes.sweep import plain
-from simjac._engine.pipeline import Planned, plan
+from simjac._engine.pipeline import Planned
 from simjac._engine.request import Ends, Pattern, Request
 from simjac._engine.scans import Scans
 

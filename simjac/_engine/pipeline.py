@@ -4,7 +4,6 @@ Each takes a `Planned` and returns another. It adds stages to a fork of the prog
 given stays as it was; only the store of interned nodes, which never change, is shared.
 """
 
-import contextlib
 import functools
 import itertools
 import math
@@ -15,7 +14,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from simjac._engine import limits, masks, tuning
+from simjac._engine import limits, masks
 from simjac._engine.ir import verify
 from simjac._engine.ir.nodes import Buffer
 from simjac._engine.ir.program import Program, Term
@@ -28,7 +27,6 @@ from simjac._engine.passes.join.adjoint import Adjoints
 from simjac._engine.passes.join.coarse import CoarseGraph
 from simjac._engine.passes.join.storage import Storage
 from simjac._engine.passes.join.tangent import Tangents
-from simjac._engine.passes.join.waves import waves
 from simjac._engine.passes.lanes import values
 from simjac._engine.passes.lanes.interpreter import VALUES_ONLY, Interpreter
 from simjac._engine.passes.lanes.scalariser import Scalariser
@@ -240,76 +238,19 @@ PASSES: dict[Kind, Sequence[Callable[[Planned], Planned]]] = {
 }
 
 
-def _started(function: jaxprs.Closed, request: Request, budget: Budget) -> Planned:
-    selects = functools.cache(lambda: masks.selects(function.jaxpr))
-    program = Program(request.memory_limit, request.max_degree, selects)
-    return Planned(function, request, budget, program)
-
-
-def _tiny_solves(function: jaxprs.Closed) -> int:
-    return sum(
-        eqn.primitive.name in ("cholesky", "lu")
-        and eqn.invars[0].aval.shape[-1] <= tuning.MAX_NARROW_UNKNOWNS
-        for eqn in jaxprs.all_equations(function.jaxpr)
-    )
-
-
-def _through(planned: Planned, passes: Sequence[Callable[[Planned], Planned]]) -> Planned:
+def through(planned: Planned, passes: Sequence[Callable[[Planned], Planned]]) -> Planned:
     for step in passes:
         planned = step(planned)
         verify.after(step.__name__, planned.program.stages)
     return planned
 
 
+def in_lanes(function: jaxprs.Closed, request: Request, budget: Budget) -> Planned:
+    """Through the first pass."""
+    selects = functools.cache(lambda: masks.selects(function.jaxpr))
+    program = Program(request.memory_limit, request.max_degree, selects)
+    return through(Planned(function, request, budget, program), [lanes])
+
+
 def through_passes(function: jaxprs.Closed, request: Request, budget: Budget) -> Planned:
-    return _through(_started(function, request, budget), PASSES[request.kind])
-
-
-def _long(budget: Budget, stages: int) -> Budget:
-    """For one long kernel in place of these many stages."""
-    long, rates = budget._replace(**tuning.LONG), tuning.LONG_FOR_A_STAGE.items()
-    grown: Any = {
-        key: max(own, rate * stages) for key, rate in rates if (own := getattr(long, key))
-    }
-    return long._replace(**grown)
-
-
-def _in_one_kernel(
-    function: jaxprs.Closed, request: Request, budget: Budget, ready: Planned | None
-) -> Planned:
-    """`ready` lacks only the last pass. It serves unless this budget writes out more solves."""
-    if ready and ready.budget.solved_batch == budget.solved_batch:
-        return _through(replace(ready, budget=budget), PASSES[request.kind][-1:])
-    return through_passes(function, request, budget)
-
-
-def plan(function: jaxprs.Closed, request: Request, is_native: bool) -> Planned:
-    """A permutation may come from a fused plan or a fine one, and goes with the one it fits."""
-    named = isinstance(request.order, str)
-    given: Any = dict(copies_functions=not is_native, is_sparse=request.sparse)
-    budget = tuning.BUDGETS[request.kind]._replace(**given)
-    if is_native:
-        is_many = request.is_matrix and _tiny_solves(function) >= tuning.MANY_SOLVES
-        least = 1 if is_many else tuning.MIN_SOLVED_BATCH[request.is_matrix]
-        budget = budget._replace(solved_batch=least)
-    if is_native and request.is_matrix:
-        budget = budget._replace(hidden=tuning.MAX_HIDDEN, swept=tuning.MAX_SWEPT)
-    if named and not is_native:
-        budget = budget._replace(breadth=tuning.MAX_BREADTH_ON_XLA)
-    small = tuning.FINE._replace(**given)
-    *first, last = PASSES[request.kind]
-    ready = None
-    try:
-        ready = _through(_started(function, request, budget), first)
-        fused = _through(ready, [last])
-    except limits.TooBroad:
-        fine = _through(_started(function, request, small), [lanes])
-        stages = sum(map(len, waves(fine.program, fine.sink, 1)))
-        if is_native and stages > tuning.MAX_FINE_STAGES:
-            with contextlib.suppress(limits.TooBroad):
-                return _in_one_kernel(function, request, _long(budget, stages), ready)
-        return _through(fine, PASSES[request.kind][1:])
-    fits = lambda own: len(own.eliminator.order) == len(request.order)
-    if named or fits(fused):
-        return fused
-    return fine if fits(fine := through_passes(function, request, small)) else fused
+    return through(in_lanes(function, request, budget), PASSES[request.kind][1:])

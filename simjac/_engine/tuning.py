@@ -180,7 +180,11 @@ MAX_BREADTH_ON_XLA = 3_500  # since XLA copies an expression into each of its us
 # For a function that is too broad to fuse.
 FINE = Budget(40, positions=4, summed=100, product=1536, breadth=math.inf, batched_loops=False)
 FINE = FINE._replace(weighted=2**23, layers=False)
-# Where that has more stages than this, one long kernel compiles sooner, however few its lanes.
+# That is also weighed against a fused plan which copies expressions of so many operations, and so
+# takes so many times as long for the function alone. Its derivative takes at least the last.
+LONG_COPY, MOST_REPEATED, DERIVATIVE_RATIO = 100, 1.5, 3
+NODE_TIME, STEP_TIME = 10, 3000  # nanoseconds a call, with a little of the time to compile
+# Where it has more stages than this, one long kernel compiles sooner, however few its lanes.
 MAX_FINE_STAGES = 60
 LONG: dict[str, Any] = dict(few_lanes_weight=1, solved_batch=1, breadth=MAX_SWEPT)
 # That kernel may grow by so much for each stage that it saves.

@@ -81,3 +81,19 @@ def test_many_single_solves_are_one_kernel(is_too_broad, monkeypatch):
     f, p = lambda p: likelihood(p), np.array([0.8, 0.4])
     assert not sj.explain(f, p, derivative="jacobian", memory_limit=1e9 + is_too_broad).fallbacks
     assert_close(sj.jacobian(f, memory_limit=1e9 + is_too_broad)(p), jax.jit(jax.grad(f))(p))
+
+
+def test_steps_that_each_read_every_entry_are_not_copied_into_each_other():
+    size, steps = 12, 4
+    couplings = np.tanh(RANDOM.normal(size=(size, size)) / 5)
+
+    def beliefs(fields):
+        messages = jnp.zeros((size, size))
+        for _ in range(steps):
+            messages = couplings * jnp.tanh((fields + messages.sum(0))[:, None] - messages.T)
+        return messages.sum(0)
+
+    x = RANDOM.normal(size=size)
+    # In forward mode, each step takes four operations for each message and column.
+    assert sj.explain(beliefs, x, derivative="jacobian").flops < 2 * (4 * steps * size**3)
+    assert_close(sj.jacobian(beliefs)(x), jax.jit(jax.jacfwd(beliefs))(x))

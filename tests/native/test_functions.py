@@ -54,7 +54,7 @@ def samples(op, dtype, count=300):
     ]
     if op in ("sin", "cos", "tan"):
         parts.append(np.pi / 2 * np.round(10 ** rng.uniform(0, 10, count)))
-    if op in ("sin", "cos", "tan", "log", "log1p", "atan"):
+    if op in ("sin", "cos", "tan", "log", "log1p", "atan", "asinh", "acosh"):
         parts.append(np.exp(rng.uniform(2 - edge, edge - 1, count)))
     return np.concatenate(parts).astype(dtype)
 

@@ -174,6 +174,7 @@ class Program:
     producer: dict[Buffer, Stage] = field(default_factory=dict)
     # Whether every rule that was inlined is the true derivative of its function.
     exact: bool = True
+    has_copies: bool = False  # whether a long expression is computed again by each of many readers
     has_scans: bool = False  # in its calls
     collective: str = ""  # where differentiated values cross an outer mapped axis, if they do
     # What a further differentiation sees of a call with rules; see `join.calls.restate`.

@@ -265,6 +265,25 @@ def _hyperbolic(op: str, x: Value) -> Value:
     return _patched(result, ~(abs(x) > _by_precision(x, 88, 709)), op, x)
 
 
+def _asinh(x: Value) -> Value:
+    square = x * x
+    result = _log1p(abs(x) + square / ((square + 1).intrinsic("sqrt") + 1))
+    return _patched(result.intrinsic("copysign", x), ~(square >= _INF), "asinh", x)
+
+
+def _acosh(x: Value) -> Value:
+    t = x - 1
+    square = _fma(t, t, t + t)
+    result = (t < 0).select(math.nan, _log1p(t + square.intrinsic("sqrt")))
+    return _patched(result, ~(square >= _INF), "acosh", x)
+
+
+def _atanh(x: Value) -> Value:
+    size = abs(x)
+    result = _log1p((size + size) / (1 - size)) * 0.5
+    return (size > 1).select(math.nan, result).intrinsic("copysign", x)
+
+
 @cache
 def _scaled_erfc(degree: int) -> list[float]:
     """exp(x²) erfc(x) for x from 1 to 6, as a polynomial in t = (28 / (x + 1) - 9) / 5."""
@@ -309,6 +328,7 @@ def _remainder(x: Value, y: Value) -> Value:
 _FUNCTIONS: dict[str, Callable[..., Value]] = {
     "exp": _exp, "expm1": _expm1, "log": _log, "log1p": _log1p, "pow": _pow, "tanh": _tanh,
     "erf": _erf, "atan2": _atan2, "rem": _remainder,
+    "asinh": _asinh, "acosh": _acosh, "atanh": _atanh,
     "logistic": lambda x: 1 / (write("exp", -x) + 1),
     "sin": lambda x: _trigonometric("sin", x),
     "cos": lambda x: _trigonometric("cos", x),
@@ -318,7 +338,4 @@ _FUNCTIONS: dict[str, Callable[..., Value]] = {
     "atan": lambda x: _atan2(x, x.like(1)),
     "asin": lambda x: _atan2(x, _cosine_of_asin(x)),
     "acos": lambda x: _atan2(_cosine_of_asin(x), x),
-    "asinh": lambda x: _library("asinh", x),
-    "acosh": lambda x: _library("acosh", x),
-    "atanh": lambda x: _library("atanh", x),
 }  # fmt: skip

@@ -138,10 +138,14 @@ class Scalariser:
         copies = self._copies.setdefault(node, {})
         if lane not in copies:
             (short,) = self._stores.shortened([node])
-            budget = self._budget_for(node, lane, sum(own.lanes for own in (*copies, lane)))
-            if budget and self.weight([short], budget) > budget and self._may_store(short, lane):
+            read = sum(own.lanes for own in (*copies, lane))
+            budget = self._budget_for(node, lane, read)
+            weight = budget and self.weight([short], budget)
+            if weight > budget and self._may_store(short, lane):
                 self._refuse_a_long_stencil(short)
                 short = self._stores.replace(node, short, copies)
+            elif weight > tuning.LONG_COPY and read > tuning.MANY_READS * node.lanes:
+                self.program.has_copies = True
             copies[lane] = self.nodes.remap(short, lane)
         return copies[lane]
 

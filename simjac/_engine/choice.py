@@ -1,0 +1,121 @@
+"""Chooses how much of a function is fused, by taking it through the passes with several budgets."""
+
+import contextlib
+import functools
+from dataclasses import replace
+from typing import Any
+
+from simjac._engine import limits, tuning
+from simjac._engine.ir.kernel import Kernel
+from simjac._engine.ir.program import Call
+from simjac._engine.jaxpr import jaxprs
+from simjac._engine.passes import schedule
+from simjac._engine.passes.join.waves import waves
+from simjac._engine.pipeline import PASSES, Planned, in_lanes, through, through_passes
+from simjac._engine.request import Request
+from simjac._engine.tuning import Budget
+
+
+def _tiny_solves(function: jaxprs.Closed) -> int:
+    return sum(
+        eqn.primitive.name in ("cholesky", "lu")
+        and eqn.invars[0].aval.shape[-1] <= tuning.MAX_NARROW_UNKNOWNS
+        for eqn in jaxprs.all_equations(function.jaxpr)
+    )
+
+
+def _fused_budget(function: jaxprs.Closed, request: Request, is_native: bool) -> Budget:
+    budget = tuning.BUDGETS[request.kind]
+    if is_native:
+        is_many = request.is_matrix and _tiny_solves(function) >= tuning.MANY_SOLVES
+        least = 1 if is_many else tuning.MIN_SOLVED_BATCH[request.is_matrix]
+        budget = budget._replace(solved_batch=least)
+    if is_native and request.is_matrix:
+        budget = budget._replace(hidden=tuning.MAX_HIDDEN, swept=tuning.MAX_SWEPT)
+    if isinstance(request.order, str) and not is_native:
+        budget = budget._replace(breadth=tuning.MAX_BREADTH_ON_XLA)
+    return budget
+
+
+def _time(p: Planned) -> float:
+    """Roughly the nanoseconds of its results, or of its sink if it has only been put in lanes."""
+    steps = schedule.schedule(p.program, p.ends.buffers if p.storage else [p.sink], keep_rules=True)
+    kernels = [step for step in steps if isinstance(step, Kernel)]
+    nodes = sum(len(loop.nodes) for kernel in kernels for loop in kernel.loops)
+    arithmetic = tuning.KERNEL_FLOP_TIME * sum(map(schedule.flops, kernels))
+    return p.time + arithmetic + tuning.NODE_TIME * nodes + tuning.STEP_TIME * len(steps)
+
+
+def _calls(p: Planned) -> int:
+    return sum(isinstance(stage, Call) for stage in p.program.stages)
+
+
+class _Choice:
+    def __init__(self, function: jaxprs.Closed, request: Request, is_native: bool) -> None:
+        self._function, self._request, self._is_native = function, request, is_native
+        given: Any = dict(copies_functions=not is_native, is_sparse=request.sparse)
+        self._budget = _fused_budget(function, request, is_native)._replace(**given)
+        self._small = tuning.FINE._replace(**given)
+        self._passes = PASSES[request.kind][1:]
+        self._ready: Planned | None = None  # the fused plan, before its last pass
+
+    @functools.cached_property
+    def _fine_lanes(self) -> Planned:
+        return in_lanes(self._function, self._request, self._small)
+
+    @functools.cached_property
+    def _fine(self) -> Planned:
+        return through(self._fine_lanes, self._passes)
+
+    def _rival(self, fused: Planned) -> Planned | None:
+        """The fine plan, if the fused one computes its values many times over.
+
+        A loop of steps in which each of a few entries reads all the others does so.
+        """
+        request = self._request
+        if not (fused.program.has_copies and self._is_native and request.is_matrix):
+            return None
+        # A call may hide sparsity.
+        if request.sparse and _calls(self._fine_lanes) > _calls(fused):
+            return None
+        with contextlib.suppress(limits.TooLargeError):
+            if _time(fused) > tuning.MOST_REPEATED * _time(self._fine_lanes):
+                return self._fine
+        return None
+
+    def _fused(self, start: Planned) -> Planned:
+        self._ready = through(start, self._passes[:-1])
+        return through(self._ready, self._passes[-1:])
+
+    def _unfused(self) -> Planned:
+        """The fine plan, or one long kernel if that would have very many stages."""
+        stages = sum(map(len, waves(self._fine_lanes.program, self._fine_lanes.sink, 1)))
+        if self._is_native and stages > tuning.MAX_FINE_STAGES:
+            long, rates = self._budget._replace(**tuning.LONG), tuning.LONG_FOR_A_STAGE.items()
+            grown: Any = {k: max(n, rate * stages) for k, rate in rates if (n := getattr(long, k))}
+            long = long._replace(**grown)
+            with contextlib.suppress(limits.TooBroad):
+                if self._ready and long.solved_batch == self._budget.solved_batch:
+                    return through(replace(self._ready, budget=long), self._passes[-1:])
+                return through_passes(self._function, self._request, long)
+        return self._fine
+
+    def plan(self) -> Planned:
+        order, rival = self._request.order, None
+        try:
+            start = in_lanes(self._function, self._request, self._budget)
+            rival = self._rival(start) if isinstance(order, str) else None
+            if rival and _time(rival) < tuning.DERIVATIVE_RATIO * _time(start):
+                return rival
+            fused = self._fused(start)
+        except limits.TooBroad:
+            return rival or self._unfused()
+        if isinstance(order, str):
+            return min(fused, rival, key=_time) if rival else fused
+        # A permutation may come from either plan, and goes with the one that it fits.
+        fits = lambda own: len(own.eliminator.order) == len(order)
+        return self._fine if not fits(fused) and fits(self._fine) else fused
+
+
+def plan(function: jaxprs.Closed, request: Request, is_native: bool) -> Planned:
+    return _Choice(function, request, is_native).plan()
