@@ -84,7 +84,7 @@ def test_many_single_solves_are_one_kernel(is_too_broad, monkeypatch):
 
 
 def test_steps_that_each_read_every_entry_are_not_copied_into_each_other():
-    size, steps = 12, 4
+    size, steps = 14, 6
     couplings = np.tanh(RANDOM.normal(size=(size, size)) / 5)
 
     def beliefs(fields):
@@ -94,6 +94,6 @@ def test_steps_that_each_read_every_entry_are_not_copied_into_each_other():
         return messages.sum(0)
 
     x = RANDOM.normal(size=size)
-    # In forward mode, each step takes four operations for each message and column.
-    assert sj.explain(beliefs, x, derivative="jacobian").flops < 2 * (4 * steps * size**3)
+    # A step has four operations for each message, and forward mode three for each, in each column.
+    assert sj.explain(beliefs, x, derivative="jacobian").flops < 12 * steps * size**3
     assert_close(sj.jacobian(beliefs)(x), jax.jit(jax.jacfwd(beliefs))(x))

@@ -198,3 +198,14 @@ with pytest.MonkeyPatch.context() as patch, pytest.raises(Exception, match="anot
 np.testing.assert_allclose(slope(x), np.cos(x), rtol=1e-6)
 """
     )
+
+
+@pytest.mark.parametrize("lanes", [50, 90_000])
+def test_rows_with_gaps_too_short_to_fill_one_by_one(lanes):
+    build, dtype = Builder(), np.dtype(float)
+    source, result = Buffer(lanes, dtype), Buffer(3 * lanes, dtype)
+    index = build.table(np.arange(lanes, dtype=INDEX) * 3)
+    store = Store(result, index, 1, build.load(source, build.iota(lanes)))
+    x = np.arange(1.0, lanes + 1)
+    (found,) = run(Kernel([result], [0.0], [Loop(lanes, [store])]), {source: x})
+    np.testing.assert_array_equal(found, np.outer(x, [0, 1, 0]).ravel())

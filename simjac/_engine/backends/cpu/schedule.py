@@ -141,35 +141,31 @@ class _Planner:
         tasks: list[Task] = [
             [Blocks(loop, *own[part : part + 2]) for loop, own in enumerate(ends)] for part in apart
         ]
-        for task, part in zip(tasks, apart):
-            task += self._holes(part, parts)
-        if parts == 1:
-            tasks[0][:0] = [Fill(b, np.array([[0, b.size]])) for b in self.shared]
         spans = {b: own.spans(parts)[apart[1:] - 1] for b, own in self.windows.items() if parts > 1}
-        return self._of_phases([tasks], spans)
-
-    def _holes(self, part: int, parts: int) -> list[Fill]:
-        """A share of what nothing writes. A task fills it last, with the rows near it in cache."""
-        unshared = (buffer for buffer in self.outputs if buffer not in self.shared)
-        return [Fill(b, cuts(b.size, parts)[None, part : part + 2]) for b in unshared]
+        return self._of_phases([tasks], spans, ())
 
     def by_slabs(self, phases: list[list[Task]], slabbed: Sequence[Buffer]) -> Schedule:
         others = sum(map(len, phases)) - 1
         spans = {b: np.tile([0, b.size], (others, 1)) for b in self.shared if b not in slabbed}
-        for part, task in enumerate(phases[0]):
-            task += self._holes(part, len(phases[0]))
-        return self._of_phases(phases, spans)
+        return self._of_phases(phases, spans, slabbed)
 
-    def _of_phases(self, phases: list[list[Task]], spans: dict[Buffer, np.ndarray]) -> Schedule:
+    def _of_phases(
+        self, phases: list[list[Task]], spans: dict[Buffer, np.ndarray], slabbed: Sequence[Buffer]
+    ) -> Schedule:
         """The first task adds into the outputs themselves, and the others into copies of spans."""
         parts = sum(map(len, phases))
         copies = {b: _Copies(k, spans[b]) for k, b in enumerate(spans, len(self.outputs))}
+        plain = [buffer for buffer in self.outputs if buffer not in (*copies, *slabbed)]
+        before = [
+            [step for b in plain for step in self._fill_gaps(b, [cuts(b.size, parts)[part:][:2]])]
+            for part in range(parts)
+        ]
         numbers = itertools.count()
         during = [
             [list(self._steps(task, next(numbers), copies)) for task in phase] for phase in phases
         ]
         scratch = [Buffer(int(own.starts[-1]) + _STAGGER, b.dtype) for b, own in copies.items()]
-        return Schedule(self._program([*during, self._merges(copies, parts)]), scratch)
+        return Schedule(self._program([before, *during, self._merges(copies, parts)]), scratch)
 
     def _steps(self, task: Task, part: int, copies: dict[Buffer, _Copies]) -> Iterator[Step]:
         views = {buffer: (slot, 0) for buffer, slot in self.slots.items()}
