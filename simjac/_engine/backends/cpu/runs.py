@@ -14,8 +14,9 @@ from simjac._engine.ir.nodes import DROP, Buffer, Node
 _IRREGULAR_SHARE = 1 / 8
 _SAMPLES = 7
 _WIDEST_SEGMENT = 32  # entries; a longer row outlasts the wait for the one before it
-# Stores. Each column has branches of its own, which LLVM compiles in quadratic time.
-_MOST_COLUMNS = 1500
+# Stores. Each column or segment has branches of its own, which LLVM compiles in quadratic time.
+_MOST_COLUMNS, _MOST_SEGMENTS = 1500, 400
+_FEW_STORES, _LANES_FOR_A_STORE = 64, 4  # with more stores, so many lanes repay that
 # The most stack that a loop may need if every value is spilled.
 _STACK_BYTES = 2**20
 _SPILLED_BYTES = 8  # for float32 too; see `underflow`
@@ -87,11 +88,13 @@ def lay_out(loop: Loop, vector_bytes: int) -> Layout:
         group[offset] = (*group.get(offset, ()), value)
 
     static: dict[Buffer, list[Run]] = defaultdict(list)
+    stores, repaid = len(loop.stores), max(_FEW_STORES, loop.lanes // _LANES_FOR_A_STORE)
     for (buffer, index), group in groups.items():
         table = index.data if index.op == "table" else None
         is_column = table is not None and is_contiguous(table, layout.width)
-        step = 1 if is_column and len(loop.stores) <= _MOST_COLUMNS else None
-        if len(group) <= _WIDEST_SEGMENT and _has_segments(layout, buffer, index, len(group)):
+        step = 1 if is_column and stores <= min(repaid, _MOST_COLUMNS) else None
+        is_few = stores <= min(repaid, _MOST_SEGMENTS) and len(group) <= _WIDEST_SEGMENT
+        if is_few and _has_segments(layout, buffer, index, len(group)):
             step = 0
         runs = static[buffer] if table is not None and step is None else layout.runs
         for offset in sorted(group):

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import lax
 
+from simjac._engine import tuning
 from simjac._engine.ir.nodes import DROP, INDEX, Node
 from simjac._engine.passes.lanes import movement
 from simjac._engine.passes.lanes.grid import Grid, compress, move, rearranged
@@ -161,7 +162,7 @@ def scatter_constant(operand: Grid, updates: Grid, at: Windows, clip: bool) -> G
 def scatter_add(s: Scalariser, operand: Grid, updates: Grid, at: Windows, clip: bool) -> Grid:
     if at.is_static:
         destinations = np.broadcast_to(flat_places(at, operand.shape, clip), updates.shape)
-        if updates.size <= operand.size <= 4 * updates.size or operand.size <= 16:
+        if updates.size <= operand.size <= 4 * updates.size or operand.size <= tuning.MAX_POSITIONS:
             if np.bincount(destinations.reshape(-1) + 1)[1:].max(initial=0) <= 1:
                 zeros = s.of_constant(np.broadcast_to(operand.dtype.type(-0.0), operand.shape))
                 return s.apply("add", operand, _placed(zeros, updates, destinations))
