@@ -108,9 +108,14 @@ class Matrix:
         return counts
 
 
-def collect(algebra: Algebra, shape: tuple[int, int], entries: Iterable[Entry]) -> Matrix:
-    """Groups entries, adding those at one place and dropping the lanes that constants rule out."""
-    groups: dict[tuple[int, Node, Node], Group] = {}
+def collect(
+    algebra: Algebra, shape: tuple[int, int], entries: Iterable[Entry], start: Iterable[Group] = ()
+) -> Matrix:
+    """Groups entries, adding those at one place and dropping the lanes that constants rule out.
+
+    They are added to the groups in `start`, whose places differ.
+    """
+    groups = {group[:3]: group._replace(cells=dict(group.cells)) for group in start}
     for lanes, rows, row, columns, column, label in entries:
         alive = algebra.support(label)
         if alive is not None and not alive.any():
@@ -136,12 +141,14 @@ def collect(algebra: Algebra, shape: tuple[int, int], entries: Iterable[Entry]) 
 def add(algebra: Algebra, a: Matrix, b: Matrix) -> Matrix:
     if not a or not b:
         return a or b
+    # A sum of many matrices would take quadratic time if each collected all of `a` again.
+    start = a.groups if len({group[:3] for group in a.groups}) == len(a.groups) else []
     entries = (
         Entry(group.lanes, group.rows, row, group.columns, column, label)
-        for group in a.groups + b.groups
+        for group in a.groups[len(start) :] + b.groups
         for (row, column), label in group.cells.items()
     )
-    return Matrix(a.shape, collect(algebra, a.shape, entries).groups, a.dense + b.dense)
+    return Matrix(a.shape, collect(algebra, a.shape, entries, start).groups, a.dense + b.dense)
 
 
 def identity(algebra: Algebra, size: int, columns: int | None = None, start: int = 0) -> Matrix:
