@@ -20,3 +20,14 @@ def release_executables():
         with open("/proc/self/maps", "rb") as maps:
             if maps.read().count(b"\n") > 25_000:
                 jax.clear_caches()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def forget_neighbor_lists(request):
+    """jax-md keeps an array in a list's structure, which JAX compares when it evicts a cached call.
+
+    That raises an error inside whatever is being traced at the time, in some later test.
+    """
+    yield
+    if "neighbor_list" in request.path.read_text("utf-8"):
+        jax.clear_caches()
