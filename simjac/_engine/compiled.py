@@ -193,6 +193,8 @@ class Compiled:
         start = 0 if self._plain or self.request.kind == "value" else len(self.request.passed)
         totals = [y.sum() for y in results[start:] if jaxprs.is_inexact(y)]
         is_sound = jnp.array(list(map(jnp.isfinite, totals))).all()
+        if self._plain:
+            is_sound &= plain.is_in_range(results[len(self.request.passed) :])
         flat = lambda arrays: [y.ravel() for y in arrays[start:]]
 
         def again(state: Any) -> Any:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from cuda.assembler import assemble, lowered_for_cuda
-from engine import test_masks, test_strict
+from engine import test_masks, test_strict, test_underflow
 from engine.checks import assert_close, summed
 from engine.test_random_programs import Program
 
@@ -40,6 +40,10 @@ def test_workload(name, gpu, record_property):
     record_property("ptxas", str(usages))
     assert any("loop" in usage.name and usage.registers for usage in usages)
     assert name in ("euler", "rigid_bodies") or not any(usage.spilled_bytes for usage in usages)
+
+
+def test_gravity_in_float32(gpu):
+    test_underflow.test_gravity_in_si_units("norm", "cuda")
 
 
 @pytest.mark.parametrize("seed", [0, 3])

@@ -117,3 +117,10 @@ def test_the_kernels_of_the_plan_are_compiled_only_if_it_runs(used):
         assert any(used) and not load.called
         assert_close(jacobian(broken), jax.jit(jax.jacfwd(f))(broken))
         assert load.called
+
+
+def test_a_tiny_float32_result_comes_from_the_plan(used):
+    x = 1e10 * X
+    found = sj.hessian(lambda x: 1 / jnp.linalg.norm(x))(np.float32(x))
+    assert any(used)
+    assert_close(found, (3 * np.outer(x, x) - x @ x * np.eye(12)) / (x @ x) ** 2.5, 1e-5)

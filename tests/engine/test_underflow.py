@@ -29,14 +29,63 @@ def tides(x):
     return GM * (3 * x[:, :, None] * x[:, None] - r**2 * np.eye(3)) / r**5
 
 
-@pytest.mark.parametrize("name", POTENTIALS)
-def test_gravity_in_si_units(name):
+@pytest.mark.parametrize(
+    ("name", "backend"), [*((name, "auto") for name in POTENTIALS), ("norm", "xla")]
+)
+def test_gravity_in_si_units(name, backend):
     energy = lambda x: POTENTIALS[name](jnp.sum(x * x, axis=1))
-    hessian = jax.jit(sj.hessian(energy, sparse=True))
-    product = jax.jit(lambda x: jax.jvp(sj.grad(energy), (x,), (jnp.ones_like(x),))[1])
+    hessian = jax.jit(sj.hessian(energy, sparse=True, backend=backend))
+    force = sj.grad(energy, backend=backend)
+    product = jax.jit(lambda x: jax.jvp(force, (x,), (jnp.ones_like(x),))[1])
     for x in (metres * PLACES for metres in (1e15, 1e3, 1e12, 1e9)):
         assert_close(hessian(np.float32(x)).data, tides(x).ravel(), 1e-5)
         assert_close(product(np.float32(x)), tides(x).sum(axis=2), 1e-5)
+
+
+WEIGHTS = np.random.default_rng(1).random((80, 40), np.float32)
+# Each has the centre and spread of its 40 inputs. Its divisor is stored between two kernels.
+STORED = {
+    "a length": (lambda x: 1 / jnp.linalg.norm(x), 0, 1e9),
+    "a partition function": (lambda x: jnp.log(jnp.exp(x).sum() * (x @ x)), 55, 1),
+    "partial sums": (lambda x: jnp.log(jnp.cumsum(jnp.exp(x))).sum(), 55, 1),
+    "a matrix product": (lambda x: jnp.sqrt(WEIGHTS @ (x * x)).sum(), 0, 1e14),
+    "a loop": (lambda x: jnp.log(lax.scan(lambda c, y: (c * y, None), x[0], x)[0]), 4, 0.1),
+}
+
+
+@pytest.mark.parametrize("name", STORED)
+def test_a_large_divisor_that_is_stored(name):
+    f, centre, spread = STORED[name]
+    x, v = np.float32(np.random.default_rng(2).normal([[centre], [0]], [[spread], [1]], (2, 40)))
+    expected = jax.jit(jax.hessian(f))(np.float64(x))
+    backend = "xla" if name == "a length" else "auto"
+    with jax.enable_x64(False):
+        gradient = sj.grad(f, backend=backend)
+        assert_close(sj.hessian(f, sparse=True, backend=backend)(x).todense(), expected, 1e-5)
+        assert_close(sj.jacobian(gradient, backend=backend)(x), expected, 1e-5)
+        assert_close(jax.jvp(gradient, (x,), (v,))[1], np.dot(expected, v), 1e-5)
+
+
+def test_a_long_kernel_on_xla_holds_small_and_large_lengths():
+    def energy(x):
+        a, b, c = jnp.moveaxis(x, 1, 0)
+        return sum((1 / jnp.linalg.norm(d, axis=1)).sum() for d in (a - b, b - c, c - a))
+
+    places, expected = PLACES[:36].reshape(12, 3, 3), jax.jit(jax.hessian(energy))
+    with jax.enable_x64(False):
+        hessian = jax.jit(sj.hessian(energy, backend="xla"))
+        found = {metres: np.asarray(hessian(np.float32(metres * places))) for metres in (1, 1e10)}
+    for metres, matrix in found.items():
+        assert_close(matrix, expected(metres * places), 1e-5)
+
+
+def test_an_empty_sum_stays_masked_beside_large_ones():
+    def f(x):
+        totals = jnp.zeros(3, x.dtype).at[np.arange(40) % 2].add(jnp.exp(x))
+        return jnp.where(totals > 0, jnp.log(totals), 0).sum()
+
+    same = np.add.outer(np.arange(40), np.arange(40)) % 2 == 0
+    assert_close(sj.hessian(f)(np.full(40, 55, np.float32)), np.eye(40) / 20 - same / 400, 1e-5)
 
 
 def test_a_quotient_of_two_large_numbers():

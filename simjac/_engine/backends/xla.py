@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,12 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from simjac._engine.backends import strides
+from simjac._engine.backends import precision, strides
 from simjac._engine.ir.kernel import Kernel, Store
-from simjac._engine.ir.nodes import ELEMENTARY, INDEX, STEPS, Buffer, Node
+from simjac._engine.ir.nodes import ELEMENTARY, INDEX, LARGE_DIVISOR, STEPS, Buffer, Node, reachable
 from simjac._engine.passes.eliminate.labels import is_masked
 
 _MAX_PLAIN_NODES = 64
+# With more float64 nodes than this, a float32 kernel is compiled with them and without.
+_MAX_ALWAYS_WIDE = 64
 # These never round, so a strict one needs no care.
 _EXACT = STEPS | {"const", "table", "load", "neg", "abs", "max", "min", "select", "stop"}
 
@@ -70,12 +72,18 @@ class _Run(NamedTuple):
 
 
 class _Emitter:
-    def __init__(self, kernel: Kernel) -> None:
-        self.kernel = kernel
+    def __init__(self, kernel: Kernel, wide: Container[Node]) -> None:
+        self.kernel, self.wide = kernel, wide
         self.strided = functools.cache(lambda table: strides.as_strided(table.data))
 
+    def read(self, node: Node, known: dict[Any, Any], is_wide: bool = False) -> Any:
+        if node.dtype != np.float32 or is_wide == (node in self.wide):
+            return known[node]
+        with jax.enable_x64(True):
+            return lax.convert_element_type(known[node], np.float64 if is_wide else np.float32)
+
     def evaluate(self, node: Node, known: dict[Any, Any]) -> Any:
-        args = [known[arg] for arg in node.args]
+        args = [self.read(arg, known, node in self.wide) for arg in node.args]
         if node.is_static:
             return node.data
         if node.op == "load":
@@ -99,7 +107,7 @@ class _Emitter:
         by_index: dict[Node, dict[int, Any]] = {}
         for store in stores:
             own = by_index.setdefault(store.index, {})
-            value = known[store.value]
+            value = self.read(store.value, known)
             own[store.offset] = jnp.add(own[store.offset], value) if store.offset in own else value
         found = []
         for index, own in by_index.items():
@@ -116,18 +124,24 @@ class _Emitter:
                 found.append(_Run(at, offsets[0], jnp.stack(columns, axis=1)))
         return found
 
-    def __call__(self, inputs: Sequence[jax.Array]) -> list[jax.Array]:
+    def values(self, inputs: Sequence[jax.Array], nodes: Sequence[Node]) -> dict[Any, Any]:
+        """Of the kernel's inputs, and of these nodes, whose operands come first."""
         kernel = self.kernel
         known: dict[Any, Any] = dict(zip(kernel.inputs, inputs))
         decisive = {node.data[0] for node in kernel.strict if node.op == "load"}
         known |= {b: stored(known[b]) for b in kernel.inputs if b in decisive}
+        for node in nodes:
+            if node not in known:
+                known[node] = self.evaluate(node, known)
+                if node in kernel.strict and node.op not in _EXACT:
+                    known[node] = _sealed(known[node])
+        return known
+
+    def __call__(self, inputs: Sequence[jax.Array]) -> list[jax.Array]:
+        kernel = self.kernel
+        known = self.values(inputs, [node for loop in kernel.loops for node in loop.nodes])
         runs: dict[Buffer, list[_Run]] = {buffer: [] for buffer in kernel.outputs}
         for loop in kernel.loops:
-            for node in loop.nodes:
-                if node not in known:
-                    known[node] = self.evaluate(node, known)
-                    if node in kernel.strict and node.op not in _EXACT:
-                        known[node] = _sealed(known[node])
             for buffer, fill in zip(kernel.outputs, kernel.fills):
                 own = [store for store in loop.stores if store.buffer is buffer]
                 runs[buffer] += self.runs(own, loop.lanes, known, fill)
@@ -191,7 +205,18 @@ def _written(buffer: Buffer, start: float, runs: Sequence[_Run], base: Any) -> j
 
 def compile_kernel(kernel: Kernel) -> Callable[[Sequence[jax.Array]], list[jax.Array]]:
     """A function from flat arrays for `kernel.inputs` to flat arrays for `kernel.outputs`."""
-    return _Emitter(kernel)
+    wide = {node for loop in kernel.loops for node in precision.wide(loop, kernel.strict)}
+    if len(wide) <= _MAX_ALWAYS_WIDE:
+        return _Emitter(kernel, wide)
+    divisors = [node for loop in kernel.loops for node in precision.divisors(loop)]
+    narrow = _Emitter(kernel, ())
+
+    def run(inputs: Sequence[jax.Array]) -> list[jax.Array]:
+        known = narrow.values(inputs, reachable(divisors))
+        is_large = [jnp.any(abs(known[node]) > LARGE_DIVISOR[node.dtype]) for node in divisors]
+        return lax.cond(jnp.stack(is_large).any(), _Emitter(kernel, wide), narrow, list(inputs))
+
+    return run
 
 
 def is_plain(kernel: Kernel) -> bool:

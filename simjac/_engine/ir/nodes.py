@@ -42,8 +42,10 @@ DROP = -(2**31)
 # The `data` of a comparison that may go either way at its boundary; see `passes.strict`.
 HARMLESS = "harmless"
 ONCE = "once"
-# The `data` of arithmetic on partials, which `passes.scales` and `cpu.underflow` may change.
+# The `data` of arithmetic on partials, which `passes.scales` and `backends.precision` may change.
 FREE = "free"
+# For the types with a short range: the size from which a few inverse powers may underflow.
+LARGE_DIVISOR = {np.dtype(np.float32): 2.0**20}
 
 COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
 PREDICATES = COMPARISONS | {"is_finite", "is_masked"}

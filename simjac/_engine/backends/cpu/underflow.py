@@ -1,8 +1,7 @@
 """Runs a float32 kernel again, with its partials in float64, if they may have underflowed.
 
-Gravity at 10⁹ m has a Hessian well inside the range of float32, but a factor r⁻⁵ on the way is not.
-So the partials have the type `FLEXIBLE`, and one source compiles to either precision. The second
-form is compiled when it is first needed.
+The nodes that `precision` names have the type `FLEXIBLE`, and one source compiles to either
+precision. The second form is compiled when it is first needed.
 
 The tail of a Gaussian underflows too, harmlessly. Only a loop that also met a large divisor counts.
 """
@@ -12,25 +11,20 @@ from collections.abc import Collection
 
 import numpy as np
 
+from simjac._engine.backends import precision
 from simjac._engine.backends.cpu.block import Block
 from simjac._engine.backends.llvm.ir import FLEXIBLE, Value
 from simjac._engine.ir.kernel import Loop
-from simjac._engine.ir.nodes import FREE, Buffer, Node
+from simjac._engine.ir.nodes import LARGE_DIVISOR, Buffer, Node
 
 ALARM = Buffer(1, np.dtype(np.int8))
 
-_LARGE_BITS = int(np.float32(2**20).view(np.int32))
+_LARGE_BITS = int(np.float32(LARGE_DIVISOR[np.dtype(np.float32)]).view(np.int32))
 _FE_UNDERFLOW = 0x10 if platform.machine().lower() in ("x86_64", "amd64") else 0x08
 
 
-def _divisors(loop: Loop) -> set[Node]:
-    """The slope of a root, a logarithm or a negative power has one too."""
-    found = (node.args[1] for node in loop.nodes if node.op == "div")
-    return {node for node in found if node.dtype == np.float32 and node.op != "const"}
-
-
 def is_possible(loop: Loop) -> bool:
-    return bool(_divisors(loop)) and any(node.data is FREE for node in loop.nodes)
+    return bool(precision.wide(loop, ()))
 
 
 class Watch:
@@ -43,11 +37,7 @@ class Watch:
         self.flexible, self._divisors, self._seen = set[Node](), set[Node](), list[Value]()
         if self._alarm is None:
             return
-        self._divisors = _divisors(loop)
-        for node in loop.nodes:
-            passes_on = node.op == "select" and not self.flexible.isdisjoint(node.args)
-            if (node.data is FREE or passes_on) and node.dtype == np.float32 and node not in strict:
-                self.flexible.add(node)
+        self._divisors, self.flexible = precision.divisors(loop), precision.wide(loop, strict)
         code = block.code
         self._largest = code.allocate("i32", block.width)
         self._largest.store(code.constant(0, "i32", block.width))

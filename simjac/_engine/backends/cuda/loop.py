@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from simjac._engine.backends import precision
 from simjac._engine.backends.cuda import sums
 from simjac._engine.backends.cuda.scatter import Scatter
 from simjac._engine.backends.cuda.stores import Run, Terms
@@ -92,6 +93,7 @@ class _Writer:
         self._thread, self._threads = thread, blocks_for(loop.lanes) * BLOCK
         self._operations = Operations(loop.nodes, kernel.strict)
         self._values: dict[Node, Value] = {}
+        self._wide = precision.wide(loop, kernel.strict)
         self._done: set[Node] = set()
         self._bounds: dict[Node, tuple[int, int]] = {}
         # Threads past the last lane repeat it, so that whole warps meet, and store nothing.
@@ -115,7 +117,13 @@ class _Writer:
             return from_memory(self._thread.entry(node.data, self._lane))
         if node.op == "load":
             return from_memory(self._load(node))
-        return self._operations.write(node, [self._values[arg] for arg in node.args])
+        return self._operations.write(node, [self._read(a, node in self._wide) for a in node.args])
+
+    def _read(self, node: Node, is_wide: bool = False) -> Value:
+        value = self._values[node]
+        if node.dtype != np.float32 or is_wide == (node in self._wide):
+            return value
+        return value.cast("fpext", "double") if is_wide else value.cast("fptrunc", "float")
 
     def _load(self, node: Node) -> Value:
         (buffer, offset), (index,), thread = node.data, node.args, self._thread
@@ -134,7 +142,7 @@ class _Writer:
 
     def _entry(self, column: _Column) -> tuple[Value, Value]:
         """(position, value) in this lane. A sum that wraps round is negative, and is dropped."""
-        value = reduce(plus, [to_memory(self._values[node]) for node in column.terms])
+        value = reduce(plus, [to_memory(self._read(node)) for node in column.terms])
         index = column.run.index
         if isinstance(index, Node):
             at = self._values[index]

@@ -16,6 +16,7 @@ from simjac._engine.passes.eliminate.eliminator import Eliminator
 from simjac._engine.passes.eliminate.labels import ONE, Algebra, Label
 from simjac._engine.passes.eliminate.locality import rules_are_local
 from simjac._engine.passes.join import calls, factors
+from simjac._engine.passes.join.units import Units
 from simjac._engine.passes.join.waves import by_lanes, waves
 
 
@@ -117,7 +118,9 @@ class Adjoints(Sweep):
         self._eliminator = eliminator
         self._shares[sink] = [Share(program.nodes.const(0, INDEX), 0, ONE, 1)]
         self._sweeps = 0
-        for wave in waves(program, sink, 1):
+        found = waves(program, sink, 1)
+        self._units = Units(program, self._algebra, found, 1)
+        for wave in found:
             for stage in wave:
                 if isinstance(stage, Call):
                     program.at = program.origins[stage.outputs[0]]
@@ -125,8 +128,17 @@ class Adjoints(Sweep):
             stored: dict[Buffer, tuple[Buffer, bool]] = {}
             for loop in by_lanes(wave):
                 loop = [(buffer, term) for buffer, term in loop if buffer in self._shares]
-                stored |= {b: self._stored(b) for b in dict(loop) if b not in stored}
+                stored |= {b: self._in_units(b) for b in dict(loop) if b not in stored}
                 self._through_loop(loop, stored)
+
+    def _in_units(self, buffer: Buffer) -> tuple[Buffer, bool]:
+        """The stored adjoint, which for a divisor is that of its value over its unit."""
+        if buffer in self._units:
+            self._shares[buffer] = [
+                Share(at, offset, self._units.times(label, buffer, at, offset), lanes)
+                for at, offset, label, lanes, _ in self._shares[buffer]
+            ]
+        return self._stored(buffer)
 
     def _through_loop(
         self, loop: Sequence[tuple[Buffer, Term]], stored: dict[Buffer, tuple[Buffer, bool]]
@@ -136,6 +148,8 @@ class Adjoints(Sweep):
             adjoint, masked = stored[buffer]
             seed = algebra.decode(algebra.nodes.load(adjoint, term.index, term.offset), masked)
             if seed and (seed := algebra.restrict(seed, algebra.in_range(term.index))):
+                if buffer in self._units:
+                    seed = self._units.over(seed, buffer, term.index, term.offset)
                 seeds.append((term.value, seed))
         if not seeds:
             return

@@ -9,16 +9,20 @@ import numpy as np
 from simjac._engine.ir.nodes import Buffer
 from simjac._engine.ir.program import Call, Linearisation, Stage, Sum
 from simjac._engine.passes.eliminate.eliminator import Eliminator
+from simjac._engine.passes.eliminate.labels import ONE
 from simjac._engine.passes.join import calls
 from simjac._engine.passes.join.matrix import Entry, Matrix, add, collect, identity
 from simjac._engine.passes.join.operators import Operator
 from simjac._engine.passes.join.products import multiply
 from simjac._engine.passes.join.storage import Storage, has_masks
+from simjac._engine.passes.join.units import Units
 from simjac._engine.passes.join.waves import by_lanes, waves
 
 
 class CoarseGraph:
     """`arguments` are lists of input buffers; each list, laid end to end, is one source.
+
+    Kernels read a divisor in its `Units`: as a second vertex, if a call or `ends` needs the first.
 
     Attributes:
         edges: each vertex's matrix in each of its predecessors, before any is eliminated.
@@ -32,6 +36,7 @@ class CoarseGraph:
         arguments: Sequence[Sequence[Buffer]],
         sink: Buffer,
         differentiation: int,
+        ends: Sequence[Buffer] = (),
     ) -> None:
         self._restated = dict(storage.program.restated)
         self.storage, self._algebra, self.sink = storage, storage.algebra, sink
@@ -46,35 +51,50 @@ class CoarseGraph:
         self._out_of: dict[Buffer, dict[Buffer, None]] = {}
         found = waves(storage.program, sink, differentiation)
         self._stages: list[Stage] = [stage for wave in found[::-1] for stage in wave]
+        self.calls = [stage for stage in self._stages if isinstance(stage, Call)]
+        exposed = {*ends, *(b for call in self.calls for b in (*call.inputs, *call.outputs))}
+        self._units = Units(storage.program, self._algebra, found, differentiation)
+        self._in_units = {b: Buffer(b.size, b.dtype) if b in exposed else b for b in self._units}
         for wave in found:
             self._add_wave(eliminator, wave, differentiation)
-        self.calls = [stage for stage in self._stages if isinstance(stage, Call)]
         for buffer in dict.fromkeys(b for call in self.calls for b in call.inputs):
             if buffer in self._within:
                 source, start = self._within[buffer]
                 self._connect(
                     source, buffer, identity(self._algebra, buffer.size, source.size, start)
                 )
+        is_idle = self._has_idle_results()
+        self.steps: list[Buffer | Call] = [*self.sources, *self._within]
+        for stage in self._stages:
+            self._add_step(stage)
         self.edges = {target: dict(own) for target, own in self._into.items()}
         matrices = [matrix for own in self.edges.values() for matrix in own.values()]
         self.is_static = all(matrix.is_static for matrix in matrices)
         selects = any(has_masks(m.groups) for m in matrices) or any(c.selects for c in self.calls)
-        storage.keeps_masks = selects or self._has_idle_results()
-        self.steps: list[Buffer | Call] = [*self.sources, *self._within]
-        for stage in self._stages:
-            self.steps += [stage.output] if isinstance(stage, Sum) else [stage, *stage.outputs]
+        storage.keeps_masks = selects or is_idle
         self._read = {call.inputs[i] for call in self.calls for i in call.differentiated_inputs()}
         self._read.update(source for source, targets in self._out_of.items() if targets)
 
     def _has_idle_results(self) -> bool:
         """Whether nothing reads part of a call's result, as after a constant mask."""
         inputs = {buffer for call in self.calls for buffer in call.inputs}
+        outputs = (b for call in self.calls for b in call.outputs if b not in inputs)
         return any(
-            not np.all(sum(self._into[t][buffer].T.row_counts for t in self._out_of[buffer]))
-            for call in self.calls
-            for buffer in call.outputs
-            if self._out_of.get(buffer) and buffer not in inputs
+            not np.all(sum(self._into[t][vertex].T.row_counts for t in self._out_of[vertex]))
+            for vertex in (self._in_units.get(buffer, buffer) for buffer in outputs)
+            if self._out_of.get(vertex)
         )
+
+    def _add_step(self, stage: Stage) -> None:
+        outputs = [stage.output] if isinstance(stage, Sum) else stage.outputs
+        self.steps += outputs if isinstance(stage, Sum) else [stage, *outputs]
+        for buffer in outputs:
+            if (second := self._in_units.get(buffer, buffer)) is not buffer:
+                each = self._algebra.nodes.iota(buffer.size), 0
+                label = self._units.over(ONE, buffer, *each)
+                diagonal = [Entry(buffer.size, *each, *each, label)]
+                self._connect(buffer, second, collect(self._algebra, (buffer.size,) * 2, diagonal))
+                self.steps.append(second)
 
     def _connect(self, source: Buffer, target: Buffer, matrix: Matrix) -> None:
         edges = self._into.setdefault(target, {})
@@ -89,6 +109,11 @@ class CoarseGraph:
             for target, term, row in eliminator.jacobian(loop, differentiation):
                 for load, label in row.items():
                     buffer, offset = load.data
+                    if self._in_units.get(target) is target:
+                        label = self._units.over(label, target, term.index, term.offset)
+                    if buffer in self._in_units:
+                        label = self._units.times(label, buffer, load.args[0], offset)
+                        buffer = self._in_units[buffer]
                     source, start = self._within.get(buffer, (buffer, 0))
                     entry = Entry(
                         term.lanes, term.index, term.offset, load.args[0], start + offset, label

@@ -55,7 +55,7 @@ class Body:
         sink = program.add_sum(max((b.size for b in active), default=1), algebra.dtype, terms)
         arguments = [[self.inputs[i]] for i in moving]
         eliminator = Eliminator(algebra, "markowitz")
-        self.graph = CoarseGraph(Storage(program, algebra), eliminator, arguments, sink, 1)
+        self.graph = CoarseGraph(Storage(program, algebra), eliminator, arguments, sink, 1, active)
         self.graph.edges.pop(sink, None)
         self.sources = dict(zip(moving, self.graph.sources))
         same = {self.inputs[i]: source for i, source in self.sources.items()}

@@ -1,8 +1,8 @@
 """JAX's own products with the whole function, coloured if it is sparse, where a plan is slower.
 
-They are tried first, and the plan runs if they are not finite. So they may be used only where a
-finite result is the plan's: the function must have no rule of the engine's, and what it compares
-must be computed only once; see `passes.strict`.
+They are tried first, and the plan runs if they are not finite, or near underflow. So they may be
+used only where any other result is the plan's: the function must have no rule of the engine's, and
+what it compares must be computed only once; see `passes.strict`.
 """
 
 import functools
@@ -19,7 +19,7 @@ from jax import lax
 from simjac._engine import masks, registry, tuning
 from simjac._engine.backends import xla
 from simjac._engine.ir.kernel import Kernel
-from simjac._engine.ir.nodes import INDEX, LEAVES
+from simjac._engine.ir.nodes import INDEX, LARGE_DIVISOR, LEAVES
 from simjac._engine.jaxpr import differentials, jaxprs, mending, parameters, shards, walk, work
 from simjac._engine.limits import MAX_INDEX
 from simjac._engine.passes import schedule
@@ -146,6 +146,14 @@ def _may_stand_in(function: jaxprs.Closed, request: Request, is_strict: bool) ->
     if is_strict and jaxprs.contains(jaxpr, {"scan"}):
         return False
     return all(map(_is_jaxs_own, jaxprs.all_equations(jaxpr)))
+
+
+def is_in_range(blocks: Sequence[Any]) -> Any:
+    """On the way to a tiny float32 result JAX's products may underflow, where a plan does not."""
+    if (dtype := blocks[0].dtype) not in LARGE_DIVISOR:
+        return True
+    largest = jnp.stack([jnp.abs(block).max(initial=0) for block in blocks]).max()
+    return largest > np.sqrt(np.finfo(dtype).tiny)
 
 
 def products(

@@ -1,0 +1,106 @@
+"""Measures a stored float32 divisor in units of its own size, where that is large.
+
+The second derivative of log(S) by a sum S of 10²² is below the range of float32, though the Hessian
+that it leads to is not. A kernel can hold such a factor more widely, but a buffer cannot. The
+derivatives by S / u, for a constant u as large as S, stay in range. For ordinary values u is 1.
+"""
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+from simjac._engine.ir.nodes import HARMLESS, LARGE_DIVISOR, Buffer, Node, reachable
+from simjac._engine.ir.program import Program, Stage, Sum
+from simjac._engine.passes.eliminate import partials
+from simjac._engine.passes.eliminate.labels import Algebra, Label
+from simjac._engine.passes.join.waves import differentiated_terms
+
+_LARGEST_UNIT = 2.0**120  # whose reciprocal is not subnormal
+_MOST_SHARING = 8  # buffers with one unit, each of which costs a load
+_DIVIDE_IN_THEIR_SLOPE = frozenset({"log", "log1p", "pow", "rsqrt", "sqrt"})
+_SUMS = frozenset({"add", "sub"})
+_KEEP_THE_SIZE = _SUMS | frozenset("abs carry div max min mul neg ruled select".split())
+
+
+def _is_narrow(value: Node | Buffer) -> bool:
+    return value.active and value.dtype in LARGE_DIVISOR
+
+
+def _divisor(node: Node) -> Node | None:
+    if node.op == "div":
+        return node.args[1]
+    is_reciprocal = node.op == "integer_pow" and node.data < 0
+    return node.args[0] if is_reciprocal or node.op in _DIVIDE_IN_THEIR_SLOPE else None
+
+
+def _in_proportion(node: Node) -> Sequence[Node]:
+    """What is squared needs no unit: its square is in range, and so is the inverse of that."""
+    is_square = node.op == "mul" and node.args[0] is node.args[1]
+    return [arg for arg in node.args if arg.active and node.op in _KEEP_THE_SIZE and not is_square]
+
+
+def _added_together(roots: Sequence[Node]) -> Iterator[list[Buffer]]:
+    """The buffers that the roots are in proportion to, in lists that are summed entry by entry."""
+    others = (node for node in reachable(roots, _in_proportion) if node.op not in _SUMS)
+    for total in {*roots, *(arg for node in others for arg in _in_proportion(node))}:
+        by_place = defaultdict(list)
+        for node in reachable([total], lambda n: n.args if n.op in _SUMS else ()):
+            if node.op == "load" and node.active:
+                buffer, offset = node.data
+                by_place[node.args[0], offset, buffer.size].append(buffer)
+        yield from by_place.values()
+
+
+class Units:
+    """Of the stored divisors in some waves, and of the stored values that those are made of.
+
+    Buffers that are only ever added together share their units, so that their adjoints stay equal.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        algebra: Algebra,
+        waves: Iterable[Sequence[Stage]],
+        differentiation: int,
+    ) -> None:
+        self._algebra, self._sharers = algebra, dict[Buffer, list[Buffer]]()
+        for wave in waves if any(map(_is_narrow, program.producer)) else ():
+            sums = [stage for stage in wave if isinstance(stage, Sum)]
+            terms = [(own.output, term.value) for own in sums for term in differentiated_terms(own)]
+            nodes = partials.under((value for _, value in terms), differentiation)
+            roots = [*filter(None, map(_divisor, nodes)), *(y for b, y in terms if b in self)]
+            for buffers in _added_together(list(filter(_is_narrow, roots))):
+                self._add([b for b in buffers if b in program.producer and not b.linear])
+
+    def _add(self, buffers: list[Buffer]) -> None:
+        for buffer in buffers:
+            now = buffers if len(buffers) <= _MOST_SHARING else [buffer]
+            self._sharers[buffer] = [b for b in self._sharers.get(buffer, now) if b in now]
+
+    def __contains__(self, buffer: Buffer) -> bool:
+        return buffer in self._sharers
+
+    def __iter__(self) -> Iterator[Buffer]:
+        return iter(self._sharers)
+
+    def _unit(self, buffer: Buffer, index: Node, offset: int) -> Node:
+        nodes, apply = self._algebra.nodes, self._algebra.nodes.apply
+        bounds = 1, LARGE_DIVISOR[buffer.dtype], _LARGEST_UNIT
+        one, large, largest = (nodes.const(bound, buffer.dtype) for bound in bounds)
+        loads = (apply("stop", nodes.load(own, index, offset)) for own in self._sharers[buffer])
+        size = functools.reduce(functools.partial(apply, "add"), (apply("abs", x) for x in loads))
+        is_large = apply("gt", size, large, data=HARMLESS)
+        return apply("select", is_large, apply("min", size, largest), one)
+
+    def _product(self, label: Label, factor: Node) -> Label:
+        converted = self._algebra.nodes.convert(factor, self._algebra.dtype)
+        return self._algebra.multiply(label, Label(1.0, converted)) or label
+
+    def times(self, label: Label, buffer: Buffer, index: Node, offset: int) -> Label:
+        """The label, times the unit of that entry of the buffer."""
+        return self._product(label, self._unit(buffer, index, offset))
+
+    def over(self, label: Label, buffer: Buffer, index: Node, offset: int) -> Label:
+        nodes, unit = self._algebra.nodes, self._unit(buffer, index, offset)
+        return self._product(label, nodes.apply("div", nodes.const(1, buffer.dtype), unit))
