@@ -45,7 +45,7 @@ TRAINING = {"message_training": (6, 13), "descriptor_training": (8, 17)}
 
 def measured(job: str, name: str, size: int) -> dict:
     # With no thread to spare, jaxlib 0.10.2 deadlocks in its own batches of LAPACK calls.
-    spare = job == "products" and name in ("arm", "cholesky_batch")
+    spare = name == "cholesky_batch" or (job, name) == ("products", "arm")
     threads = {"PJRT_NPROC": str((os.cpu_count() or 1) + 6)} if spare else {}
     worked, text = python("-m", "benchmarks.cliff_measure", job, name, str(size), **threads)
     return json.loads(text.splitlines()[-1]) if worked else {"failure": text[:200]}
