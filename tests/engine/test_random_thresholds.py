@@ -13,7 +13,7 @@ from fuzzing import fuzz
 
 import simjac as sj
 from simjac._engine import tuning
-from simjac._engine.ir.nodes import LARGE_DIVISOR
+from simjac._engine.ir.nodes import LARGE
 
 # Below these a choice is not even weighed.
 GATES = "LEAST_ELIMINATION_NS LEAST_CLUSTERED_NS LEAST_RECURRENCE_NS LEAST_TABLE_BYTES".split()
@@ -40,7 +40,7 @@ def thresholds(seed):
 
 def check(seed):
     program = Program(seed, steps=4 + seed % 4, long=seed % 3 == 1)
-    units = mock.patch.dict(LARGE_DIVISOR, {np.dtype(float): 0.1} if seed % 4 > 1 else {})
+    units = mock.patch.dict(LARGE, {np.dtype(float): 0.1} if seed % 4 > 1 else {})
     with mock.patch.multiple(tuning, **thresholds(seed)), units:
         options = dict(backend="xla" if seed % 7 == 0 else "auto")
         program.check_jacobian(**options)

@@ -49,6 +49,7 @@ STORED = {
     "a partition function": (lambda x: jnp.log(jnp.exp(x).sum() * (x @ x)), 55, 1),
     "partial sums": (lambda x: jnp.log(jnp.cumsum(jnp.exp(x))).sum(), 55, 1),
     "a matrix product": (lambda x: jnp.sqrt(WEIGHTS @ (x * x)).sum(), 0, 1e14),
+    "molecules": (lambda x: (((6e23 * jnp.exp(x)).reshape(2, 20).sum(1) / 6e23) ** 2).sum(), 0, 1),
     "a loop": (lambda x: jnp.log(lax.scan(lambda c, y: (c * y, None), x[0], x)[0]), 4, 0.1),
 }
 
@@ -79,6 +80,13 @@ def test_a_long_kernel_on_xla_holds_small_and_large_lengths():
         assert_close(matrix, expected(metres * places), 1e-5)
 
 
+@pytest.mark.parametrize("reduced", [lambda n, k: n * k, lambda n, k: n / (1 / k)], ids=["*", "/"])
+def test_a_stored_count_and_a_tiny_argument(reduced):
+    f = lambda x, k: (reduced((1e24 * x * x).reshape(2, 20).sum(axis=1), k) ** 2).sum()
+    expected = 80 * np.eye(40) + 8 * np.kron(np.eye(2), np.ones((20, 20)))
+    assert_close(sj.hessian(f)(np.ones(40, np.float32), np.float32(1e-24)), expected, 1e-5)
+
+
 def test_an_empty_sum_stays_masked_beside_large_ones():
     def f(x):
         totals = jnp.zeros(3, x.dtype).at[np.arange(40) % 2].add(jnp.exp(x))
@@ -86,6 +94,15 @@ def test_an_empty_sum_stays_masked_beside_large_ones():
 
     same = np.add.outer(np.arange(40), np.arange(40)) % 2 == 0
     assert_close(sj.hessian(f)(np.full(40, 55, np.float32)), np.eye(40) / 20 - same / 400, 1e-5)
+
+
+@pytest.mark.parametrize("backend", ["native", "xla"])
+def test_a_large_number_times_a_tiny_constant(backend):
+    x = np.linspace(1, 2, 40)
+    found = sj.hessian(lambda x: jnp.sin(1e-22 * (1e22 * x * x)).sum(), backend=backend)(
+        np.float32(x)
+    )
+    assert_close(found, np.diag(2 * np.cos(x * x) - 4 * x * x * np.sin(x * x)), 1e-5)
 
 
 def test_a_quotient_of_two_large_numbers():

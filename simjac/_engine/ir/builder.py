@@ -7,7 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from simjac._engine.ir.nodes import BOOL, DROP, FREE, INDEX, PREDICATES, Buffer, Node, reachable
+from simjac._engine.ir.nodes import (
+    BOOL,
+    DROP,
+    FREE,
+    INDEX,
+    LARGE,
+    PREDICATES,
+    Buffer,
+    Node,
+    reachable,
+)
 
 _COMMUTATIVE = frozenset({"add", "mul", "and", "or", "xor", "eq", "ne"})
 # NumPy gives exactly what XLA does for these.
@@ -21,6 +31,12 @@ NUMPY_OPERATIONS: dict[str, Callable[..., Any]] = {
 
 def equals(node: Node, value: float) -> bool:
     return node.op == "const" and bool(node.data == value)
+
+
+def _underflows(a: Node, b: Node) -> bool:
+    """Whether their product does, as constants. Of partials, a kernel can hold it more widely."""
+    is_narrow = a.op == b.op == "const" and a.dtype in LARGE
+    return is_narrow and 0 < abs(float(a.data) * float(b.data)) < np.finfo(a.dtype).tiny
 
 
 class Builder:
@@ -189,7 +205,7 @@ class Builder:
         dtype = BOOL if op in PREDICATES else args[-1].dtype
         if args[0].is_static and all(arg.is_static for arg in args):
             fold = np.divide if op == "div" and dtype.kind == "f" else NUMPY_OPERATIONS.get(op)
-            if fold is not None:
+            if fold is not None and not (data is FREE and op == "mul" and _underflows(*args)):
                 with np.errstate(all="ignore"):
                     return self.table(np.asarray(fold(*[arg.data for arg in args]), dtype))
             if op == "stop":

@@ -45,7 +45,7 @@ ONCE = "once"
 # The `data` of arithmetic on partials, which `passes.scales` and `backends.precision` may change.
 FREE = "free"
 # For the types with a short range: the size from which a few inverse powers may underflow.
-LARGE_DIVISOR = {np.dtype(np.float32): 2.0**20}
+LARGE = {np.dtype(np.float32): 2.0**20}
 
 COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
 PREDICATES = COMPARISONS | {"is_finite", "is_masked"}
@@ -112,6 +112,20 @@ class Node:
     @property
     def is_static(self) -> bool:
         return self.op == "const" or self.op == "table"
+
+
+def reducing_parameter(node: Node) -> Node | None:
+    """Of a product or quotient: a number with no derivative that may reduce it `LARGE` times."""
+    if node.op not in ("mul", "div") or node.dtype not in LARGE:
+        return None
+    for arg in node.args[node.op == "div" :]:
+        if arg.op == "const":
+            size, large = abs(float(arg.data)), LARGE[node.dtype]
+            if size > large if node.op == "div" else 0 < size < 1 / large:
+                return arg
+        elif not arg.active and (node.op == "div" or not arg.lanes):
+            return arg
+    return None
 
 
 def unpaired(node: Node) -> Node:

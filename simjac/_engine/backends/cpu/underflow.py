@@ -3,7 +3,8 @@
 The nodes that `precision` names have the type `FLEXIBLE`, and one source compiles to either
 precision. The second form is compiled when it is first needed.
 
-The tail of a Gaussian underflows too, harmlessly. Only a loop that also met a large divisor counts.
+The tail of a Gaussian underflows too, harmlessly. A loop counts only if it also met a large
+divisor, or a tiny parameter.
 """
 
 import platform
@@ -15,11 +16,12 @@ from simjac._engine.backends import precision
 from simjac._engine.backends.cpu.block import Block
 from simjac._engine.backends.llvm.ir import FLEXIBLE, Value
 from simjac._engine.ir.kernel import Loop
-from simjac._engine.ir.nodes import LARGE_DIVISOR, Buffer, Node
+from simjac._engine.ir.nodes import LARGE, Buffer, Node
 
 ALARM = Buffer(1, np.dtype(np.int8))
 
-_LARGE_BITS = int(np.float32(LARGE_DIVISOR[np.dtype(np.float32)]).view(np.int32))
+_LARGE_BITS = int(np.float32(LARGE[np.dtype(np.float32)]).view(np.int32))
+_ONE_BITS = int(np.float32(1).view(np.int32))
 _FE_UNDERFLOW = 0x10 if platform.machine().lower() in ("x86_64", "amd64") else 0x08
 
 
@@ -34,15 +36,18 @@ class Watch:
         self, block: Block, loop: Loop, strict: Collection[Node], alarm: Value | None
     ) -> None:
         self._block, self._alarm = block, alarm if is_possible(loop) else None
-        self.flexible, self._divisors, self._seen = set[Node](), set[Node](), list[Value]()
+        self.flexible, self._reducers, self._seen = set[Node](), dict[Node, Node](), list[Value]()
         if self._alarm is None:
             return
-        self._divisors, self.flexible = precision.divisors(loop), precision.wide(loop, strict)
+        self._reducers, self.flexible = precision.reducers(loop), precision.wide(loop, strict)
         code = block.code
         self._largest = code.allocate("i32", block.width)
         self._largest.store(code.constant(0, "i32", block.width))
         with code.when(self._has_underflowed()):
             code.call("feclearexcept", code.constant(_FE_UNDERFLOW, "i32"), result="i32")
+        # A product of constants is left only if it underflows, and LLVM folds it with no flag.
+        if any(all(arg.op == "const" for arg in node.args) for node in self.flexible):
+            code.call("feraiseexcept", code.constant(_FE_UNDERFLOW, "i32"), result="i32")
 
     def _has_underflowed(self) -> Value:
         code = self._block.code
@@ -51,13 +56,12 @@ class Watch:
 
     def operands(self, node: Node) -> list[Value]:
         values = [self._block.values[arg] for arg in node.args]
-        if node in self.flexible:
-            return [value.flexible() for value in values]
-        values = [value.settled() for value in values]
-        if node.op == "div" and node.args[1] in self._divisors:
-            size = abs(values[1]).bits()
-            self._seen = [size.intrinsic("smax", *self._seen) if self._seen else size]
-        return values
+        if node in self._reducers:
+            bits = abs(self._block.values[self._reducers[node]].settled()).bits()
+            if node.op == "mul":  # then roughly the bits of its reciprocal
+                bits = (bits > 0).select(bits.like(2 * _ONE_BITS) - bits, 0)
+            self._seen = [bits.intrinsic("smax", *self._seen) if self._seen else bits]
+        return [value.flexible() if node in self.flexible else value.settled() for value in values]
 
     def scalar(self, node: Node, usual: str) -> str:
         return FLEXIBLE if node in self.flexible else usual

@@ -9,7 +9,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from simjac._engine.ir.nodes import HARMLESS, LARGE_DIVISOR, Buffer, Node, reachable
+from simjac._engine.ir.nodes import HARMLESS, LARGE, Buffer, Node, reachable, reducing_parameter
 from simjac._engine.ir.program import Program, Stage, Sum
 from simjac._engine.passes.eliminate import partials
 from simjac._engine.passes.eliminate.labels import Algebra, Label
@@ -23,10 +23,13 @@ _KEEP_THE_SIZE = _SUMS | frozenset("abs carry div max min mul neg ruled select".
 
 
 def _is_narrow(value: Node | Buffer) -> bool:
-    return value.active and value.dtype in LARGE_DIVISOR
+    return value.active and value.dtype in LARGE
 
 
 def _divisor(node: Node) -> Node | None:
+    """Or a value that a parameter reduces, which may be as large."""
+    if reducing_parameter(node):
+        return node
     if node.op == "div":
         return node.args[1]
     is_reciprocal = node.op == "integer_pow" and node.data < 0
@@ -86,7 +89,7 @@ class Units:
 
     def _unit(self, buffer: Buffer, index: Node, offset: int) -> Node:
         nodes, apply = self._algebra.nodes, self._algebra.nodes.apply
-        bounds = 1, LARGE_DIVISOR[buffer.dtype], _LARGEST_UNIT
+        bounds = 1, LARGE[buffer.dtype], _LARGEST_UNIT
         one, large, largest = (nodes.const(bound, buffer.dtype) for bound in bounds)
         loads = (apply("stop", nodes.load(own, index, offset)) for own in self._sharers[buffer])
         size = functools.reduce(functools.partial(apply, "add"), (apply("abs", x) for x in loads))
