@@ -9,7 +9,15 @@ import functools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from simjac._engine.ir.nodes import HARMLESS, LARGE, Buffer, Node, reachable, reducing_parameter
+from simjac._engine.ir.nodes import (
+    FREE,
+    HARMLESS,
+    LARGE,
+    Buffer,
+    Node,
+    reachable,
+    reducing_parameter,
+)
 from simjac._engine.ir.program import Program, Stage, Sum
 from simjac._engine.passes.eliminate import partials
 from simjac._engine.passes.eliminate.labels import Algebra, Label
@@ -27,13 +35,16 @@ def _is_narrow(value: Node | Buffer) -> bool:
 
 
 def _divisor(node: Node) -> Node | None:
-    """Or a value that a parameter reduces, which may be as large."""
-    if reducing_parameter(node):
-        return node
     if node.op == "div":
         return node.args[1]
     is_reciprocal = node.op == "integer_pow" and node.data < 0
     return node.args[0] if is_reciprocal or node.op in _DIVIDE_IN_THEIR_SLOPE else None
+
+
+def _is_linear(node: Node) -> bool:
+    if node.op in ("mul", "div"):
+        return not (node.args[1].active and (node.op == "div" or node.args[0].active))
+    return node.op in _SUMS or node.op in ("carry", "convert", "load", "neg", "ruled", "select")
 
 
 def _in_proportion(node: Node) -> Sequence[Node]:
@@ -57,6 +68,7 @@ def _added_together(roots: Sequence[Node]) -> Iterator[list[Buffer]]:
 class Units:
     """Of the stored divisors in some waves, and of the stored values that those are made of.
 
+    A value that a parameter reduces may be as large. It counts if a nonlinear step follows.
     Buffers that are only ever added together share their units, so that their adjoints stay equal.
     """
 
@@ -68,11 +80,17 @@ class Units:
         differentiation: int,
     ) -> None:
         self._algebra, self._sharers = algebra, dict[Buffer, list[Buffer]]()
+        before_nonlinear = set[Buffer]()
         for wave in waves if any(map(_is_narrow, program.producer)) else ():
             sums = [stage for stage in wave if isinstance(stage, Sum)]
             terms = [(own.output, term.value) for own in sums for term in differentiated_terms(own)]
             nodes = partials.under((value for _, value in terms), differentiation)
-            roots = [*filter(None, map(_divisor, nodes)), *(y for b, y in terms if b in self)]
+            tops = [node for node in nodes if not _is_linear(node)]
+            tops += [value for buffer, value in terms if buffer in before_nonlinear]
+            curved = partials.under(tops, differentiation)
+            before_nonlinear.update(node.data[0] for node in curved if node.op == "load")
+            roots = [node for node in curved if node.data is not FREE and reducing_parameter(node)]
+            roots += [*filter(None, map(_divisor, nodes)), *(y for b, y in terms if b in self)]
             for buffers in _added_together(list(filter(_is_narrow, roots))):
                 self._add([b for b in buffers if b in program.producer and not b.linear])
 
