@@ -2,7 +2,7 @@
 
 The second derivative of log(S) by a sum S of 10²² is below the range of float32, though the Hessian
 that it leads to is not. A kernel can hold such a factor more widely, but a buffer cannot. The
-derivatives by S / u, for a constant u as large as S, stay in range. For ordinary values u is 1.
+derivatives by S / u, for a constant u that grows with S, stay in range. For ordinary values u is 1.
 """
 
 import functools
@@ -106,13 +106,15 @@ class Units:
         return iter(self._sharers)
 
     def _unit(self, buffer: Buffer, index: Node, offset: int) -> Node:
+        """It has no jump, since a further plan may compute the value twice and round it apart."""
         nodes, apply = self._algebra.nodes, self._algebra.nodes.apply
-        bounds = 1, LARGE[buffer.dtype], _LARGEST_UNIT
-        one, large, largest = (nodes.const(bound, buffer.dtype) for bound in bounds)
+        bounds = 1, 1 / LARGE[buffer.dtype], _LARGEST_UNIT
+        one, small, largest = (nodes.const(bound, buffer.dtype) for bound in bounds)
         loads = (apply("stop", nodes.load(own, index, offset)) for own in self._sharers[buffer])
         size = functools.reduce(functools.partial(apply, "add"), (apply("abs", x) for x in loads))
-        is_large = apply("gt", size, large, data=HARMLESS)
-        return apply("select", is_large, apply("min", size, largest), one)
+        excess = apply("mul", small, size)
+        is_large = apply("gt", excess, one, data=HARMLESS)
+        return apply("select", is_large, apply("min", excess, largest), one)
 
     def _product(self, label: Label, factor: Node) -> Label:
         converted = self._algebra.nodes.convert(factor, self._algebra.dtype)
