@@ -30,12 +30,14 @@ def define(
     lowered: dict[str | None, Rule] | None = None,
     multiple_results: bool = True,
     has_effects: bool = False,
+    needs_x64: bool = False,
 ) -> Primitive:
     """A primitive with these rules, each in the form that JAX takes.
 
     `evaluate` is JAX code, and is also what is compiled, unless `lowered` gives other code for
     some platforms, with None for all the rest. Without `jvp` the results have zero tangents.
-    Without `batch` the caller registers one of JAX's general rules.
+    Without `batch` the caller registers one of JAX's general rules. JAX lowers some of its
+    primitives by tracing them again, which would drop the float64 in code that `needs_x64`.
     """
     primitive, ours = Primitive(name), standard_promotion()
     primitive.multiple_results = multiple_results
@@ -48,12 +50,22 @@ def define(
         ad.primitive_jvps[primitive] = ours(jvp or functools.partial(_frozen, primitive))
         for platform, code in {None: evaluate, **(lowered or {})}.items():
             lowering = mlir.lower_fun(ours(code), multiple_results)
-            mlir.register_lowering(primitive, lowering, platform)
+            mlir.register_lowering(
+                primitive, _with_x64(lowering) if needs_x64 else lowering, platform
+            )
     if transpose:
         ad.primitive_transposes[primitive] = ours(transpose)
     if batch:
         batching.primitive_batchers[primitive] = ours(batch)
     return primitive
+
+
+def _with_x64(rule: Rule) -> Rule:
+    def lowering(*args: Any, **params: Any) -> Any:
+        with jax.enable_x64(True):
+            return rule(*args, **params)
+
+    return lowering
 
 
 def identity(name: str, abstract: Rule, transpose: Rule) -> Primitive:

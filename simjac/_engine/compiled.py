@@ -18,7 +18,7 @@ from simjac._engine.choice import plan
 from simjac._engine.ir.kernel import Kernel
 from simjac._engine.ir.nodes import Buffer
 from simjac._engine.ir.program import Call
-from simjac._engine.jaxpr import jaxprs, shards
+from simjac._engine.jaxpr import extremes, jaxprs, shards, widening
 from simjac._engine.masks import twofold
 from simjac._engine.passes import schedule
 from simjac._engine.passes.lanes import kernels
@@ -36,6 +36,26 @@ def _has_native_kernels(backend: str) -> bool:
     if (reason := cpu.unavailable_reason()) is not None:
         warnings.warn(f"simjac is using its slower XLA back end: {reason}", stacklevel=2)
     return reason is None
+
+
+def _are_finite(arrays: Sequence[Any]) -> Any:
+    return jnp.array([jnp.isfinite(y.sum()) for y in arrays if jaxprs.is_inexact(y)]).all()
+
+
+def _unless(
+    is_sound: Any, fun: Callable[..., Any], args: Sequence[Any], results: list[Any], kept: int = 0
+) -> list[Any]:
+    """The results if they are sound, and otherwise `fun(*args)` for all but the first `kept`."""
+    flat = lambda arrays: [y.ravel() for y in arrays[kept:]]
+
+    def again(state: Any) -> Any:
+        # Tied to the state, so that XLA cannot move the work out of the loop.
+        _, given = lax.optimization_barrier((state[0], list(args)))
+        return True, flat(fun(*given))
+
+    # This runs at most once. A `cond` would copy the results that it keeps.
+    _, flats = lax.while_loop(lambda state: ~state[0], again, (is_sound, flat(results)))
+    return [y.reshape(own.shape) for y, own in zip(results[:kept] + flats, results)]
 
 
 class Summary(NamedTuple):
@@ -62,10 +82,17 @@ class Compiled:
 
     The plan is tuned for JAX's default platform, and runs on any. Given a `key` that means the same
     in every process, one that is all native kernels is kept on disk, and read in place of planning.
+    `written` is the code that `function` was made from, if its kernels hide their constants.
     """
 
-    def __init__(self, function: jaxprs.Closed, request: Request, key: str | None = None) -> None:
-        self.function, self.request = function, request
+    def __init__(
+        self,
+        function: jaxprs.Closed,
+        request: Request,
+        key: str | None = None,
+        written: jaxprs.Closed | None = None,
+    ) -> None:
+        self.function, self.request, self._written = function, request, written or function
         self._is_native = jax.default_backend() == "cpu" and _has_native_kernels(request.backend)
         self._lock = threading.RLock()  # scheduling adds nodes to the program
         self._name, self._scans = None, Scans(request)
@@ -176,36 +203,41 @@ class Compiled:
             patterns, time = self.planned.patterns, self.planned.time
             return plain.products(self.function, self.request, self.steps, patterns, time)
 
-    def _run(self, kernels: Any, args: Sequence[Any], *wrappers: Callable[..., Any]) -> list[Any]:
-        """Masks cost time, and matter only beside a NaN, which would then reach a result."""
+    @functools.cached_property
+    def _has_extreme_constants(self) -> bool:
+        return extremes.in_constants(self._written)
 
-        def run(fun: Callable[..., list[Any]], args: Sequence[Any] = args) -> list[Any]:
+    def _run(
+        self, kernels: Any, args: Sequence[Any], *wrappers: Callable[..., Any], widens: bool = True
+    ) -> list[Any]:
+        """The quickest code runs first, and slower code only if the results may be spoilt."""
+
+        def code(fun: Callable[..., list[Any]]) -> Callable[..., Any]:
             for wrapper in wrappers:
                 fun = functools.partial(wrapper, fun)
-            return fun(*args)
+            return fun
 
         along = lambda steps: lambda *args: self.planned.ends.run(steps, kernels, args)
+        careful = code(along(self.steps))
+        wide = functools.partial(widening.run, along(self.steps), code)
+        if not self.summary.is_pure:
+            return careful(*args)
+        widens = widens and self.planned.program.may_underflow
+        if widens and self._has_extreme_constants:
+            return wide(*args)
         hasty = [getattr(step, "hasty", None) or step for step in self.steps]
-        if not (self.summary.is_pure and (self._plain or hasty != self.steps)):
-            return run(along(self.steps))
-        results = run(self._plain or along(hasty))
-        # Hasty steps give the same values, and differ only in derivatives.
-        start = 0 if self._plain or self.request.kind == "value" else len(self.request.passed)
-        totals = [y.sum() for y in results[start:] if jaxprs.is_inexact(y)]
-        is_sound = jnp.array(list(map(jnp.isfinite, totals))).all()
-        if self._plain:
-            is_sound &= plain.is_in_range(results[len(self.request.passed) :])
-        flat = lambda arrays: [y.ravel() for y in arrays[start:]]
-
-        def again(state: Any) -> Any:
-            # Tied to the state, so that XLA cannot move the work out of the loop.
-            _, given = lax.optimization_barrier((state[0], list(args)))
-            return True, flat(run(along(self.steps), given))
-
-        # This runs at most once. A `cond` would copy the results that it keeps.
-        _, flats = lax.while_loop(lambda state: ~state[0], again, (is_sound, flat(results)))
-        shapes = (own.aval.shape for own in self.planned.results)
-        return [y.reshape(shape) for y, shape in zip(results[:start] + flats, shapes)]
+        count = len(self.request.passed) * (self.request.kind != "value")
+        is_in_range = lambda ys: ~extremes.in_operands(args) & extremes.are_in_range(ys[count:])
+        if self._plain and not self._has_extreme_constants:
+            results = code(self._plain)(*args)
+            results = _unless(_are_finite(results) & is_in_range(results), careful, args, results)
+            results = [y.reshape(own.aval.shape) for y, own in zip(results, self.planned.results)]
+        else:
+            results = code(along(hasty))(*args)
+            # Masks cost time, and matter only beside a NaN, which would then reach a result.
+            if hasty != self.steps:
+                results = _unless(_are_finite(results[count:]), careful, args, results, count)
+        return _unless(is_in_range(results), wide, args, results, count) if widens else results
 
     def on_cpu(self, *args: Any) -> list[Any]:
         if self._launches is not None:
@@ -225,13 +257,14 @@ class Compiled:
         cuda.require(platform)
         return self._run(self._cuda_kernels, args)
 
-    def on_any_device(self, *args: Any) -> list[Any]:
+    def on_any_device(self, platform: str | None, *args: Any) -> list[Any]:
         if self.request.backend == "native":
             raise ValueError(
                 "backend='native' needs a CPU, but this program is for another device. "
                 "Use backend='auto' or 'xla'."
             )
-        return self._run({}, args)
+        # Other devices have no float64, or one with the range of float32.
+        return self._run({}, args, widens=platform == "cuda")
 
     @functools.cached_property
     def differentiable(self) -> jaxprs.Closed:

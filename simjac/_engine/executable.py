@@ -105,7 +105,9 @@ class Executable(Recognisable):
     def run(self, platform: str | None, *args: Any) -> list[Any]:
         if self.request.backend == "cuda":
             return self.compiled.on_cuda(platform, *args)
-        return (self.compiled.on_cpu if platform == "cpu" else self.compiled.on_any_device)(*args)
+        if platform == "cpu":
+            return self.compiled.on_cpu(*args)
+        return self.compiled.on_any_device(platform, *args)
 
     def _derived(self, kind: Any, *choices: Any) -> "Executable":
         if (found := self._steps.get((kind, *choices))) is None:
@@ -247,7 +249,9 @@ class _Mapped(_Derived):
             return jaxprs.trace(jax.vmap(self.base.differentiable, self._axes), self.operands)
 
     def _plan(self) -> Compiled:
-        return self.base.compiled if self._loops else Compiled(self.differentiable, self.request)
+        if self._loops:
+            return self.base.compiled
+        return Compiled(self.differentiable, self.request, written=self.function)
 
     def run(self, platform: str | None, *args: Any) -> list[Any]:
         return self._loop(*args) if self._loops else super().run(platform, *args)

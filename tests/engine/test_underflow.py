@@ -118,6 +118,52 @@ def test_a_tail_that_underflows_with_no_large_divisor_runs_once():
     assert {call.args[1] for call in form.call_args_list} == {"float"}
 
 
+def orbit(start, gm=GM, step=1e5):
+    def advance(state, _):
+        x, v = state
+        v -= step * gm * x / jnp.linalg.norm(x) ** 3
+        return (x + step * v, v), None
+
+    return lax.scan(advance, (start[:2], start[2:]), length=100)[0][0][0]
+
+
+def test_an_orbit_in_si_units():
+    start = np.array([1.5e11, 1e10, 1e3, 3e4])
+    expected = jax.jit(jax.hessian(orbit))(start) * np.outer(start, start)
+    with jax.enable_x64(False):
+        x = np.float32(start)
+        assert_close(sj.hessian(orbit)(x) * np.outer(start, start), expected, 1e-4)
+        product = jax.jvp(sj.grad(orbit), (x,), (x,))[1]
+    assert_close(product * start, expected.sum(axis=1), 1e-4)
+
+
+def test_one_compiled_loop_takes_small_and_large_arguments():
+    def f(x, k):
+        term = lambda total, weight: (total + weight / jnp.linalg.norm(x), None)
+        go_on = lambda state: state[0] < k / jnp.linalg.norm(x)
+        return lax.while_loop(go_on, lambda state: term(state[0], 0.3 * k), (0 * k, None))[0]
+
+    with jax.enable_x64(False):
+        hessian = jax.jit(sj.hessian(f))
+        for x in (PLACES[:1], 1e12 * PLACES[:1]):
+            assert_close(hessian(np.float32(x[0]), np.float32(1e5)), 1.2e5 * tides(x)[0] / GM, 1e-5)
+
+
+def test_a_wide_loop_takes_the_steps_of_float32():
+    """Steps of 0.01 add up to one side of the end in float32, and to the other in float64."""
+    step, end = np.float32(0.01), np.float32(0.099999994)
+
+    def f(x):
+        advance = lambda state: (state[0] + step, state[1] + 1e9 * jnp.linalg.det(jnp.diag(x)))
+        return lax.while_loop(lambda state: state[0] < end, advance, (0 * x[0], 0 * x[0]))[1]
+
+    times = np.cumsum(np.full(20, step)), np.cumsum(np.full(20, step), dtype=float)
+    narrow, wide = (1 + np.sum(np.float32(own) < end) for own in times)
+    assert narrow != wide
+    with jax.enable_x64(False):
+        assert_close(sj.jacobian(f)(np.ones(4, np.float32)), np.full(4, 1e9 * narrow), 1e-5)
+
+
 QUEUED_AT_EXIT = """
 import jax, jax.numpy as jnp, simjac as sj
 force = sj.grad(lambda x: 1e20 * jnp.sum((x * x) ** -1.5))

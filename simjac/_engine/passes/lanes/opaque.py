@@ -11,7 +11,7 @@ from jax.extend.core import jaxprs_in_params
 
 from simjac._engine import masks
 from simjac._engine.ir.program import Call, Equation, Layout
-from simjac._engine.jaxpr import batch_axes, jaxprs, mending, parameters, shards, work
+from simjac._engine.jaxpr import batch_axes, extremes, jaxprs, mending, parameters, shards, work
 from simjac._engine.passes.lanes import values
 from simjac._engine.passes.lanes.scalariser import Scalariser
 from simjac._engine.passes.lanes.values import Value
@@ -126,6 +126,7 @@ def call(
     ends = [i for i, own in enumerate(operands) if own], [len(args) + i for i in range(len(avals))]
     counts = [len(own) for own in operands + outputs]
     s.program.has_scans |= jaxprs.has_scan(eqn)
+    s.program.may_underflow |= extremes.is_at_risk(eqn)
     stage = Call(
         functools.partial(on_flat, bound),
         inputs,

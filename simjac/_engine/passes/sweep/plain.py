@@ -19,7 +19,7 @@ from jax import lax
 from simjac._engine import masks, registry, tuning
 from simjac._engine.backends import xla
 from simjac._engine.ir.kernel import Kernel
-from simjac._engine.ir.nodes import INDEX, LARGE, LEAVES
+from simjac._engine.ir.nodes import INDEX, LEAVES
 from simjac._engine.jaxpr import differentials, jaxprs, mending, parameters, shards, walk, work
 from simjac._engine.limits import MAX_INDEX
 from simjac._engine.passes import schedule
@@ -146,14 +146,6 @@ def _may_stand_in(function: jaxprs.Closed, request: Request, is_strict: bool) ->
     if is_strict and jaxprs.contains(jaxpr, {"scan"}):
         return False
     return all(map(_is_jaxs_own, jaxprs.all_equations(jaxpr)))
-
-
-def is_in_range(blocks: Sequence[Any]) -> Any:
-    """On the way to a tiny float32 result JAX's products may underflow, where a plan does not."""
-    if (dtype := blocks[0].dtype) not in LARGE:
-        return True
-    largest = jnp.stack([jnp.abs(block).max(initial=0) for block in blocks]).max()
-    return largest > np.sqrt(np.finfo(dtype).tiny)
 
 
 def products(
