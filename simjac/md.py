@@ -61,9 +61,9 @@ def point_union(
     if species is not None and np.shape(species) != weights.shape:
         raise ValueError(f"Found species of shape {np.shape(species)} for {len(sites)} points.")
     _, axes = principal_frame(sites, weights, radius)
-    center = weights @ sites / jnp.sum(weights)
+    center = jnp.average(sites, 0, weights)
     union = md.RigidPointUnion(
-        points=(sites - center[None]) @ axes,
+        points=jnp.matmul(sites - center[None], axes, precision="highest"),
         masses=weights,
         point_count=jnp.array([len(sites)]),
         point_offset=jnp.array([0]),
