@@ -58,20 +58,20 @@ def energy_after(step, body):
 def main():
     np.set_printoptions(precision=4, suppress=True, linewidth=100)
     body = sj.rigid.RigidBody(CENTERS, sj.quaternion.normalize(ORIENTATIONS))
-    value, _ = sj.value_and_grad(energy, backend="native")(body)
+    value, _ = sj.value_and_grad(energy)(body)
     print("TIP4P water hexamer")
     print(f"energy: {value:.5f} kJ/mol (published: {PUBLISHED_ENERGY})")
 
-    force, torque = sj.rigid.force_and_torque(energy, body, backend="native")
+    force, torque = sj.rigid.force_and_torque(energy, body)
     print("forces (kJ/mol/A) and torques (kJ/mol), which vanish at a minimum:")
     for row in np.hstack([force, torque]):
         print(*(f"{x:10.1e}" for x in row))
 
     pulled = body._replace(center=CENTERS * 1.02)
-    force, torque = sj.rigid.force_and_torque(energy, pulled, backend="native")
+    force, torque = sj.rigid.force_and_torque(energy, pulled)
     print("the same with the cluster stretched by 2%:", np.hstack([force, torque]), sep="\n")
 
-    hessian = sj.hessian(energy_after, backend="native")(np.zeros((6, 6)), body).reshape(36, 36)
+    hessian = sj.hessian(energy_after)(np.zeros((6, 6)), body).reshape(36, 36)
     print("Hessian in shifts and turns, 36 x 36; the first molecule's block:")
     print(np.asarray(hessian[:6, :6]))
     print("its eigenvalues, six of them zero:", np.linalg.eigvalsh(hessian), sep="\n")
