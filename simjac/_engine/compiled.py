@@ -229,7 +229,8 @@ class Compiled:
         count = len(self.request.passed) * (self.request.kind != "value")
         is_in_range = lambda ys: ~extremes.in_operands(args) & extremes.are_in_range(ys[count:])
         if self._plain and not self._has_extreme_constants:
-            results = code(self._plain)(*args)
+            # Flat for good, as XLA sums several short axes slowly.
+            results = lax.optimization_barrier([y.ravel() for y in code(self._plain)(*args)])
             results = _unless(_are_finite(results) & is_in_range(results), careful, args, results)
             results = [y.reshape(own.aval.shape) for y, own in zip(results, self.planned.results)]
         else:

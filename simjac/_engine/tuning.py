@@ -96,6 +96,8 @@ WORK_PER_KEPT_ENTRY = 8
 SWEEP_MARGIN = 1.2
 # Elimination is not questioned below these. Its tables may be a few times those of the result.
 LEAST_ELIMINATION_NS, LEAST_TABLE_BYTES, TABLES_PER_ENTRY = 300_000, 2**28, 4
+# Nor is a plan that takes less replaced by JAX's own products, which must be compiled as well.
+LEAST_REPLACED_NS, LEAST_FUSED_SHARE = 45_000, 1 / 16
 SAMPLED_COLUMNS = 32
 CHUNK_BYTES, CHUNK_COLUMNS = 2**17, (32, 256)  # of one vertex; the fewest and most at a time
 CACHED_ENTRIES, CACHED_TOTAL = 2**17, 2**20  # in JAX's own products: of one array, and of all

@@ -160,13 +160,13 @@ def products(
     None unless it is quicker than a plan with these steps, whose own products take `joins` ns.
     """
     jaxpr, leaves, is_hessian = function.jaxpr, request.leaves, request.kind == "hessian"
-    flops = sum(schedule.flops(step) for step in steps if isinstance(step, Kernel))
+    fused = tuning.KERNEL_FLOP_TIME * sum(schedule.flops(s) for s in steps if isinstance(s, Kernel))
     # Kernels lose only where the result is nearly full.
     density = min((len(own.constant) / max(math.prod(own.shape), 1) for own in patterns), default=1)
-    to_beat = max(joins, tuning.KERNEL_FLOP_TIME * flops * density)
+    to_beat = max(joins, fused * density) + tuning.STEP_TIME * len(steps) * density
     is_free = request.order == request.backend == "auto" and len(request.arguments) == 1
     is_static = not any(own.is_traced for own in patterns)
-    if not (is_free and is_static) or to_beat < tuning.LEAST_ELIMINATION_NS:
+    if not (is_free and is_static) or to_beat < tuning.LEAST_REPLACED_NS:
         return None
     avals = [var.aval for var in jaxpr.invars]
     widths = [avals[i].size for i in leaves]
@@ -177,7 +177,9 @@ def products(
     rows, columns = sum(heights), sum(widths)
     listed = request.sparse * max(rows, columns)
     each_colour = max(each + listed * tuning.DENSE_ENTRY_TIME, 1)
-    most_colours = (to_beat / tuning.SWEEP_MARGIN - starts) / each_colour
+    # A plan that fuses next to nothing does JAX's own work, and keeps masks besides.
+    margin = tuning.SWEEP_MARGIN ** (-1 if fused < tuning.LEAST_FUSED_SHARE * joins else 1)
+    most_colours = (to_beat / margin - starts) / each_colour
     if request.sparse:
         if not 0 < len(patterns[0].constant) <= most_colours * listed:
             return None
