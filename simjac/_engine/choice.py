@@ -24,15 +24,15 @@ def _tiny_solves(function: jaxprs.Closed) -> int:
     )
 
 
-def _fused_budget(function: jaxprs.Closed, request: Request, is_native: bool) -> Budget:
+def _fused_budget(function: jaxprs.Closed, request: Request, is_compiled: bool) -> Budget:
     budget = tuning.BUDGETS[request.kind]
-    if is_native:
+    if is_compiled:
         is_many = request.is_matrix and _tiny_solves(function) >= tuning.MANY_SOLVES
         least = 1 if is_many else tuning.MIN_SOLVED_BATCH[request.is_matrix]
         budget = budget._replace(solved_batch=least)
-    if is_native and request.is_matrix:
+    if is_compiled and request.is_matrix:
         budget = budget._replace(hidden=tuning.MAX_HIDDEN, swept=tuning.MAX_SWEPT)
-    if isinstance(request.order, str) and not is_native:
+    if isinstance(request.order, str) and not is_compiled:
         budget = budget._replace(breadth=tuning.MAX_BREADTH_ON_XLA)
     return budget
 
@@ -51,10 +51,12 @@ def _calls(p: Planned) -> int:
 
 
 class _Choice:
-    def __init__(self, function: jaxprs.Closed, request: Request, is_native: bool) -> None:
-        self._function, self._request, self._is_native = function, request, is_native
-        given: Any = dict(copies_functions=not is_native, is_sparse=request.sparse)
-        self._budget = _fused_budget(function, request, is_native)._replace(**given)
+    def __init__(self, function: jaxprs.Closed, request: Request, backend: str) -> None:
+        is_compiled = backend != "xla"
+        self._function, self._request, self._is_compiled = function, request, is_compiled
+        given: Any = dict(copies_functions=not is_compiled, is_sparse=request.sparse)
+        given["is_native"] = backend == "native"
+        self._budget = _fused_budget(function, request, is_compiled)._replace(**given)
         self._small = tuning.FINE._replace(**given)
         self._passes = PASSES[request.kind][1:]
         self._ready: Planned | None = None  # the fused plan, before its last pass
@@ -73,7 +75,7 @@ class _Choice:
         A loop of steps in which each of a few entries reads all the others does so.
         """
         request = self._request
-        if not (fused.program.has_copies and self._is_native and request.is_matrix):
+        if not (fused.program.has_copies and self._is_compiled and request.is_matrix):
             return None
         # A call may hide sparsity.
         if request.sparse and _calls(self._fine_lanes) > _calls(fused):
@@ -90,7 +92,7 @@ class _Choice:
     def _unfused(self) -> Planned:
         """The fine plan, or one long kernel if that would have very many stages."""
         stages = sum(map(len, waves(self._fine_lanes.program, self._fine_lanes.sink, 1)))
-        if self._is_native and stages > tuning.MAX_FINE_STAGES:
+        if self._is_compiled and stages > tuning.MAX_FINE_STAGES:
             long, rates = self._budget._replace(**tuning.LONG), tuning.LONG_FOR_A_STAGE.items()
             grown: Any = {k: max(n, rate * stages) for k, rate in rates if (n := getattr(long, k))}
             long = long._replace(**grown)
@@ -117,5 +119,5 @@ class _Choice:
         return self._fine if not fits(fused) and fits(self._fine) else fused
 
 
-def plan(function: jaxprs.Closed, request: Request, is_native: bool) -> Planned:
-    return _Choice(function, request, is_native).plan()
+def plan(function: jaxprs.Closed, request: Request, backend: str) -> Planned:
+    return _Choice(function, request, backend).plan()

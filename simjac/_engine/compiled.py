@@ -3,7 +3,6 @@
 import functools
 import pickle
 import threading
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +12,7 @@ from jax import lax
 
 from simjac._common.primitives import standard_promotion
 from simjac._engine import collector, disk, limits
-from simjac._engine.backends import cpu, cuda, lapack, runtime, xla
+from simjac._engine.backends import cpu, cuda, lapack, runtime, selection, xla
 from simjac._engine.choice import plan
 from simjac._engine.ir.kernel import Kernel
 from simjac._engine.ir.nodes import Buffer
@@ -28,14 +27,6 @@ from simjac._engine.request import Ends, Pattern, Request
 from simjac._engine.scans import Scans
 
 _NODE_BYTES = 400
-
-
-def _has_native_kernels(backend: str) -> bool:
-    if backend in ("xla", "cuda"):
-        return False
-    if (reason := cpu.unavailable_reason()) is not None:
-        warnings.warn(f"simjac is using its slower XLA back end: {reason}", stacklevel=2)
-    return reason is None
 
 
 def _are_finite(arrays: Sequence[Any]) -> Any:
@@ -93,7 +84,8 @@ class Compiled:
         written: jaxprs.Closed | None = None,
     ) -> None:
         self.function, self.request, self._written = function, request, written or function
-        self._is_native = jax.default_backend() == "cpu" and _has_native_kernels(request.backend)
+        self._tuned_for = selection.by_default(request.backend)
+        self._is_native = self._tuned_for == "native"
         self._lock = threading.RLock()  # scheduling adds nodes to the program
         self._name, self._scans = None, Scans(request)
         if key and self._is_native:
@@ -109,8 +101,7 @@ class Compiled:
     @collector.put_off()
     def _scheduled(self) -> tuple[Planned, list[schedule.Step]]:
         with standard_promotion():
-            is_compiled = self._is_native or self.request.backend == "cuda"
-            planned = plan(self.function, self.request, is_compiled)
+            planned = plan(self.function, self.request, self._tuned_for)
         steps = schedule.schedule(planned.program, planned.ends.buffers, keep_rules=False)
         if planned.storage is not None:
             # The plan has one copy of the indices, and XLA another.
@@ -157,16 +148,20 @@ class Compiled:
     @property
     def backend(self) -> str:
         """On the default platform."""
-        if self.request.backend == "cuda":
-            return "cuda"
-        is_used = self._is_native and (self._native or self.request.backend == "native")
-        return "native" if is_used else "xla"
+        is_used = self._native if self._is_native else self._cuda
+        return self._tuned_for if is_used or self.request.backend != "auto" else "xla"
 
     @functools.cached_property
     def _native(self) -> list[schedule.Step]:
-        if not _has_native_kernels(self.request.backend):
+        if selection.on_cpu(self.request.backend) != "native":
             return []
         return [step for step in self.steps if self._is_worth_compiling(step)]
+
+    @functools.cached_property
+    def _cuda(self) -> list[Kernel]:
+        if selection.on_gpu(self.request.backend) != "cuda":
+            return []
+        return [s for s in self.steps if isinstance(s, Kernel) and self._is_worth_compiling(s)]
 
     def _is_worth_compiling(self, step: schedule.Step) -> bool:
         if isinstance(step, Call):
@@ -180,7 +175,7 @@ class Compiled:
         avals = [jax.ShapeDtypeStruct((buffer.size,), buffer.dtype) for buffer in call.inputs]
         function = jaxprs.trace(call.fun, avals)
         inner = Compiled(function, self.request.for_values(function))
-        return lambda args: inner.on_cpu(*args)
+        return lambda args: inner._on_cpu(*args)
 
     @functools.cached_property
     @collector.put_off()
@@ -240,7 +235,7 @@ class Compiled:
                 results = _unless(_are_finite(results[count:]), careful, args, results, count)
         return _unless(is_in_range(results), wide, args, results, count) if widens else results
 
-    def on_cpu(self, *args: Any) -> list[Any]:
+    def _on_cpu(self, *args: Any) -> list[Any]:
         if self._launches is not None:
             return self.summary.ends.run(list(self._launches), self._launches, args)
         wrappers: list[Callable[..., Any]] = []
@@ -251,21 +246,30 @@ class Compiled:
         return self._run(self._kernels, args, *wrappers)
 
     @functools.cached_property
+    @collector.put_off()
     def _cuda_kernels(self) -> dict[schedule.Step, runtime.Compiled]:
-        return {s: cuda.compile_kernel(s) for s in self.steps if isinstance(s, Kernel) and s.loops}
+        found = dict[schedule.Step, runtime.Compiled]()
+        for kernel in self._cuda:
+            try:
+                found[kernel] = cuda.compile_kernel(kernel)
+            except cuda.Unfit:
+                if self.request.backend == "cuda":
+                    raise
+        return found
 
-    def on_cuda(self, platform: str | None, *args: Any) -> list[Any]:
-        cuda.require(platform)
-        return self._run(self._cuda_kernels, args)
-
-    def on_any_device(self, platform: str | None, *args: Any) -> list[Any]:
+    def on(self, platform: str | None, *args: Any) -> list[Any]:
+        if self.request.backend == "cuda":
+            cuda.require(platform)
+        elif platform == "cpu":
+            return self._on_cpu(*args)
         if self.request.backend == "native":
             raise ValueError(
                 "backend='native' needs a CPU, but this program is for another device. "
                 "Use backend='auto' or 'xla'."
             )
-        # Other devices have no float64, or one with the range of float32.
-        return self._run({}, args, widens=platform == "cuda")
+        if platform is None:  # Other devices have no float64, or one with the range of float32.
+            return self._run({}, args, widens=False)
+        return self._run(self._cuda_kernels, args)
 
     @functools.cached_property
     def differentiable(self) -> jaxprs.Closed:

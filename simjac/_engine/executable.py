@@ -103,11 +103,7 @@ class Executable(Recognisable):
         return found
 
     def run(self, platform: str | None, *args: Any) -> list[Any]:
-        if self.request.backend == "cuda":
-            return self.compiled.on_cuda(platform, *args)
-        if platform == "cpu":
-            return self.compiled.on_cpu(*args)
-        return self.compiled.on_any_device(platform, *args)
+        return self.compiled.on(platform, *args)
 
     def _derived(self, kind: Any, *choices: Any) -> "Executable":
         if (found := self._steps.get((kind, *choices))) is None:

@@ -187,9 +187,8 @@ def join(p: Planned) -> Planned:
     # A call may hide a rule that is not the true derivative.
     is_symmetric = request.kind == "hessian" and program.exact and not graph.calls
     p = replace(p, program=program, eliminator=eliminator, storage=storage)
-    is_native = not p.budget.copies_functions and request.backend != "cuda"
     storage.culprit = functools.partial(blame.culprit, graph)
-    floor = Floor(graph, request, is_native)
+    floor = Floor(graph, request, p.budget.is_native)
     for argument, matrix in zip(request.arguments, floor.jacobians()):
         if is_symmetric and len(arguments) == 1:
             matrix = symmetry.from_upper_triangle(storage.algebra, matrix)

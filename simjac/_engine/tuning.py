@@ -164,6 +164,7 @@ class Budget(NamedTuple):
     swept: int = 0  # edges in all the graphs that are swept, being too broad to eliminate
     # XLA rounds an elementary function by the length of its loop, so a strict one must be stored.
     copies_functions: bool = False
+    is_native: bool = True  # whether sweeps have kernels of their own, as on a CPU
 
 
 # A value that is stored, or made by an opaque call, costs a gradient only a vector of adjoints.

@@ -42,7 +42,8 @@ def gradient():
 
 @pytest.fixture
 def untested(monkeypatch):
-    monkeypatch.setattr(selftest, "_failure", cache(selftest._failure.__wrapped__))
+    anew = cache(selftest.unavailable_reason.__wrapped__)
+    monkeypatch.setattr(selftest, "unavailable_reason", anew)
 
 
 def test_a_kernel_is_loaded_once_in_each_context_before_it_is_executed(emulator):
@@ -146,7 +147,7 @@ def test_what_cannot_be_compiled_is_refused(monkeypatch):
     with pytest.raises(ValueError, match="in pieces"):
         stores.check_size(2**31)
     monkeypatch.setattr(ptx, "toolkits", list)
-    with pytest.raises(RuntimeError, match=r"libdevice.*jax\[cuda12\]"):
+    with pytest.raises(ValueError, match=r"libdevice.*jax\[cuda12\]"):
         ptx.compile_source(program.write_program(sine()).source, 2)
 
 

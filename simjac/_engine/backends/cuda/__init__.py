@@ -10,6 +10,7 @@ call, selftest   bind a kernel to JAX, and decide whether one may run
 """
 
 from simjac._engine.backends.cuda.call import compile_kernel
-from simjac._engine.backends.cuda.selftest import require
+from simjac._engine.backends.cuda.selftest import devices, require, unavailable_reason
+from simjac._engine.backends.cuda.thread import Unfit
 
-__all__ = ["compile_kernel", "require"]
+__all__ = ["Unfit", "compile_kernel", "devices", "require", "unavailable_reason"]

@@ -14,6 +14,7 @@ A *record* holds what was loaded, in int64 words. Records are chained in buckets
 """
 
 import base64
+import contextlib
 import ctypes
 import json
 import struct
@@ -210,6 +211,7 @@ def _handler(module: Module) -> None:
 
 @cache
 def library() -> Any:
+    entry_points = driver.addresses()
     abi.check_system()
     module, text = Module(), f"{_FAILURE} {_WAY_OUT}"
     module.globals["buckets"] = f"@buckets = internal global [{_BUCKETS} x ptr] zeroinitializer"
@@ -218,11 +220,15 @@ def library() -> Any:
         write(module)
     callbacks = {"simjac_explain": _explain, "simjac_load": _load}
     imports = {name: ctypes.cast(own, c_void_p).value or 0 for name, own in callbacks.items()}
-    return host.load(module.source(), ["handler", "publish"], imports | driver.addresses())
+    return host.load(module.source(), ["handler", "publish"], imports | entry_points)
 
 
 @cache
 def register() -> None:
-    """Not on import, so that a program which does not ask for these kernels never meets them."""
     capsule = jax.ffi.pycapsule(ctypes.CFUNCTYPE(c_void_p, c_void_p)(library()["handler"]))
     jax.ffi.register_ffi_target(TARGET, {"initialize": capsule, "execute": capsule}, "CUDA")
+
+
+# For serialised executables. With no driver this fails at once, and `selftest` says why if asked.
+with contextlib.suppress(Exception):
+    register()

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from simjac._engine import disk
+from simjac._engine.backends.cuda.thread import Unfit
 from simjac._engine.backends.llvm import host
 
 OLDEST_CARD = (7, 0)
@@ -33,7 +34,7 @@ def _libdevice() -> bytes:
     for folder in toolkits():
         if (path := folder / "nvvm" / "libdevice" / "libdevice.10.bc").is_file():
             return path.read_bytes()
-    raise RuntimeError(
+    raise Unfit(
         "backend='cuda' needs NVIDIA's libdevice.10.bc for this function, and found none. Install "
         "'jax[cuda12]' or 'jax[cuda13]', which bring it, or set CUDA_ROOT to a CUDA toolkit."
     )
@@ -75,7 +76,7 @@ def _compile(source: str, version: int, library: bytes) -> str:
 def compile_source(source: str, parameters: int) -> str:
     """`parameters` is the most that any of its functions has."""
     if parameters > MOST_PARAMETERS:
-        raise ValueError(
+        raise Unfit(
             f"One loop uses {parameters:,} arrays, and a CUDA kernel can take {MOST_PARAMETERS:,}. "
             "Stack the arguments into fewer arrays, or use backend='xla'."
         )

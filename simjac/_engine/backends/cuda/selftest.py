@@ -24,11 +24,11 @@ def require(platform: str | None) -> None:
             f"backend='cuda' needs an NVIDIA GPU, but this program is for another device. "
             f"{_why_not_on_a_gpu()} Or use backend='auto'."
         )
-    if (reason := _failure()) is not None:
+    if (reason := unavailable_reason()) is not None:
         raise RuntimeError(f"backend='cuda' failed its self-test, so use backend='xla'. {reason}")
 
 
-def _devices() -> list[Any]:
+def devices() -> list[Any]:
     try:
         return jax.local_devices(backend=PLATFORM)
     except RuntimeError:
@@ -36,7 +36,7 @@ def _devices() -> list[Any]:
 
 
 def _why_not_on_a_gpu() -> str:
-    if _devices():
+    if devices():
         return "Move its arguments to the GPU with jax.device_put."
     try:
         driver.check()
@@ -46,12 +46,12 @@ def _why_not_on_a_gpu() -> str:
 
 
 @cache
-def _failure() -> str | None:
+def unavailable_reason() -> str | None:
     """With no device, a program is being lowered for another machine, and nothing can be tested."""
     try:
         # A new thread is outside whatever JAX is tracing in this one.
         with ThreadPoolExecutor(1) as thread:
-            for device in {device.device_kind: device for device in _devices()}.values():
+            for device in {device.device_kind: device for device in devices()}.values():
                 handler.register()
                 thread.submit(_self_test, device).result()
     except Exception as error:

@@ -16,7 +16,7 @@ import numpy as np
 
 from simjac._engine.backends.cuda import sums
 from simjac._engine.backends.cuda.scatter import Scatter
-from simjac._engine.backends.cuda.thread import WARP, Task
+from simjac._engine.backends.cuda.thread import WARP, Task, Unfit
 from simjac._engine.ir.kernel import Kernel, Loop
 from simjac._engine.ir.nodes import DROP, INDEX, Buffer, Node
 
@@ -52,7 +52,7 @@ class Stores:
 
 def check_size(entries: int) -> None:
     if entries >= 2**31:
-        raise ValueError(
+        raise Unfit(
             f"A kernel needs a working array of {entries:,} entries, and backend='cuda' can index "
             f"{2**31 - 1:,}. Differentiate the function in pieces, or use backend='xla'."
         )

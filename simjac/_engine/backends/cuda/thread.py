@@ -15,6 +15,10 @@ WARP = 32
 BLOCK = 128  # threads; so few may each have every register
 
 
+class Unfit(ValueError):
+    """A kernel that this back end cannot compile, though XLA's can."""
+
+
 def blocks_for(threads: int) -> int:
     return -(-threads // BLOCK)
 
