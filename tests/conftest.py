@@ -4,12 +4,18 @@ import os
 import jax
 import pytest
 
+from simjac._engine import tuning
+
+# Otherwise the first worker takes most of a GPU's memory.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 jax.config.update("jax_enable_x64", True)
 # Most programs here are tiny and run once, so LLVM's optimisation of XLA's code is wasted on them.
 # XLA's own simplifications still run. Scripts that tests start are optimised as usual.
 jax.config.update("jax_disable_most_optimizations", True)
 # Tracing makes millions of objects that live on, and the collector would keep visiting them.
 gc.set_threshold(100_000, 20, 100)
+# The small programs here are to test their plans, and not JAX's products in place of them.
+tuning.LEAST_REPLACED_NS = tuning.LEAST_ELIMINATION_NS
 
 
 @pytest.fixture(autouse=True)

@@ -19,11 +19,12 @@ _INTRINSICS = {
     "llvm.nvvm.read.ptx.sreg.ctaid.x": "mock_block",
     "llvm.nvvm.read.ptx.sreg.tid.x": "mock_thread",
     "llvm.nvvm.bar.warp.sync": "mock_barrier",
+    "llvm.nvvm.vote.any.sync": "mock_any",
 }
 _STEP = re.compile(r"(%\w+) = getelementptr \w+, ptr (%\w+)")
 # In the order of `enum Use`.
 _USES = [
-    re.compile(r"%\w+ = load (?P<type>\w+), ptr (?P<at>%\w+), align"),
+    re.compile(r"%\w+ = load (?:atomic )?(?P<type>\w+), ptr (?P<at>%\w+)(?:, align| syncscope)"),
     re.compile(r"%\w+ = load (?P<type>\w+), ptr (?P<at>%\w+), !invariant"),
     re.compile(r"store (?P<type>\w+) \S+, ptr (?P<at>%\w+)"),
     re.compile(r"%\w+ = atomicrmw (?:add|umax) ptr (?P<at>%\w+), (?P<type>i\d+)"),

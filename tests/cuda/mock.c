@@ -146,6 +146,17 @@ void mock_barrier(int mask) {
   yield();
 }
 
+// Only the lowest bit of an i1 is defined.
+int mock_any(int mask, int condition) {
+  static int votes[MOST_THREADS];
+  int found = 0;
+  votes[thread] = condition & 1;
+  mock_barrier(mask);
+  for (int k = 0; k < WARP; k++) found |= votes[thread - thread % WARP + k];
+  mock_barrier(mask);
+  return found;
+}
+
 void *mock_shared(long size) {
   if (size > SHARED) fault("too much shared memory");
   tile = (Region){.data = shared, .size = size};

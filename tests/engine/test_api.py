@@ -11,13 +11,14 @@ import pytest
 from engine.checks import assert_close, summed
 from jax.experimental import sparse
 from jax.flatten_util import ravel_pytree
+from platforms import FUSED
 
 import simjac as sj
 from simjac._engine import compiled
 
 TREE = {"a": jnp.array([0.3, 0.5, 0.7]), "b": (jnp.array([[1.0, 2.0], [0.5, 0.1]]), 0.4)}
 Y = jnp.array([0.2, 0.9])
-BACKENDS = ("native", "xla")
+BACKENDS = (FUSED, "xla")
 
 
 def fields(tree, y, scale=1.0):
@@ -201,7 +202,7 @@ assert all(jax.config.values[key] == value for key, value in before.items())
 assert not {"jax_md", "ase", "lineax", "matplotlib", "tqdm"} & set(sys.modules)
 f = lambda x, i: jnp.sum(jnp.sin(x[i] * x[0]))
 x, i = np.linspace(0, 1, 20), np.arange(5, 20)
-for backend in ("native", "xla"):
+for backend in ("auto", "xla"):
     found = sj.hessian(f, sparse=True, backend=backend)(x, i)
     assert found.dtype == "float32"
     np.testing.assert_allclose(found.todense(), jax.hessian(f)(x, i), atol=1e-5)

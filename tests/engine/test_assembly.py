@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from engine.checks import assert_close, check_hessian, summed
 from fuzzing import fuzz
+from platforms import FUSED
 
 import simjac as sj
 from benchmarks import fields, workloads
@@ -116,7 +117,7 @@ def densities(x):
     return jnp.ones(NODES).at[PAIRS].add(bonds(x)[:, None])
 
 
-@pytest.mark.parametrize("backend", ["native", "xla"])
+@pytest.mark.parametrize("backend", [FUSED, "xla"])
 def test_the_edges_of_a_grid_have_a_loop_of_their_own(backend):
     area = lambda u: jnp.sum(jnp.sqrt(1 + sum(jnp.maximum(g, g**2) for g in jnp.gradient(u))))
     with mock.patch.object(rims, "Loop", wraps=rims.Loop) as made:

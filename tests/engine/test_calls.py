@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from engine.checks import assert_close
 from jax import lax
+from platforms import needs_cpu
 
 import simjac as sj
 from simjac._engine import cache, compiled
@@ -159,6 +160,7 @@ def test_our_own_primitives_under_strict_promotion():
         assert_close(slope(sj.linalg.eigh), expected)
 
 
+@needs_cpu
 def test_the_back_end_follows_the_platform_that_is_lowered_for(monkeypatch):
     def text(f, platform, **options):
         traced = jax.jit(sj.grad(f, **options)).trace(X)

@@ -8,6 +8,7 @@ from engine.checks import assert_close, summed
 from engine.programs import doubled_backward, straight_through
 from jax import lax
 from jax.experimental import io_callback
+from platforms import FUSED
 
 import simjac as sj
 from simjac._engine import tuning
@@ -90,7 +91,7 @@ def test_a_jacobian_of_a_gradient_stays_sparse():
 
 
 def test_kernels_stay_native_under_vmap_and_scan():
-    g = sj.grad(lambda x: ENERGIES["plain"](x, 0.7), backend="native")
+    g = sj.grad(lambda x: ENERGIES["plain"](x, 0.7), backend=FUSED)
     for program in (jax.vmap(g), lambda xs: lax.map(g, xs)):
         assert "custom_call @simjac" in jax.jit(program).lower(np.ones((3, 900))).as_text()
 

@@ -163,7 +163,7 @@ def check_an_explicit_mesh():
 
 def test_on_two_devices():
     settings = dict(PYTHONPATH=os.pathsep.join(sys.path), JAX_NUM_CPU_DEVICES="2")
-    settings |= dict(JAX_ENABLE_X64="1", JAX_DISABLE_MOST_OPTIMIZATIONS="1")
+    settings |= dict(JAX_ENABLE_X64="1", JAX_DISABLE_MOST_OPTIMIZATIONS="1", JAX_PLATFORMS="cpu")
     environment = {**os.environ, **settings}
     subprocess.run([sys.executable, "-m", "engine.test_devices"], env=environment, check=True)
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from engine.checks import assert_close
 from jax import lax
+from platforms import needs_cpu
 
 import simjac as sj
 from simjac._engine import cache, compiled, registry
@@ -37,6 +38,7 @@ def curvature(k):
     return sj.hessian(lambda x: jnp.sum(jnp.sinh(k * x) + jax.nn.relu(x)), sparse=True)
 
 
+@needs_cpu
 def test_a_second_process_plans_and_compiles_nothing_unless_entries_are_damaged(work, tmp_path):
     both = jax.value_and_grad(lambda x: curvature(3)(x).data.sum())
     for is_damaged, expected in [(0, {"plan", "_compile"}), (0, set()), (1, {"plan", "_compile"})]:
@@ -47,6 +49,7 @@ def test_a_second_process_plans_and_compiles_nothing_unless_entries_are_damaged(
         assert made == expected
 
 
+@needs_cpu
 def test_other_constants_and_rules_are_other_entries(work, monkeypatch):
     monkeypatch.setattr(registry, "_rules", dict(registry._rules))
     for k in (2, 5):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from engine.checks import assert_close
 from jax import lax
+from platforms import FUSED
 
 import simjac as sj
 
@@ -45,14 +46,14 @@ def check(select, activation, backend):
     assert_close(sj.grad(f, backend=backend)(X), jax.grad(f)(X))
 
 
-@pytest.mark.parametrize("backend", ["auto", "native", "xla"])
+@pytest.mark.parametrize("backend", ["auto", FUSED, "xla"])
 @pytest.mark.parametrize("activation", [jnp.tanh, with_norms])
 @pytest.mark.parametrize("select", SELECTIONS.values(), ids=SELECTIONS)
 def test_gradient(select, activation, backend):
     check(select, activation, backend)
 
 
-@pytest.mark.parametrize("backend", ["auto", "native", "xla"])
+@pytest.mark.parametrize("backend", ["auto", FUSED, "xla"])
 @pytest.mark.parametrize("select", THRESHOLDS.values(), ids=THRESHOLDS)
 def test_an_array_is_compared_with_its_own_entries(select, backend):
     check(select, jnp.tanh, backend)

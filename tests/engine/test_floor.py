@@ -9,6 +9,7 @@ import pytest
 import scipy.sparse
 from engine.checks import assert_close, check_hessian, summed
 from jax import lax
+from platforms import FUSED, needs_cpu
 
 import simjac as sj
 from benchmarks import cliff_programs
@@ -82,7 +83,7 @@ def test_the_pattern_inside_a_call_is_kept(name):
     assert found.nse <= np.count_nonzero(expected) + spare
 
 
-@pytest.mark.parametrize("backend", ["native", "xla"])
+@pytest.mark.parametrize("backend", [FUSED, "xla"])
 def test_a_hessian_through_a_scan_is_banded(backend):
     energy = lambda x: jnp.sum(stepped(diffuse)(x) ** 3)
     x = jnp.asarray(normal(160))
@@ -181,6 +182,7 @@ def clusters(monkeypatch):
 
 
 @pytest.mark.parametrize("route", ["columns"], indirect=True)
+@needs_cpu
 def test_clusters_keep_masks_and_infinities_apart(route, clusters):
     x, w = jnp.linspace(-0.2, 1, 50), normal(18, 68) / 4
     masked_root = lambda x: jnp.where(x > 0, jnp.sqrt(x), 0.0)
@@ -197,6 +199,7 @@ def test_clusters_keep_masks_and_infinities_apart(route, clusters):
 
 
 @pytest.mark.parametrize("route", ["columns"], indirect=True)
+@needs_cpu
 def test_clusters_of_two_arguments_can_be_differentiated(route, clusters):
     args, w = tuple(jnp.float32(normal(2, 40))), np.float32(normal(18, 68) / 4)
     g = lambda a, b: passing(jnp.sin, a * b, w)
@@ -278,7 +281,7 @@ def kinks(root, x):
     return after + read + jnp.maximum(x, x[::-1] * ALIVE[::-1] * ALIVE) + ruled(after * x)
 
 
-@pytest.mark.parametrize("backend", ["native", "xla"])
+@pytest.mark.parametrize("backend", [FUSED, "xla"])
 @pytest.mark.parametrize("route", ROUTES, indirect=True)
 def test_masks_ties_reads_and_rules(route, backend):
     x = jnp.where(ALIVE, jnp.linspace(0.3, 1, 24), 0)

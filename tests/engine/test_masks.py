@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from engine.checks import assert_close, summed
 from jax import lax
+from platforms import FUSED
 
 import simjac as sj
 
@@ -32,7 +33,7 @@ def safe_root(x):
     return jnp.where(x > 0, jnp.sqrt(jnp.where(x > 0, x, 1.0)), 0.0)
 
 
-@pytest.mark.parametrize("backend", ["native", "xla"])
+@pytest.mark.parametrize("backend", [FUSED, "xla"])
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_unselected_branches(name, backend):
     bare, safe = (lambda x, root=root: PROGRAMS[name](root, x) for root in (jnp.sqrt, safe_root))
@@ -47,7 +48,7 @@ def test_unselected_branches(name, backend):
         assert_close(sj.hessian(total(bare), **options)(X), expected[2])
 
 
-@pytest.mark.parametrize("backend", ["native", "xla"])
+@pytest.mark.parametrize("backend", [FUSED, "xla"])
 @pytest.mark.parametrize("order", ["forward", "reverse"])
 def test_an_ordinary_zero_does_not_hide_an_infinity(order, backend):
     # The derivative at 0 is 1 from the right, so a 0 here would be a plausible wrong number.

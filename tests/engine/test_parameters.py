@@ -9,11 +9,12 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
 from numpy.testing import assert_allclose, assert_array_equal
+from platforms import FUSED
 
 import simjac as sj
 from simjac._engine.jaxpr import jaxprs, parameters
 
-each_backend = pytest.mark.parametrize("backend", ["native", "xla"])
+each_backend = pytest.mark.parametrize("backend", [FUSED, "xla"])
 W, HIGHEST = np.array([4.0, 5, 6]), lax.AccuracyMode.HIGHEST
 
 

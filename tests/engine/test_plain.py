@@ -8,11 +8,13 @@ import numpy as np
 import pytest
 from engine.checks import assert_close, summed
 from jax import lax
+from platforms import needs_cpu
 
 import simjac as sj
 from simjac._engine.backends.llvm import host
 from simjac._engine.passes.sweep import plain
 
+pytestmark = needs_cpu
 X = np.linspace(0.5, 2, 12)
 
 

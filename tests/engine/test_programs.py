@@ -7,13 +7,14 @@ import pytest
 from engine.checks import assert_close, summed
 from engine.programs import FORWARD_ONLY, PROGRAMS, X
 from jax.flatten_util import ravel_pytree
+from platforms import FUSED
 
 import simjac as sj
 
 SETTINGS = [
     (order, backend)
     for order in ("auto", "forward", "reverse", "markowitz")
-    for backend in ("native", "xla")
+    for backend in (FUSED, "xla")
 ]
 
 

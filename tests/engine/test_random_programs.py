@@ -10,6 +10,7 @@ import pytest
 from engine.checks import assert_close, summed
 from engine.random_programs import random_program
 from fuzzing import fuzz
+from platforms import FUSED
 
 import simjac as sj
 
@@ -45,7 +46,7 @@ def test_random_program(seed):
     program = Program(seed, steps=6, long=seed % 4 == 3)
     vertices = sj.explain(program.f, program.x, ZERO).vertices
     for i, order in enumerate([*ORDERS, np.random.default_rng(seed).permutation(vertices)]):
-        options = dict(order=order, backend=("native", "xla")[(seed + i) % 2])
+        options = dict(order=order, backend=(FUSED, "xla")[(seed + i) % 2])
         program.check_jacobian(**options)
         if i == seed % 5:
             program.check_energy(**options)

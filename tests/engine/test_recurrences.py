@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from engine.checks import assert_close, check_hessian
 from jax import lax
+from platforms import needs_cpu
 
 import simjac as sj
 from benchmarks import cliff_programs
@@ -73,6 +74,7 @@ def nested(x):
 
 
 @pytest.mark.parametrize("f", [passed_on, indexed, mixed_types, nested])
+@needs_cpu
 def test_steps_of_every_kind(f, at_any_size, compiled):
     f = functools.partial(lambda f, x: f(x[::-1]), f) if at_any_size else f  # not the cached plan
     x, total = jnp.asarray(normal(6)), lambda x: sum(map(jnp.sum, jax.tree.leaves(f(x))))
@@ -81,6 +83,7 @@ def test_steps_of_every_kind(f, at_any_size, compiled):
     assert len(compiled) >= 3 and all(own.is_scalar == at_any_size for own in compiled)
 
 
+@needs_cpu
 def test_a_step_that_threads_share(compiled):
     def f(u):
         step = lambda u, _: (u + jnp.sin(jnp.roll(u, 1) - u) / 5 + jnp.mean(u**2) / 50, None)
@@ -101,6 +104,7 @@ def test_a_step_that_writes_little_of_a_large_carry_stays_with_xla(compiled, mon
     assert not compiled
 
 
+@needs_cpu
 def test_a_trajectory_has_constant_pairs_and_a_short_history(compiled):
     f, p, _ = cliff_programs.trajectory(200)
     ours, theirs = (jax.jit(m.grad(f)).lower(p).compile() for m in (sj, jax))
@@ -138,6 +142,7 @@ def test_many_columns_go_through_a_scan_in_chunks():
 
 
 @pytest.mark.parametrize("size, expected", [(1, True), (60, jax.__version_info__ >= (0, 12))])
+@needs_cpu
 def test_xla_says_which_loops_it_compiles_whole(size, expected):
     step = lambda u, y: (jnp.sin(u * y) + y[::-1], None)
     traced = jax.make_jaxpr(functools.partial(lax.scan, step))(np.ones(size), np.ones((50, size)))

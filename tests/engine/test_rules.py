@@ -8,6 +8,7 @@ from engine.checks import assert_close, summed
 from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
+from platforms import FUSED
 
 import simjac as sj
 from simjac._engine import registry
@@ -192,7 +193,7 @@ def test_a_hessian_keeps_a_true_rule_in_a_long_scan(sin):
     assert_close(summed(found), expected.reshape(found.shape))
 
 
-@pytest.mark.parametrize("backend", ["native", "xla"])
+@pytest.mark.parametrize("backend", [FUSED, "xla"])
 @pytest.mark.parametrize(
     "y", [lambda x: x[0] * x, lambda x: x[1] * jnp.tile(x, 3)[::-1] + 1e-3 * np.arange(9)]
 )

@@ -7,11 +7,12 @@ import pytest
 from engine.checks import assert_close, summed
 from jax import lax
 from numpy.testing import assert_allclose, assert_array_equal
+from platforms import FUSED
 
 import simjac as sj
 from simjac._engine.passes import strict
 
-each_backend = pytest.mark.parametrize("backend", ["native", "xla"])
+each_backend = pytest.mark.parametrize("backend", [FUSED, "xla"])
 
 
 def arithmetic(x):

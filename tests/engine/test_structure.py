@@ -7,6 +7,7 @@ import pytest
 from engine.checks import assert_close, check_hessian, summed
 from engine.programs import heat_step, newton_root
 from jax import lax
+from platforms import FUSED
 
 import simjac as sj
 from benchmarks import workloads
@@ -72,7 +73,7 @@ def test_programs_stay_sparse(f, derivative, per_row):
     assert found.nse <= per_row * found.shape[0]
 
 
-@pytest.mark.parametrize("backend", ["native", "xla"])
+@pytest.mark.parametrize("backend", [FUSED, "xla"])
 @pytest.mark.parametrize(
     "name, size",
     [
@@ -103,7 +104,7 @@ def test_a_few_bodies_share_one_small_program(count):
     assert len(sj.explain(f, x, derivative="hessian").vertices) < 1500
 
 
-@pytest.mark.parametrize("backend", ["native", "xla"])
+@pytest.mark.parametrize("backend", [FUSED, "xla"])
 def test_one_compilation_serves_every_pair_list(backend):
     x, plans = workloads.lennard_jones(4).x, set()
 
@@ -122,7 +123,7 @@ def test_one_compilation_serves_every_pair_list(backend):
         assert_close(summed(found), expected.reshape(found.shape))
 
 
-@pytest.mark.parametrize("backend", ["native", "xla"])
+@pytest.mark.parametrize("backend", [FUSED, "xla"])
 @pytest.mark.parametrize("mode", [None, "clip", "fill"])
 def test_indices_out_of_range(mode, backend):
     x, index = jnp.arange(1.0, 11).reshape(5, 2), np.array([0, -1, 5, -6, 2**31 - 1, -(2**31), 3])

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from engine import swept
 from jax import lax
+from platforms import FUSED
 
 import simjac as sj
 from simjac._engine.jaxpr import jaxprs, parameters, rewrites
@@ -96,7 +97,7 @@ def exactly(fun, x, order, dtype):
         return dtype(float(value)) if isinstance(value, mp.mpf) else np.nan
 
 
-@pytest.mark.parametrize("backend", ["native", "xla"])
+@pytest.mark.parametrize("backend", [FUSED, "xla"])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("group", GROUPS)
 def test_rules(group, dtype, backend):

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from engine.checks import assert_close
 from jax import lax
+from platforms import FUSED, needs_cpu
 
 import simjac as sj
 from simjac._engine.backends.cpu import dispatch
@@ -96,7 +97,7 @@ def test_an_empty_sum_stays_masked_beside_large_ones():
     assert_close(sj.hessian(f)(np.full(40, 55, np.float32)), np.eye(40) / 20 - same / 400, 1e-5)
 
 
-@pytest.mark.parametrize("backend", ["native", "xla"])
+@pytest.mark.parametrize("backend", [FUSED, "xla"])
 def test_a_large_number_times_a_tiny_constant(backend):
     x = np.linspace(1, 2, 40)
     found = sj.hessian(lambda x: jnp.sin(1e-22 * (1e22 * x * x)).sum(), backend=backend)(
@@ -110,6 +111,7 @@ def test_a_quotient_of_two_large_numbers():
     assert_close(found, [[0, -1], [-1, 4]], 1e-6)
 
 
+@needs_cpu
 def test_a_tail_that_underflows_with_no_large_divisor_runs_once():
     x = np.linspace(1, 20, 100, dtype=np.float32)
     with mock.patch.object(dispatch, "at_precision", wraps=dispatch.at_precision) as form:

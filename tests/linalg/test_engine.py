@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from linalg.spectra import hermitian, normal, with_spectrum
 from numpy.testing import assert_allclose
+from platforms import FUSED
 
 import simjac as sj
 from simjac.linalg import eigh, eigvalsh, matrix_function, polar, projector, spectral_sum
@@ -14,9 +15,9 @@ from simjac.linalg import eigh, eigvalsh, matrix_function, polar, projector, spe
 @pytest.mark.parametrize(
     ("n", "dtype", "backend"),
     [
-        (2, "float64", "native"),
-        (3, "float64", "native"),
-        (3, "float32", "native"),
+        (2, "float64", FUSED),
+        (3, "float64", FUSED),
+        (3, "float32", FUSED),
         (3, "float64", "xla"),
     ],
 )

@@ -117,7 +117,8 @@ def test_a_rule_that_jax_derives_inside_a_loop():
 
 def test_inside_a_shard_map_and_a_choice_of_platform():
     mesh = jax.make_mesh((1,), ("i",), axis_types=(jax.sharding.AxisType.Auto,))
-    chosen = partial(lax.platform_dependent, cpu=weighted_inverse, default=jnp.trace)
+    branches = dict(cpu=weighted_inverse, cuda=weighted_inverse, default=jnp.trace)
+    chosen = partial(lax.platform_dependent, **branches)
     own = lambda stack: lax.psum(chosen(stack[0]), "i")
     f = jax.shard_map(own, mesh=mesh, in_specs=jax.P("i"), out_specs=jax.P())
     assert_near(sj.grad(f)(PAIRS[None])[0], jax.jit(jax.grad(undecomposed))(PAIRS), 1e-8)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from jax_md import energy, partition, space
 from numpy.testing import assert_allclose
+from platforms import FUSED
 
 import simjac as sj
 
@@ -79,7 +80,7 @@ def test_a_constant_list_in_a_general_box_gives_sorted_unique_entries():
     assert hessian.nse < expected.size / 4
 
 
-@pytest.mark.parametrize("backend", ["native", "xla"])
+@pytest.mark.parametrize("backend", [FUSED, "xla"])
 def test_particle_mesh_ewald(backend):
     """Its sum over wave vectors multiplies the infinite first term by False."""
     rng, box = np.random.default_rng(0), 6.0

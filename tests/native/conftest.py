@@ -1,4 +1,9 @@
 import pytest
+from platforms import needs_cpu
+
+
+def pytest_itemcollected(item):
+    item.add_marker(needs_cpu)
 
 
 @pytest.fixture(params=["host", "avx2"])

@@ -13,9 +13,9 @@ from native.harness import run
 from native.random_kernels import interpret
 
 from simjac._engine.backends.cpu import compile_kernel
-from simjac._engine.backends.cpu.owners import sorted_by_place
 from simjac._engine.backends.cpu.runs import lay_out
 from simjac._engine.backends.cpu.schedule import _STAGGER, schedule
+from simjac._engine.backends.owners import sorted_by_place
 from simjac._engine.ir.builder import Builder
 from simjac._engine.ir.kernel import Kernel, Loop, Store
 from simjac._engine.ir.nodes import INDEX, Buffer

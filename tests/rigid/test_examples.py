@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+from platforms import FUSED
 
 ROOT = Path(__file__).parents[2]
 
@@ -29,7 +30,7 @@ def test_water_hexamer_is_the_published_minimum():
 
 def test_rigid_bodies_agree_with_jax(tmp_path):
     printed = run("rigid_bodies.py", "--side", 3, "--plot", tmp_path / "pattern.png")
-    assert "189 x 189" in printed and "native" in printed and "transform" in printed
+    assert "189 x 189" in printed and FUSED in printed and "transform" in printed
     assert float(printed.split()[-1]) < 1e-10
     assert (tmp_path / "pattern.png").exists()
 

@@ -6,11 +6,12 @@ tiny parameter. The function's own values never are.
 """
 
 from collections.abc import Collection
+from typing import Any
 
 import numpy as np
 
 from simjac._engine.ir.kernel import Loop
-from simjac._engine.ir.nodes import FREE, Node, reducing_parameter
+from simjac._engine.ir.nodes import FREE, LARGE, Node, reducing_parameter
 
 
 def reducers(loop: Loop) -> dict[Node, Node]:
@@ -24,6 +25,12 @@ def reducers(loop: Loop) -> dict[Node, Node]:
         if operand := node.args[1] if is_quotient else reducing_parameter(node):
             found.setdefault((node.op, operand), node)
     return {node: operand for (_, operand), node in found.items()}
+
+
+def reduces_much(reducer: Node, size: Any) -> Any:
+    """`size` is the modulus of its operand, as an array or as code being written."""
+    large = LARGE[reducer.dtype]
+    return size > large if reducer.op == "div" else (size > 0) & (size < 1 / large)
 
 
 def wide(loop: Loop, strict: Collection[Node]) -> set[Node]:

@@ -12,7 +12,7 @@ from jax import lax
 
 from simjac._engine.backends import precision, strides
 from simjac._engine.ir.kernel import Kernel, Store
-from simjac._engine.ir.nodes import ELEMENTARY, INDEX, LARGE, STEPS, Buffer, Node, reachable
+from simjac._engine.ir.nodes import ELEMENTARY, INDEX, STEPS, Buffer, Node, reachable
 from simjac._engine.passes.eliminate.labels import is_masked
 
 _MAX_PLAIN_NODES = 64
@@ -203,11 +203,6 @@ def _written(buffer: Buffer, start: float, runs: Sequence[_Run], base: Any) -> j
     return total
 
 
-def _reduces_much(op: str, size: Any) -> Any:
-    large = LARGE[size.dtype]
-    return jnp.any(size > large if op == "div" else (0 < size) & (size < 1 / large))
-
-
 def compile_kernel(kernel: Kernel) -> Callable[[Sequence[jax.Array]], list[jax.Array]]:
     """A function from flat arrays for `kernel.inputs` to flat arrays for `kernel.outputs`."""
     wide = {node for loop in kernel.loops for node in precision.wide(loop, kernel.strict)}
@@ -218,7 +213,7 @@ def compile_kernel(kernel: Kernel) -> Callable[[Sequence[jax.Array]], list[jax.A
 
     def run(inputs: Sequence[jax.Array]) -> list[jax.Array]:
         known = narrow.values(inputs, reachable(reducers.values()))
-        is_large = [_reduces_much(node.op, jnp.abs(known[x])) for node, x in reducers.items()]
+        is_large = [precision.reduces_much(n, jnp.abs(known[x])).any() for n, x in reducers.items()]
         return lax.cond(jnp.stack(is_large).any(), _Emitter(kernel, wide), narrow, list(inputs))
 
     return run

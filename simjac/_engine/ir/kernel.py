@@ -60,6 +60,11 @@ class Kernel:
         loads = (node for loop in self.loops for node in loop.nodes if node.op == "load")
         return [*dict.fromkeys(node.data[0] for node in loads), *self.bases.values()]
 
+    def strict_in(self, loop: Loop) -> set[Node]:
+        """Of one of its loops, or of a copy whose nodes have the same serials."""
+        serials = {node.serial for node in self.strict}
+        return {node for node in loop.nodes if node.serial in serials}
+
 
 class Recurrence(NamedTuple):
     """Kernels without bases that run in turn, `length` times, as the body of a `scan` does.

@@ -10,14 +10,15 @@ import numpy as np
 
 from simjac._engine import tuning
 from simjac._engine.backends.cpu import dispatch, heap, recurrence, registers, runtime, underflow
+from simjac._engine.backends.cpu.costs import in_scattered_rows
 from simjac._engine.backends.cpu.loop import write_loop
-from simjac._engine.backends.cpu.owners import by_owner, sorted_by_place
 from simjac._engine.backends.cpu.runs import lay_out
 from simjac._engine.backends.cpu.schedule import Schedule, schedule
 from simjac._engine.backends.llvm import host
 from simjac._engine.backends.llvm.ir import Module
 from simjac._engine.backends.llvm.memory import Words
 from simjac._engine.backends.llvm.signature import Signature
+from simjac._engine.backends.owners import by_owner, sorted_by_place
 from simjac._engine.ir.kernel import Kernel, Recurrence
 from simjac._engine.ir.nodes import Buffer
 
@@ -65,7 +66,8 @@ def _write(
 ) -> tuple[list[str], Schedule, int | None]:
     """The names of the kernel's loops, what runs them, and the slot of any `underflow.ALARM`."""
     loops = [sorted_by_place(loop) for loop in kernel.loops if loop.stores]
-    loops = [own for loop in loops for own in by_owner(loop, target.vector_bytes // 8)]
+    width = target.vector_bytes // 8
+    loops = [own for loop in loops for own in by_owner(loop, in_scattered_rows(loop, width))]
     layouts = [lay_out(loop, target.vector_bytes) for loop in loops]
     plan = schedule(kernel, layouts)
     names = [f"loop{len(module.functions) + number}" for number in range(len(layouts))]

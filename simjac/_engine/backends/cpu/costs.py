@@ -11,6 +11,7 @@ _CYCLES = {
     "rsqrt": (33, 14),
 }
 _OTHERS = (1, 0.5)
+_SCATTER_CYCLES = 8  # for one short row, beyond what it costs in order
 
 
 def cycles(node: Node) -> tuple[float, float]:
@@ -25,6 +26,11 @@ def work(loop: Loop) -> float:
 
 def loads(loop: Loop, width: int) -> float:
     return sum(node.op == "load" for node in loop.nodes) * width / 2
+
+
+def in_scattered_rows(loop: Loop, width: int) -> float:
+    """The cost of one lane."""
+    return (work(loop) + loads(loop, width)) / width / _SCATTER_CYCLES
 
 
 def latency(loop: Loop) -> float:

@@ -47,8 +47,7 @@ def write_loop(
         for index in dict.fromkeys(run.index for run in layout.runs if run.step == 0)
     ]
     sums = Sums(block, layout, views)
-    serials = {node.serial for node in kernel.strict}
-    strict = {node for node in loop.nodes if node.serial in serials}
+    strict = kernel.strict_in(loop)
     operations = Operations(loop.nodes, strict)
     watch = Watch(block, loop, strict, None if alarm is None else frames.result(frame, alarm))
     sinks = [*rows.sinks(), *columns, *(own.sink() for own in segments), *sums.sinks()]

@@ -6,20 +6,20 @@ row to a lane, and its threads then write the tile out in the order in which it 
 """
 
 import itertools
+import operator
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from functools import partial, reduce
 from typing import NamedTuple
 
 import numpy as np
 
 from simjac._engine.backends import precision
-from simjac._engine.backends.cuda import sums
 from simjac._engine.backends.cuda.scatter import Scatter
 from simjac._engine.backends.cuda.stores import Run, Terms
 from simjac._engine.backends.cuda.thread import BLOCK, WARP, Thread, blocks_for, divided
 from simjac._engine.backends.llvm.ir import SCALARS, Value, stored
-from simjac._engine.backends.llvm.memory import clamp, from_memory, plus, to_memory
+from simjac._engine.backends.llvm.memory import clamp, from_memory, plus, summed_as, to_memory
 from simjac._engine.backends.llvm.ops import Operations
 from simjac._engine.backends.llvm.order import Sink, evaluation_order
 from simjac._engine.ir.kernel import Kernel, Loop
@@ -63,13 +63,12 @@ def _tiles(runs: Sequence[Run], lanes: int) -> Iterator[list[_Column]]:
     """The columns that are written together. They have one target."""
     groups = defaultdict(list)
     for run in runs:
-        groups[run.target, run.is_summed, run.index if isinstance(run.index, Node) else 0].append(
-            run
-        )
+        traced = run.index if isinstance(run.index, Node) else None
+        groups[run.target, run.is_merged, traced].append(run)
     # A lane at a boundary may have its entries in another order.
     samples = np.random.default_rng(0).integers(lanes, size=_SAMPLES).tolist()
     for own in groups.values():
-        chains = [own] if own[0].is_summed else min((_chains(own, k) for k in samples), key=len)
+        chains = [own] if own[0].is_merged else min((_chains(own, k) for k in samples), key=len)
         for chain in chains:
             columns = [
                 _Column(run, offset, terms)
@@ -85,16 +84,18 @@ def _tiles(runs: Sequence[Run], lanes: int) -> Iterator[list[_Column]]:
 
 
 def _needs_tile(columns: Sequence[_Column]) -> bool:
-    return len(columns) > 1 or columns[0].run.is_summed
+    return len(columns) > 1 or columns[0].run.is_merged
 
 
 class _Writer:
-    def __init__(self, thread: Thread, kernel: Kernel, loop: Loop, row_bytes: int) -> None:
+    def __init__(
+        self, thread: Thread, loop: Loop, strict: Set[Node], wide: Set[Node], row_bytes: int
+    ) -> None:
         self._thread, self._threads = thread, blocks_for(loop.lanes) * BLOCK
-        self._operations = Operations(loop.nodes, kernel.strict)
+        self._operations, self._wide = Operations(loop.nodes, strict), wide
         self._values: dict[Node, Value] = {}
-        self._wide = precision.wide(loop, kernel.strict)
         self._done: set[Node] = set()
+        self._puts = zip(itertools.repeat(loop), itertools.count())
         self._bounds: dict[Node, tuple[int, int]] = {}
         # Threads past the last lane repeat it, so that whole warps meet, and store nothing.
         self._is_live = thread.number.compare("ult", loop.lanes)
@@ -144,26 +145,54 @@ class _Writer:
         """(position, value) in this lane. A sum that wraps round is negative, and is dropped."""
         value = reduce(plus, [to_memory(self._read(node)) for node in column.terms])
         index = column.run.index
-        if isinstance(index, Node):
-            at = self._values[index]
-        else:
-            at = self._thread.entry(
-                index, divided(self._lane, WARP)[0] if column.run.is_summed else self._lane
-            )
+        at = (
+            self._values[index]
+            if isinstance(index, Node)
+            else self._thread.entry(index, self._lane)
+        )
         at = self._is_live.select(at, DROP)
         if column.offset < 0:
             at = at.intrinsic("smax", -1)
-        if column.run.is_summed:
-            value = self._is_live.select(value, -0.0)
         return at + column.offset, value
 
     def _put(self, run: Run, position: Value, value: Value) -> None:
         if isinstance(run.target, Scatter):
-            run.target.put(self._thread, self._threads, position, value)
+            run.target.put(self._thread, self._threads, next(self._puts), position, value)
         else:
             self._thread.write(run.target, position, value)
 
-    def write(self, columns: Sequence[_Column]) -> None:
+    def _put_merged(self, run: Run, place: Value, start: Value, width: int, left: Value) -> None:
+        """From an entry that has `left` entries to the end of the tile, if it leads its column."""
+        thread, scalar, position = self._thread, stored(run.target.dtype), place.load("i32")
+        is_first = left > width * (WARP - 1)
+        above = place.at(is_first.select(0, left.like(-width)), "i32").load("i32")
+        with thread.when((is_first | above.compare("ne", position)) & (position >= 0)):
+            wide = summed_as(scalar)
+            cursor, total = thread.allocate("i64", 1), thread.allocate(wide, 1)
+            cursor.store(left.like(width))
+            total.store(start.load(scalar).cast("fpext", wide))
+
+            def follows() -> Value:
+                is_inside = (k := cursor.load("i64")) < left
+                below = place.at(is_inside.select(k, 0), "i32").load("i32")
+                return is_inside & below.compare("eq", position)
+
+            with thread.repeat(follows):
+                term = start.at(k := cursor.load("i64"), scalar).load(scalar)
+                total.store(plus(total.load(wide), term.cast("fpext", wide)))
+                cursor.store(k + width)
+            self._put(run, position, total.load(wide).cast("fptrunc", scalar))
+
+    def reduces_much(self, reducers: dict[Node, Node]) -> Value:
+        self._evaluate([Sink([operand], list) for operand in reducers.values()])
+        sizes = {node: abs(self._values[operand]) for node, operand in reducers.items()}
+        return reduce(operator.or_, itertools.starmap(precision.reduces_much, sizes.items()))
+
+    def write_all(self, tiles: Sequence[Sequence[_Column]]) -> None:
+        for columns in tiles:
+            self._write(columns)
+
+    def _write(self, columns: Sequence[_Column]) -> None:
         thread, member, first = self._thread, self._member, columns[0]
         run, scalar = first.run, stored(first.run.target.dtype)
         if not _needs_tile(columns):
@@ -189,11 +218,10 @@ class _Writer:
             keep(len(columns))
         thread.wait_for_warp()
         positions, values = positions.at(member, "i32"), values.at(member, scalar)
-        if run.is_summed:
-            with thread.when(member < len(columns)):
-                term = lambda row: values.at(row * width, scalar).load(scalar)
-                total = sums.total(thread, scalar, member.like(0), member.like(WARP), term)
-                self._put(run, positions.load("i32"), total)
+        if run.is_merged:
+            with thread.count(0, width * WARP, WARP) as at:
+                left = width * WARP - (at + member.long())
+                self._put_merged(run, positions.at(at, "i32"), values.at(at, scalar), width, left)
         else:
             for k in range(0, width * WARP, WARP):
                 self._put(
@@ -203,9 +231,14 @@ class _Writer:
 
 
 def write_loop(thread: Thread, kernel: Kernel, loop: Loop, runs: Sequence[Run]) -> None:
+    """A warp holds its float32 partials in float64 only if one of its lanes may need that."""
     last_node = lambda columns: max(node.serial for column in columns for node in column.nodes)
     tiles = sorted(_tiles(runs, loop.lanes), key=last_node)
     sizes = [(len(own) | 1) * own[0].entry_bytes for own in tiles if _needs_tile(own)]
-    writer = _Writer(thread, kernel, loop, max(sizes, default=0))
-    for columns in tiles:
-        writer.write(columns)
+    strict = kernel.strict_in(loop)
+    writer = partial(_Writer, thread, loop, strict, row_bytes=max(sizes, default=0))
+    narrow, wide = writer(frozenset()), precision.wide(loop, strict)
+    if not wide:
+        return narrow.write_all(tiles)
+    is_needed = thread.any_in_warp(narrow.reduces_much(precision.reducers(loop)))
+    thread.rarely(is_needed, lambda: writer(wide).write_all(tiles), lambda: narrow.write_all(tiles))

@@ -9,6 +9,7 @@ float32 has one accumulator, and a float64 two.
 """
 
 import math
+from collections.abc import Hashable
 
 import numpy as np
 
@@ -37,19 +38,24 @@ class Scatter:
         self._accumulators = [Buffer(output.size, np.dtype(np.int64)) for _ in range(count)]
         self._peaks = Buffer(output.size, INDEX)  # 0 until it gets anything but -0.0
         self._values, self._positions = Buffer(0, self.dtype), Buffer(0, INDEX)
+        self._sites: dict[Hashable, int] = {}
 
-    def put(self, thread: Thread, threads: int, position: Value, value: Value) -> None:
-        """Every one of the launch's `threads` must come here."""
+    def put(
+        self, thread: Thread, threads: int, site: Hashable, position: Value, value: Value
+    ) -> None:
+        """Every one of the launch's `threads` must come here once for each `site`."""
         if not self._is_float:
             return thread.update("add", self._accumulators[0], position, value.long())
-        slot = thread.number + self._values.size
-        self._values.size = self._positions.size = self._values.size + threads
+        if site not in self._sites:
+            self._sites[site] = self._values.size
+            self._values.size = self._positions.size = self._values.size + threads
+        slot = thread.number + self._sites[site]
         thread.write(self._values, slot, value)
         thread.write(self._positions, slot, position)
         bits = value.cast("fpext", "double").bits()
-        peak = ((bits >> 32).cast("trunc", "i32") & (2**31 - 1)) | 1
+        peak = ((bits >> 32).cast("trunc", "i32") & _NOT_FINITE << 20) | 1
         is_masked = bits.compare("eq", -(2**63))
-        thread.update("umax", self._peaks, position, is_masked.select(0, peak))
+        thread.raise_to(self._peaks, position, is_masked.select(0, peak))
 
     def before(self) -> list[Task]:
         return [sums.fill(own, 0) for own in self._accumulators + [self._peaks] * self._is_float]

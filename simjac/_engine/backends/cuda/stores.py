@@ -2,7 +2,8 @@
 
 An output is cut into rows, as long as its stores allow. A *piece* is one row from each lane of a
 loop. If no other row meets any of them, it is written straight to the output. Otherwise its rows
-are staged, sorted by their place in the output, and `sums` adds them up.
+are staged in the order of the lanes, and `sums` gathers and adds them. Neighbours in a warp that
+write the same row first add their values, and count as one.
 """
 
 import itertools
@@ -17,11 +18,16 @@ import numpy as np
 from simjac._engine.backends.cuda import sums
 from simjac._engine.backends.cuda.scatter import Scatter
 from simjac._engine.backends.cuda.thread import WARP, Task, Unfit
+from simjac._engine.backends.owners import by_owner, sorted_by_place
 from simjac._engine.ir.kernel import Kernel, Loop
 from simjac._engine.ir.nodes import DROP, INDEX, Buffer, Node
 
 # If a larger share of an output is never written, it is filled whole and not by a list of rows.
 _MOST_LISTED = 1 / 4
+_MOST_LEADERS = 1 / 2  # of the lanes, for merging to pay
+# To scatter one short row costs as much as these many operations, or loads.
+_ROW_OPERATIONS, _ROW_LOADS = 300, 30
+_NEAR_BYTES = 0
 
 Terms = tuple[Node, ...]
 
@@ -29,7 +35,7 @@ Terms = tuple[Node, ...]
 class Run(NamedTuple):
     """Each lane puts the sum of `values[k]` at `index + offset + k` of its target.
 
-    A run that `is_summed` is first added up over each warp, and its index has an entry for each.
+    If it `is_merged`, neighbours in a warp with the same index add their values first.
     """
 
     loop: Loop
@@ -37,7 +43,7 @@ class Run(NamedTuple):
     index: np.ndarray | Node  # type: ignore[assignment]
     offset: int
     values: Sequence[Terms]
-    is_summed: bool = False
+    is_merged: bool = False
 
 
 @dataclass
@@ -58,9 +64,15 @@ def check_size(entries: int) -> None:
         )
 
 
+def _in_order(loop: Loop) -> list[Loop]:
+    loads = sum(node.op == "load" for node in loop.nodes)
+    again = len(loop.nodes) / _ROW_OPERATIONS + loads / _ROW_LOADS
+    return by_owner(sorted_by_place(loop), again, _NEAR_BYTES)
+
+
 def arrange(kernel: Kernel) -> Stores:
     stores, runs = Stores(), defaultdict(list)
-    for loop in kernel.loops:
+    for loop in itertools.chain(*map(_in_order, kernel.loops)):
         for run in _runs(loop):
             runs[run.target].append(run)
     for buffer, fill in zip(kernel.outputs, kernel.fills):
@@ -86,13 +98,48 @@ def _runs(loop: Loop) -> Iterator[Run]:
         if not is_fixed or 0 <= offset < buffer.size:
             group = groups[buffer, None if is_fixed else index]
             group[offset] = (*group.get(offset, ()), value)
-    zeros = np.zeros(-(-loop.lanes // WARP), INDEX)
+    # In whole warps, so that the numbers of its leaders follow a formula.
+    zeros = np.broadcast_to(INDEX.type(0), loop.lanes + -loop.lanes % WARP)
     for (buffer, node), group in groups.items():
         where = zeros if node is None else node.data if node.op == "table" else node
+        is_merged = not isinstance(where, Node) and _leaders(where).mean() <= _MOST_LEADERS
+        if loop.lanes == 1 and node is None:
+            where, is_merged = zeros[:1], False
         for _, own in itertools.groupby(enumerate(sorted(group)), lambda pair: pair[1] - pair[0]):
             offsets = [offset for _, offset in own]
             values = [group[offset] for offset in offsets]
-            yield Run(loop, buffer, where, offsets[0], values, node is None and loop.lanes > 1)
+            yield Run(loop, buffer, where, offsets[0], values, is_merged)
+
+
+def _leaders(index: np.ndarray) -> np.ndarray:
+    """Whether each lane is the first of those that would merge."""
+    found = np.append(True, index[1:] != index[:-1])
+    found[::WARP] = True
+    return found
+
+
+class _Writers:
+    """The lanes that write by one index table: all of them, or the leaders if they merge."""
+
+    def __init__(self, run: Run) -> None:
+        assert isinstance(run.index, np.ndarray)
+        self._leaders = _leaders(run.index) if run.is_merged else None
+        self._index = run.index[self._leaders] if run.is_merged else run.index
+        self._slots: dict[int | None, np.ndarray] = {}
+
+    def rows(self, piece: Run, size: int) -> np.ndarray:
+        """Of the output, with -1 for those outside it."""
+        starts = np.add(self._index, piece.offset, dtype=np.int64)
+        is_kept = (starts >= 0) & (starts < size)
+        return np.where(is_kept, starts // len(piece.values), -1).astype(INDEX)
+
+    def slots(self, piece: Run, is_kept: np.ndarray) -> np.ndarray:
+        """An index for each lane, that lays the kept rows end to end."""
+        if (key := None if is_kept.all() else piece.offset) not in self._slots:
+            ends = np.cumsum(is_kept, dtype=INDEX)
+            own = np.where(is_kept, (ends - 1) * len(piece.values), INDEX.type(DROP))
+            self._slots[key] = own if self._leaders is None else own[np.cumsum(self._leaders) - 1]
+        return self._slots[key]
 
 
 def _starts(run: Run) -> np.ndarray:
@@ -111,20 +158,6 @@ def _unit(size: int, runs: Sequence[Run]) -> int:
     return unit
 
 
-def _sorted_rows(pieces: Sequence[Run], unit: int, size: int) -> tuple[np.ndarray, np.ndarray]:
-    """The rows of the output that the pieces write, rising, and which of all their lanes does."""
-    parts, first = [], 0
-    for piece in pieces:
-        starts = _starts(piece)
-        lanes = np.flatnonzero((starts >= 0) & (starts < size))
-        parts.append(starts[lanes] // unit << 32 | lanes + first)
-        first += len(starts)
-    keys = np.concatenate(parts)
-    del parts
-    keys.sort()
-    return (keys >> 32).astype(INDEX), keys.astype(INDEX)
-
-
 def _place(stores: Stores, buffer: Buffer, zero: float | None, runs: Sequence[Run]) -> None:
     unit = _unit(buffer.size, runs)
     pieces = [
@@ -132,36 +165,25 @@ def _place(stores: Stores, buffer: Buffer, zero: float | None, runs: Sequence[Ru
         for run in runs
         for k in range(0, len(run.values), unit)
     ]
-    lengths = np.array([np.size(piece.index) for piece in pieces])  # type: ignore[arg-type]
-    check_size(int(lengths.sum()))
-    firsts = np.cumsum(lengths) - lengths
-    rows, writers = _sorted_rows(pieces, unit, buffer.size)
-
-    repeats = rows[1:] == rows[:-1]
-    meets = np.zeros(lengths.sum(), bool)
-    meets[writers[1:][repeats]] = meets[writers[:-1][repeats]] = True
-    is_staged = np.logical_or.reduceat(meets, firsts)
-    staged = np.repeat(is_staged, lengths)[writers]
-    count = int(np.count_nonzero(staged))
-    check_size(count * unit)
-    staging = Buffer(count * unit, buffer.dtype)
-    slots = np.full(len(meets) if count else 0, DROP, INDEX)
-    slots[writers[staged]] = np.arange(0, staging.size, unit, dtype=INDEX)
-    for piece, first, length, is_own_staged in zip(pieces, firsts, lengths, is_staged):
-        if is_own_staged:
-            piece = piece._replace(target=staging, index=slots[first : first + length], offset=0)
+    by_table = {id(run.index): _Writers(run) for run in runs}
+    rows = [by_table[id(piece.index)].rows(piece, buffer.size) for piece in pieces]
+    counts = np.bincount(np.concatenate(rows) + 1, minlength=buffer.size // unit + 1)[1:]
+    staging, staged = Buffer(0, buffer.dtype), []
+    for piece, own in zip(pieces, rows):
+        if counts[kept := own[own >= 0]].max(initial=0) > 1:
+            check_size(staging.size + len(kept) * unit)
+            slots = by_table[id(piece.index)].slots(piece, own >= 0)
+            piece = piece._replace(target=staging, index=slots, offset=staging.size)
+            staging.size += len(kept) * unit
+            staged.append(kept)
         stores.runs[piece.loop].append(piece)
-    if count:
-        targets, counts = np.unique(rows[staged], return_counts=True)
-        for level, tasks in enumerate(sums.levels(staging, counts, buffer, targets, unit)):
+    if staged:
+        for level, tasks in enumerate(sums.levels(staging, np.concatenate(staged), buffer, unit)):
             stores.after[level] += tasks
 
-    height = buffer.size // unit
-    missing = height - (len(rows) - np.count_nonzero(repeats))
-    if zero is not None and missing > _MOST_LISTED * height:
+    missing = len(counts) - np.count_nonzero(counts)
+    if zero is not None and missing > _MOST_LISTED * len(counts):
         stores.before.append(sums.fill(buffer, zero))
     elif zero is not None and missing:
-        is_missing = np.ones(height, bool)
-        is_missing[rows] = False
-        listed = np.flatnonzero(is_missing).astype(INDEX)
+        listed = np.flatnonzero(counts == 0).astype(INDEX)
         stores.after[0].append(sums.fill(buffer, zero, unit, listed))

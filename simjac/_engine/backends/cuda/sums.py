@@ -1,6 +1,6 @@
 """Fills buffers, and adds up segments of staged rows in an order that is fixed beforehand."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from simjac._engine.backends.llvm.ir import Value, stored
 from simjac._engine.backends.llvm.memory import plus, summed_as
 from simjac._engine.ir.nodes import INDEX, Buffer
 
-_LONGEST = 64  # rows that one thread adds
+_LONGEST, _TOGETHER = 64, 8  # rows that one thread adds, and that it loads at a time
 
 
 def fill(buffer: Buffer, zero: float, unit: int = 1, rows: np.ndarray | None = None) -> Task:
@@ -24,60 +24,62 @@ def fill(buffer: Buffer, zero: float, unit: int = 1, rows: np.ndarray | None = N
     return Task(buffer.size if rows is None else len(rows) * unit, write)
 
 
-def total(
-    thread: Thread, scalar: str, begin: Value, end: Value, term: Callable[[Value], Value]
-) -> Value:
-    """The sum of `term(k)` over a range, in order. It is -0.0 only if every term is."""
-    wide = summed_as(scalar)
-    running = thread.allocate(wide, 1)
-    running.store(thread.constant(-0.0, wide))
-    with thread.count(begin.long(), end.long()) as k:
-        running.store(plus(running.load(wide), term(k).cast("fpext", wide)))
-    return running.load(wide).cast("fptrunc", scalar)
-
-
 def _segments(
     source: Buffer,
-    begins: np.ndarray,
-    ends: np.ndarray,
+    order: np.ndarray,
+    lengths: np.ndarray,
     target: Buffer,
     rows: np.ndarray,
     unit: int,
 ) -> Task:
-    tables = [table.astype(INDEX) for table in (begins, ends, rows)]
+    """Sets each of `rows` to the sum of the next `lengths` rows of `source`, taken in `order`."""
+    bounds = np.append(0, np.cumsum(lengths))
+    order, bounds, rows = (table.astype(INDEX) for table in (order, bounds, rows))
+    scalar = stored(source.dtype)
+    wide = summed_as(scalar)
 
     def write(thread: Thread, number: Value) -> None:
         segment, column = divided(number, unit)
-        begin, end, row = (thread.entry(table, segment) for table in tables)
-        term = lambda k: thread.read(source, k * unit + column.long())
-        value = total(thread, stored(source.dtype), begin, end, term)
-        thread.write(target, row * unit + column, value)
+        begin, end = (thread.entry(bounds, segment + k).long() for k in (0, 1))
+
+        def add(total: Value, first: Value) -> Value:
+            # Every load starts before the first sum waits.
+            places = [(first + k).intrinsic("smin", end - 1) for k in range(together)]
+            picks = [thread.entry(order, at.cast("trunc", "i32")) for at in places]
+            terms = [thread.read(source, at * unit + column).cast("fpext", wide) for at in picks]
+            for k, term in enumerate(terms):
+                total = (first + k < end).select(plus(total, term), total)
+            return total
+
+        together = min(round(len(order) / len(rows)), _TOGETHER)
+        with thread.carrying(begin, end, [thread.constant(-0.0, wide)], together) as (k, carry):
+            carry[0] = add(carry[0], k)
+        position = thread.entry(rows, segment) * unit + column
+        thread.write(target, position, carry[0].cast("fptrunc", scalar))
 
     return Task(len(rows) * unit, write)
 
 
-def levels(
-    source: Buffer, counts: np.ndarray, target: Buffer, rows: np.ndarray, unit: int
-) -> Iterator[list[Task]]:
-    """Tasks that set each of `rows` to the sum of the next `counts` rows of `source`.
+def levels(source: Buffer, places: np.ndarray, target: Buffer, unit: int) -> Iterator[list[Task]]:
+    """Tasks that set rows of `target` to sums. Each row of `source` goes to its entry of `places`.
 
-    Each list runs after the one before it. A long segment is cut into parts, whose sums are a
-    segment of the next level.
+    Each list runs after the one before it. A long sum is cut into parts, for the next level.
     """
+    order = np.argsort(places, kind="stable")
+    counts = np.bincount(places)
+    rows, counts = np.flatnonzero(counts), counts[counts > 0]
     while True:
-        ends = np.cumsum(counts)
-        begins, long = ends - counts, counts > _LONGEST
-        tasks = []
+        long, tasks = counts > _LONGEST, []
+        in_long = long.repeat(counts)
         if not long.all():
-            tasks.append(_segments(source, begins[~long], ends[~long], target, rows[~long], unit))
+            short = order[~in_long], counts[~long]
+            tasks.append(_segments(source, *short, target, rows[~long], unit))
         if not long.any():
             yield tasks
             return
-        counts, rows = -(-counts[long] // _LONGEST), rows[long]
-        parts = np.arange(counts.sum())
-        firsts = np.cumsum(counts) - counts
-        starts = np.repeat(begins[long] - firsts * _LONGEST, counts) + parts * _LONGEST
-        stops = np.minimum(starts + _LONGEST, np.repeat(ends[long], counts))
-        partial = Buffer(len(parts) * unit, source.dtype)
-        yield [*tasks, _segments(source, starts, stops, partial, parts, unit)]
-        source = partial
+        parts, rows = -(-counts[long] // _LONGEST), rows[long]
+        lengths = np.full(parts.sum(), _LONGEST)
+        lengths[np.cumsum(parts) - 1] -= -counts[long] % _LONGEST
+        partial, numbers = Buffer(len(lengths) * unit, source.dtype), np.arange(len(lengths))
+        yield [*tasks, _segments(source, order[in_long], lengths, partial, numbers, unit)]
+        source, order, counts = partial, numbers, parts

@@ -86,6 +86,13 @@ class Thread(Function):
             operands = f'{self.address(buffer, position)}, {value} syncscope("device") monotonic'
             self.effect(f"atomicrmw {operation} {operands}", value.scalar)
 
+    def raise_to(self, buffer: Buffer, position: Value, value: Value) -> None:
+        """An atomic maximum. Those at one place wait for each other, so most are only a read."""
+        with self.when(position.compare("ult", buffer.size)):
+            place = f'{self.address(buffer, position)} syncscope("device") monotonic, align 4'
+            is_larger = value > self.effect(f"load atomic i32, {place}", "i32")
+            self.update("umax", buffer, position, is_larger.select(value, 0))
+
     def entry(self, table: np.ndarray, at: Value) -> Value:
         """`at` is inside the table. The entry is as it is stored."""
         place, scalar = self._tables.place(table), stored(table.dtype)
@@ -109,6 +116,11 @@ class Thread(Function):
     def wait_for_warp(self) -> None:
         """Every thread of the warp must come here. It also orders their use of shared memory."""
         self.call("llvm.nvvm.bar.warp.sync", self.constant(-1, "i32"))
+
+    def any_in_warp(self, condition: Value) -> Value:
+        """Every thread of the warp must come here."""
+        everyone = self.constant(-1, "i32")
+        return self.call("llvm.nvvm.vote.any.sync", everyone, condition, result="i1")
 
 
 class Task(NamedTuple):

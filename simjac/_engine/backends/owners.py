@@ -9,12 +9,10 @@ from collections import defaultdict
 
 import numpy as np
 
-from simjac._engine.backends.cpu import costs
 from simjac._engine.ir.kernel import Loop, Store
 from simjac._engine.ir.nodes import Buffer, Node, reachable
 
 _CACHED_BYTES = 2**19  # an output that a core's own cache holds
-_SCATTER_CYCLES = 8  # for one short row, beyond what it costs in order
 _IN_ORDER = 3 / 4  # of lanes
 _MOST_ORDERS = 4
 _SAMPLED_LANES = 2**14
@@ -40,16 +38,19 @@ def _bytes(buffer: Buffer) -> int:
     return buffer.size * buffer.dtype.itemsize
 
 
-def by_owner(loop: Loop, width: int) -> list[Loop]:
-    """Loops that make the same stores. `width` is the number of lanes in a vector."""
+def by_owner(loop: Loop, again: float, near: float = _CACHED_BYTES / 2) -> list[Loop]:
+    """Loops that make the same stores.
+
+    To compute a lane costs as much as to scatter `again` short rows. It costs nothing to scatter
+    them over `near` bytes.
+    """
     groups: dict[Place, list[Store]] = defaultdict(list)
     for store in loop.stores:
         groups[store.buffer, store.index].append(store)
     groups = {at: own for at, own in groups.items() if at[1].op == "table"}
     lengths = {at: len({store.offset for store in own}) for at, own in groups.items()}
     is_large = lambda buffer: _bytes(buffer) > _CACHED_BYTES
-    again = (costs.work(loop) + costs.loads(loop, width)) / width
-    if sum(is_large(buffer) for buffer, _ in lengths) * _SCATTER_CYCLES <= again:
+    if sum(is_large(buffer) for buffer, _ in lengths) <= again:
         return [loop]
 
     # Rows that lie end to end in one lane are as good as one row.
@@ -62,12 +63,12 @@ def by_owner(loop: Loop, width: int) -> list[Loop]:
 
     natural = np.arange(loop.lanes)
     left = [at for at in lengths if not is_in_order(at, natural)]
-    scattered = [at for at in left if is_large(at[0]) and _spread(at) > _CACHED_BYTES / 2]
+    scattered = [at for at in left if is_large(at[0]) and _spread(at) > near]
     orders: list[tuple[np.ndarray, list[Place]]] = []
     if any(at not in left and is_large(at[0]) for at in lengths):
         orders.append((natural, [at for at in lengths if at not in left]))
     while rest := [at for at in scattered if at in left]:
-        if len(orders) == _MOST_ORDERS or len(orders) * again >= len(scattered) * _SCATTER_CYCLES:
+        if len(orders) == _MOST_ORDERS or len(orders) * again >= len(scattered):
             return [loop]
         lanes = np.argsort(rest[0][1].data, kind="stable")
         if not is_in_order(rest[0], lanes):
