@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -19,15 +20,18 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from benchmarks.cases import ENERGIES, MAIN, TEN_TIMES, Case
+from benchmarks.cases import TEN_TIMES, Case
 
 SECONDS = 0.2  # of timing, for each figure
+QUEUED = 10  # calls before each wait, since a wait costs as much as a small kernel
+# Forces at the sizes of the matrices would not fill a card.
+HUNDRED_TIMES = {"lennard_jones": 56, "neo_hookean": 64, "rigid_bodies": 37}
 DTYPES = ("float64", "float32")
-# For each task: its title, its workloads, and the peers of backend="cuda".
+# For each task: its title, the sizes of its workloads, and the peers of backend="cuda".
 TASKS = {
-    "sparse": ("Sparse Jacobians and Hessians", MAIN, ("xla", "vmap", "asdex")),
-    "gradient": ("Forces", ENERGIES, ("xla", "jax")),
-    "product": ("Hessian-vector products", ENERGIES, ("xla", "jax")),
+    "sparse": ("Sparse Jacobians and Hessians", TEN_TIMES, ("xla", "vmap", "asdex")),
+    "gradient": ("Forces", HUNDRED_TIMES, ("xla", "jax")),
+    "product": ("Hessian-vector products", HUNDRED_TIMES, ("xla", "jax")),
 }
 
 
@@ -61,7 +65,9 @@ def measure(case: Case, lock: Path) -> dict[str, Any]:
         jax.block_until_ready(call())
         with lock.open("w") as held:
             fcntl.flock(held, fcntl.LOCK_EX)
-            return best_time(call, SECONDS)
+            if (alone := best_time(call, 0)) > SECONDS / QUEUED**2:
+                return alone
+            return best_time(lambda: deque((call() for _ in range(QUEUED)), 1)[0], SECONDS) / QUEUED
 
     problem = build(case)
     trials = [(timed(job.call), job) for job in _jobs(case, problem)]
@@ -153,11 +159,11 @@ def _run(minutes: float, workers: int, is_small: bool, folder: Path) -> bool:
     if "failure" in machine:
         sys.exit(machine["failure"])
     cases = [
-        Case(task, name, peer, dtype, size=None if is_small else TEN_TIMES[name])
+        Case(task, name, peer, dtype, size=None if is_small else sizes[name])
         for peer in ("cuda", "jax", "vmap", "xla", "asdex")
-        for task, (_, names, peers) in TASKS.items()
+        for task, (_, sizes, peers) in TASKS.items()
         for dtype in DTYPES
-        for name in names
+        for name in sizes
         if peer in ("cuda", *peers)
     ]
 
@@ -182,7 +188,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
     parser.add_argument("--minutes", type=float, default=6, help="the limit (default: 6)")
     parser.add_argument("--workers", type=int, default=min(6, max((os.cpu_count() or 1) // 2, 1)))
-    parser.add_argument("--small", action="store_true", help="a tenth of the size, as on a CPU")
+    parser.add_argument("--small", action="store_true", help="at the sizes used on a CPU")
     parser.add_argument("--output", type=Path, default=Path("output/gpu"), metavar="FOLDER")
     parser.add_argument("--machine", action="store_true", help=argparse.SUPPRESS)
     parser.add_argument("--case", nargs=2, help=argparse.SUPPRESS)

@@ -20,6 +20,7 @@ _INTRINSICS = {
     "llvm.nvvm.read.ptx.sreg.tid.x": "mock_thread",
     "llvm.nvvm.bar.warp.sync": "mock_barrier",
     "llvm.nvvm.vote.any.sync": "mock_any",
+    "llvm.nvvm.shfl.sync.idx.i32": "mock_shuffle",
 }
 _STEP = re.compile(r"(%\w+) = getelementptr \w+, ptr (%\w+)")
 # In the order of `enum Use`.
@@ -95,6 +96,9 @@ class Emulator:
             "find": ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_long, ctypes.c_char_p)(self._find),
         }
         with mock.patch.object(driver, "LIBRARY", self.path):
+            # Where there is a real driver, importing simjac has linked a handler to that.
+            self._real = handler.library.cache_info().currsize and handler.library()
+            handler.library.cache_clear()
             pointers = {**self._hooks, "handler": handler.library()["handler"]}
         for name, pointer in pointers.items():
             self.variable(name, ctypes.c_void_p).value = ctypes.cast(pointer, ctypes.c_void_p).value

@@ -146,15 +146,21 @@ void mock_barrier(int mask) {
   yield();
 }
 
-// Only the lowest bit of an i1 is defined.
+// What each thread of the warp offers. A thread that runs ahead writes to the other row.
+static int *exchange(int mask, int value) {
+  static int rows[2][MOST_THREADS];
+  int *row = rows[fibres[thread].barriers % 2];
+  row[thread] = value;
+  mock_barrier(mask);
+  return row + thread - thread % WARP;
+}
+
+int mock_shuffle(int mask, int value, int member, int last) { return exchange(mask, value)[member & last]; }
+
 int mock_any(int mask, int condition) {
-  static int votes[MOST_THREADS];
-  int found = 0;
-  votes[thread] = condition & 1;
-  mock_barrier(mask);
-  for (int k = 0; k < WARP; k++) found |= votes[thread - thread % WARP + k];
-  mock_barrier(mask);
-  return found;
+  int *votes = exchange(mask, condition), found = 0;
+  for (int k = 0; k < WARP; k++) found |= votes[k];
+  return found & 1;  // the one bit that an i1 defines
 }
 
 void *mock_shared(long size) {

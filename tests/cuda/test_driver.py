@@ -1,7 +1,10 @@
 """Loading, launching and errors, against the mock driver; and what is assumed of XLA and CUDA."""
 
 import itertools
+import pickle
 import re
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
@@ -11,6 +14,8 @@ import numpy as np
 import pytest
 from cuda.assembler import lowered_for_cuda
 from cuda.emulator import toolkit_file
+from jax.experimental.serialize_executable import serialize
+from platforms import FUSED
 
 import simjac as sj
 from simjac._engine.backends import cuda
@@ -135,10 +140,48 @@ def test_with_no_gpu_the_error_says_what_is_missing(emulator, monkeypatch):
             gradient()(X)
 
 
-def test_lowering_needs_no_driver_and_only_asking_gives_these_kernels(untested):
+def test_lowering_needs_no_driver(untested):
     assert lowered_for_cuda(gradient(), X)
-    assert not lowered_for_cuda(jax.jit(sj.grad(lambda x: jnp.sum(jnp.sin(x[1:] * x[:-1])))), X)
     assert sj.explain(jnp.sin, X, backend="cuda").backend == "cuda"
+
+
+def by_default(monkeypatch, cards, failure=None):
+    """The back end that a new function is planned for, and whether it has CUDA kernels."""
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(jax, "device_count", lambda: max(cards, 1))
+    monkeypatch.setattr(cuda, "devices", lambda: [None] * cards)
+    monkeypatch.setattr(cuda, "unavailable_reason", lambda: failure)
+    step = next(_factors)
+    f = lambda x: jnp.sum(jnp.sin(x[step:] * x[:-step]))
+    has_kernels = bool(lowered_for_cuda(jax.jit(sj.grad(f)), X))
+    return sj.explain(f, X, derivative="grad").backend, has_kernels
+
+
+def test_they_are_the_default_on_one_card_that_passes_the_self_test(monkeypatch):
+    assert by_default(monkeypatch, 1) == ("cuda", True)
+    assert by_default(monkeypatch, 0) == by_default(monkeypatch, 2) == ("xla", False)
+    with pytest.warns(UserWarning, match="slower XLA back end: too old"):
+        assert by_default(monkeypatch, 1, "too old") == ("xla", False)
+
+
+def test_by_default_a_kernel_that_cannot_be_compiled_is_left_to_xla(monkeypatch):
+    monkeypatch.setattr(ptx, "MOST_PARAMETERS", 1)
+    assert not by_default(monkeypatch, 1)[1]
+
+
+@pytest.mark.skipif(FUSED != "cuda", reason="the mock driver serves one process")
+def test_a_serialised_executable_runs_in_another_process(tmp_path):
+    path = tmp_path / "slope.pickle"
+    slope = jax.jit(sj.grad(lambda x: jnp.sum(jnp.sin(x)), backend="cuda"))
+    path.write_bytes(pickle.dumps(serialize(slope.lower(X).compile())))
+    script = f"""
+import pickle, numpy as np, simjac
+from jax.experimental.serialize_executable import deserialize_and_load
+slope = deserialize_and_load(*pickle.load(open({str(path)!r}, "rb")))
+x = np.arange(50, dtype=np.float32)
+np.testing.assert_allclose(slope(x), np.cos(x), atol=1e-6)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_what_cannot_be_compiled_is_refused(monkeypatch):

@@ -16,6 +16,7 @@ import simjac as sj
 from benchmarks import gpu as benchmark
 from benchmarks import workloads
 from benchmarks.cases import Case
+from simjac._engine.backends import owners
 
 SIZES = {
     "roe_batch": 70,
@@ -44,6 +45,25 @@ def test_workload(name, gpu, record_property):
 
 def test_gravity_in_float32(gpu):
     test_underflow.test_gravity_in_si_units("norm", "cuda")
+
+
+def test_only_some_warps_need_float64(gpu):
+    x = np.random.default_rng(0).uniform(1, 2, (200, 3))
+    x[[5, 130]] *= 1e9
+    f = lambda x, mass: jnp.sum(mass / jnp.linalg.norm(x, axis=1))
+    found = sj.hessian(f, sparse=True, backend="cuda")(np.float32(x), np.full(200, 1e3, "f4"))
+    squares = np.sum(x * x, 1)[:, None, None]
+    exact = 1e3 * (3 * x[:, None] * x[..., None] - squares * np.eye(3)) / squares**2.5
+    assert_close(found.data.reshape(200, 3, 3) * squares**1.5, exact * squares**1.5, 1e-5)
+
+
+def test_each_end_of_a_pair_is_written_in_its_own_order(gpu, monkeypatch):
+    monkeypatch.setattr(owners, "_CACHED_BYTES", 2**10)
+    f, x, _ = workloads.lennard_jones(5)
+    hessian = jax.jit(sj.hessian(f, sparse=True, backend="cuda"))
+    assert_close(summed(hessian(x)), jax.jit(jax.hessian(f))(x).reshape(x.size, -1))
+    loops = [["loop" in own.name for own in found] for _, found in lowered_for_cuda(hessian, x)]
+    assert max(map(sum, loops)) == 2
 
 
 @pytest.mark.parametrize("seed", [0, 3])

@@ -53,7 +53,10 @@ def by_jax(fun, x):
 @functools.cache
 def expected(group, dtype):
     rules = GROUPS[group][1].values()
-    return np.array(jax.jit(lambda x: [by_jax(fun, x) for fun, *_ in rules])(points(group, dtype)))
+    every = jax.jit(lambda x: [by_jax(fun, x) for fun, *_ in rules])
+    # On a GPU, XLA skips a rounding to float32, and some of its quotients underflow.
+    with jax.default_device(jax.devices("cpu")[0]):
+        return np.array(every(points(group, dtype)))
 
 
 def found(group, dtype, backend):
@@ -94,7 +97,9 @@ def exactly(fun, x, order, dtype):
             value = mp.diff(fun, list(map(mp.mpf, x.tolist())), order.tolist(), direction=1)
         except (ZeroDivisionError, OverflowError):
             return np.nan
-        return dtype(float(value)) if isinstance(value, mp.mpf) else np.nan
+        # Outside its domain a function is complex, but its derivative may be real.
+        is_real = abs(mp.im(value)) <= mp.mpf(2) ** -1100 * abs(value)
+        return dtype(float(mp.re(value))) if is_real else np.nan
 
 
 @pytest.mark.parametrize("backend", [FUSED, "xla"])

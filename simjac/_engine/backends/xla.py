@@ -94,7 +94,9 @@ class _Emitter:
             at_strides = self.strided(index) if index.op == "table" else None
             return strides.take(known[buffer], args[0], offset, at_strides)
         if node.op == "convert":
-            return lax.convert_element_type(args[0], node.dtype)
+            # On a GPU, XLA drops a rounding that is widened again.
+            is_rounded = node.args[0].op == "convert" and node.args[0].dtype == np.float32
+            return lax.convert_element_type(_sealed(*args) if is_rounded else args[0], node.dtype)
         if node.op == "integer_pow":
             return lax.integer_pow(args[0], node.data)
         if node.op in _STRICT and node in self.kernel.strict:

@@ -112,7 +112,9 @@ def _of_any(a: jax.Array) -> jax.Array:
     """If the leading block is singular, so is every minor that four derivatives can reach."""
     (rows, columns, sign), k = _completely_pivoted(a), len(a) - EXPANDED
     a = a[rows][:, columns]
-    is_flat = (_pivots(a[:k, :k]) == 0).any()
+    # JAX may take a small determinant from a formula, which rounds in another way.
+    block = lax.stop_gradient(a[:k, :k])
+    is_flat = (_pivots(block) == 0).any() | (jnp.linalg.slogdet(block)[0] == 0)
     leading = jnp.where(is_flat, jnp.eye(k, dtype=a.dtype), a[:k, :k])
     solved = jnp.linalg.solve(leading, a[:k, k:])
     last = a[k:, k:] - jnp.matmul(a[k:, :k], solved, precision="highest")

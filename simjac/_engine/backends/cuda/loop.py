@@ -19,7 +19,7 @@ from simjac._engine.backends.cuda.scatter import Scatter
 from simjac._engine.backends.cuda.stores import Run, Terms
 from simjac._engine.backends.cuda.thread import BLOCK, WARP, Thread, blocks_for, divided
 from simjac._engine.backends.llvm.ir import SCALARS, Value, stored
-from simjac._engine.backends.llvm.memory import clamp, from_memory, plus, summed_as, to_memory
+from simjac._engine.backends.llvm.memory import clamp, from_memory, plus, to_memory
 from simjac._engine.backends.llvm.ops import Operations
 from simjac._engine.backends.llvm.order import Sink, evaluation_order
 from simjac._engine.ir.kernel import Kernel, Loop
@@ -64,12 +64,11 @@ def _tiles(runs: Sequence[Run], lanes: int) -> Iterator[list[_Column]]:
     groups = defaultdict(list)
     for run in runs:
         traced = run.index if isinstance(run.index, Node) else None
-        groups[run.target, run.is_merged, traced].append(run)
+        groups[run.target, traced].append(run)
     # A lane at a boundary may have its entries in another order.
     samples = np.random.default_rng(0).integers(lanes, size=_SAMPLES).tolist()
     for own in groups.values():
-        chains = [own] if own[0].is_merged else min((_chains(own, k) for k in samples), key=len)
-        for chain in chains:
+        for chain in min((_chains(own, k) for k in samples), key=len):
             columns = [
                 _Column(run, offset, terms)
                 for run in chain
@@ -81,10 +80,6 @@ def _tiles(runs: Sequence[Run], lanes: int) -> Iterator[list[_Column]]:
                 len(columns) * k // count for k in range(count + 1)
             ):
                 yield columns[begin:end]
-
-
-def _needs_tile(columns: Sequence[_Column]) -> bool:
-    return len(columns) > 1 or columns[0].run.is_merged
 
 
 class _Writer:
@@ -151,37 +146,27 @@ class _Writer:
             else self._thread.entry(index, self._lane)
         )
         at = self._is_live.select(at, DROP)
+        if column.run.merged > 1:
+            at, value = self._merged(at, value, column.run.merged)
         if column.offset < 0:
             at = at.intrinsic("smax", -1)
         return at + column.offset, value
+
+    def _merged(self, at: Value, value: Value, most: int) -> tuple[Value, Value]:
+        """Of neighbours with one index, `most` at most, the first gets the sum. The rest drop."""
+        thread, member = self._thread, self._member
+        for step in (2**k for k in range((most - 1).bit_length())):
+            other = member + step
+            is_same = (other < WARP) & thread.of_member(at, other).compare("eq", at)
+            value = is_same.select(plus(value, thread.of_member(value, other)), value)
+        follows = (member > 0) & thread.of_member(at, member - 1).compare("eq", at)
+        return follows.select(DROP, at), value
 
     def _put(self, run: Run, position: Value, value: Value) -> None:
         if isinstance(run.target, Scatter):
             run.target.put(self._thread, self._threads, next(self._puts), position, value)
         else:
             self._thread.write(run.target, position, value)
-
-    def _put_merged(self, run: Run, place: Value, start: Value, width: int, left: Value) -> None:
-        """From an entry that has `left` entries to the end of the tile, if it leads its column."""
-        thread, scalar, position = self._thread, stored(run.target.dtype), place.load("i32")
-        is_first = left > width * (WARP - 1)
-        above = place.at(is_first.select(0, left.like(-width)), "i32").load("i32")
-        with thread.when((is_first | above.compare("ne", position)) & (position >= 0)):
-            wide = summed_as(scalar)
-            cursor, total = thread.allocate("i64", 1), thread.allocate(wide, 1)
-            cursor.store(left.like(width))
-            total.store(start.load(scalar).cast("fpext", wide))
-
-            def follows() -> Value:
-                is_inside = (k := cursor.load("i64")) < left
-                below = place.at(is_inside.select(k, 0), "i32").load("i32")
-                return is_inside & below.compare("eq", position)
-
-            with thread.repeat(follows):
-                term = start.at(k := cursor.load("i64"), scalar).load(scalar)
-                total.store(plus(total.load(wide), term.cast("fpext", wide)))
-                cursor.store(k + width)
-            self._put(run, position, total.load(wide).cast("fptrunc", scalar))
 
     def reduces_much(self, reducers: dict[Node, Node]) -> Value:
         self._evaluate([Sink([operand], list) for operand in reducers.values()])
@@ -195,7 +180,7 @@ class _Writer:
     def _write(self, columns: Sequence[_Column]) -> None:
         thread, member, first = self._thread, self._member, columns[0]
         run, scalar = first.run, stored(first.run.target.dtype)
-        if not _needs_tile(columns):
+        if len(columns) == 1:
             return self._evaluate([Sink(first.nodes, lambda: self._put(run, *self._entry(first)))])
 
         # With rows of odd length, the threads of a warp write to different banks.
@@ -218,15 +203,14 @@ class _Writer:
             keep(len(columns))
         thread.wait_for_warp()
         positions, values = positions.at(member, "i32"), values.at(member, scalar)
-        if run.is_merged:
-            with thread.count(0, width * WARP, WARP) as at:
-                left = width * WARP - (at + member.long())
-                self._put_merged(run, positions.at(at, "i32"), values.at(at, scalar), width, left)
-        else:
+        entry = lambda k: (positions.at(k, "i32").load("i32"), values.at(k, scalar).load(scalar))
+        if isinstance(run.target, Scatter):
             for k in range(0, width * WARP, WARP):
-                self._put(
-                    run, positions.at(k, "i32").load("i32"), values.at(k, scalar).load(scalar)
-                )
+                self._put(run, *entry(k))
+        else:
+            # The driver unrolls this. LLVM would take time in the square of the stores.
+            with thread.count(0, width * WARP, WARP) as at:
+                self._put(run, *entry(at))
         thread.wait_for_warp()
 
 
@@ -234,7 +218,7 @@ def write_loop(thread: Thread, kernel: Kernel, loop: Loop, runs: Sequence[Run]) 
     """A warp holds its float32 partials in float64 only if one of its lanes may need that."""
     last_node = lambda columns: max(node.serial for column in columns for node in column.nodes)
     tiles = sorted(_tiles(runs, loop.lanes), key=last_node)
-    sizes = [(len(own) | 1) * own[0].entry_bytes for own in tiles if _needs_tile(own)]
+    sizes = [(len(own) | 1) * own[0].entry_bytes for own in tiles if len(own) > 1]
     strict = kernel.strict_in(loop)
     writer = partial(_Writer, thread, loop, strict, row_bytes=max(sizes, default=0))
     narrow, wide = writer(frozenset()), precision.wide(loop, strict)

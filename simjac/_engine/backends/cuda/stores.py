@@ -27,7 +27,6 @@ _MOST_LISTED = 1 / 4
 _MOST_LEADERS = 1 / 2  # of the lanes, for merging to pay
 # To scatter one short row costs as much as these many operations, or loads.
 _ROW_OPERATIONS, _ROW_LOADS = 300, 30
-_NEAR_BYTES = 0
 
 Terms = tuple[Node, ...]
 
@@ -35,7 +34,8 @@ Terms = tuple[Node, ...]
 class Run(NamedTuple):
     """Each lane puts the sum of `values[k]` at `index + offset + k` of its target.
 
-    If it `is_merged`, neighbours in a warp with the same index add their values first.
+    If `merged` passes 1, neighbours in a warp with the same index add their values first, and it
+    is the most of those that there are.
     """
 
     loop: Loop
@@ -43,7 +43,7 @@ class Run(NamedTuple):
     index: np.ndarray | Node  # type: ignore[assignment]
     offset: int
     values: Sequence[Terms]
-    is_merged: bool = False
+    merged: int = 1
 
 
 @dataclass
@@ -67,7 +67,7 @@ def check_size(entries: int) -> None:
 def _in_order(loop: Loop) -> list[Loop]:
     loads = sum(node.op == "load" for node in loop.nodes)
     again = len(loop.nodes) / _ROW_OPERATIONS + loads / _ROW_LOADS
-    return by_owner(sorted_by_place(loop), again, _NEAR_BYTES)
+    return by_owner(sorted_by_place(loop), again, near=0)
 
 
 def arrange(kernel: Kernel) -> Stores:
@@ -99,16 +99,14 @@ def _runs(loop: Loop) -> Iterator[Run]:
             group = groups[buffer, None if is_fixed else index]
             group[offset] = (*group.get(offset, ()), value)
     # In whole warps, so that the numbers of its leaders follow a formula.
-    zeros = np.broadcast_to(INDEX.type(0), loop.lanes + -loop.lanes % WARP)
+    zeros = np.broadcast_to(INDEX.type(0), loop.lanes + -loop.lanes % WARP * (loop.lanes > WARP))
     for (buffer, node), group in groups.items():
         where = zeros if node is None else node.data if node.op == "table" else node
-        is_merged = not isinstance(where, Node) and _leaders(where).mean() <= _MOST_LEADERS
-        if loop.lanes == 1 and node is None:
-            where, is_merged = zeros[:1], False
+        merged = min(loop.lanes, WARP) if node is None else _merged(where)
         for _, own in itertools.groupby(enumerate(sorted(group)), lambda pair: pair[1] - pair[0]):
             offsets = [offset for _, offset in own]
             values = [group[offset] for offset in offsets]
-            yield Run(loop, buffer, where, offsets[0], values, is_merged)
+            yield Run(loop, buffer, where, offsets[0], values, merged)
 
 
 def _leaders(index: np.ndarray) -> np.ndarray:
@@ -118,13 +116,19 @@ def _leaders(index: np.ndarray) -> np.ndarray:
     return found
 
 
+def _merged(index: np.ndarray | Node) -> int:
+    if isinstance(index, Node) or (leaders := _leaders(index)).mean() > _MOST_LEADERS:
+        return 1
+    return int(np.diff(np.flatnonzero(leaders), append=len(index)).max())
+
+
 class _Writers:
     """The lanes that write by one index table: all of them, or the leaders if they merge."""
 
     def __init__(self, run: Run) -> None:
         assert isinstance(run.index, np.ndarray)
-        self._leaders = _leaders(run.index) if run.is_merged else None
-        self._index = run.index[self._leaders] if run.is_merged else run.index
+        self._leaders = _leaders(run.index) if run.merged > 1 else None
+        self._index = run.index if self._leaders is None else run.index[self._leaders]
         self._slots: dict[int | None, np.ndarray] = {}
 
     def rows(self, piece: Run, size: int) -> np.ndarray:

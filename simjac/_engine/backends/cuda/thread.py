@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from simjac._engine.backends.llvm.ir import Function, Module, Value, stored
+from simjac._engine.backends.llvm.ir import BYTES, Function, Module, Value, stored
 from simjac._engine.backends.llvm.memory import Words
 from simjac._engine.backends.strides import Strided, as_strided
 from simjac._engine.ir.nodes import INDEX, Buffer
@@ -121,6 +121,18 @@ class Thread(Function):
         """Every thread of the warp must come here."""
         everyone = self.constant(-1, "i32")
         return self.call("llvm.nvvm.vote.any.sync", everyone, condition, result="i1")
+
+    def of_member(self, value: Value, member: Value) -> Value:
+        """The value in another thread of the warp. Every thread of the warp must come here."""
+        if BYTES[value.scalar] == 8:
+            bits = value.bits()
+            halves = (half.cast("trunc", "i32") for half in (bits, bits >> 32))
+            low, high = (self.of_member(half, member).cast("zext", "i64") for half in halves)
+            return (low | high << 32).cast("bitcast", value.scalar)
+        word = value.bits().cast("zext", "i32")
+        operands = [member.like(-1), word, member, member.like(WARP - 1)]
+        text = self.module.call_text("llvm.nvvm.shfl.sync.idx.i32", "i32", operands)
+        return self.pure(text, "i32").cast("bitcast" if value.is_float else "trunc", value.scalar)
 
 
 class Task(NamedTuple):
