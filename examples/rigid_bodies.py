@@ -1,4 +1,4 @@
-"""The sparse Hessian of 512 rigid bodies on native kernels, with its plan and its time."""
+"""The sparse Hessian of 512 rigid bodies on fused kernels, with its plan and its time."""
 
 import argparse
 import time
@@ -40,13 +40,13 @@ def main():
         return jnp.sum(well * (well - 2))
 
     print(f"{len(lattice)} rigid bodies of four sites, {len(i)} pairs")
-    hessian = jax.jit(sj.hessian(energy, sparse=True, backend="native"))
+    hessian = jax.jit(sj.hessian(energy, sparse=True))
     start = time.perf_counter()
     matrix = jax.block_until_ready(hessian(body))
     first = time.perf_counter() - start
     each = min(timeit.repeat(lambda: jax.block_until_ready(hessian(body)), number=1, repeat=9))
 
-    print(sj.explain(energy, body, derivative="hessian", backend="native"))
+    print(sj.explain(energy, body, derivative="hessian"))
     print(f"Hessian: {matrix.shape[0]} x {matrix.shape[1]}, {matrix.nse:,} entries")
     print(f"time: {first:.1f} s to plan and compile, then {1e3 * each:.2f} ms a call")
 

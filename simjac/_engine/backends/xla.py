@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from simjac._engine.backends import precision, strides
-from simjac._engine.ir.kernel import Kernel, Store
+from simjac._engine.ir.kernel import Kernel, Loop, Store
 from simjac._engine.ir.nodes import ELEMENTARY, INDEX, STEPS, Buffer, Node, reachable
 from simjac._engine.passes.eliminate.labels import is_masked
 
@@ -104,8 +104,9 @@ class _Emitter:
         return (_OPERATIONS.get(node.op) or getattr(lax, node.op))(*args)
 
     def runs(
-        self, stores: Sequence[Store], lanes: int, known: dict[Any, Any], fill: float
+        self, stores: Sequence[Store], loop: Loop, known: dict[Any, Any], fill: float
     ) -> list[_Run]:
+        lanes, is_long = loop.lanes, len(loop.nodes) > _MAX_PLAIN_NODES
         by_index: dict[Node, dict[int, Any]] = {}
         for store in stores:
             own = by_index.setdefault(store.index, {})
@@ -123,6 +124,9 @@ class _Emitter:
                 if repeats is not None and 0 in repeats.steps:
                     at = repeats.without_repeats()
                     columns = [_summed(column, repeats, fill) for column in columns]
+                if is_long and len(columns) > 1:
+                    # On a GPU, XLA would compute all that a column needs again for each.
+                    columns = lax.optimization_barrier(columns)
                 found.append(_Run(at, offsets[0], jnp.stack(columns, axis=1)))
         return found
 
@@ -146,7 +150,7 @@ class _Emitter:
         for loop in kernel.loops:
             for buffer, fill in zip(kernel.outputs, kernel.fills):
                 own = [store for store in loop.stores if store.buffer is buffer]
-                runs[buffer] += self.runs(own, loop.lanes, known, fill)
+                runs[buffer] += self.runs(own, loop, known, fill)
         bases = {buffer: known[base] for buffer, base in kernel.bases.items()}
         return [_written(b, f, runs[b], bases.get(b)) for b, f in zip(kernel.outputs, kernel.fills)]
 

@@ -28,6 +28,7 @@ from simjac._engine.ir.nodes import DROP, Node
 # A thread's share of the tile: 15 float64 or 23 float32 with their positions, and 23 KiB a block.
 _ROW_BYTES = 184
 _SAMPLES = 7
+_LONG = 3000  # nodes, which are too many for the registers
 
 
 class _Column(NamedTuple):
@@ -88,6 +89,7 @@ class _Writer:
     ) -> None:
         self._thread, self._threads = thread, blocks_for(loop.lanes) * BLOCK
         self._operations, self._wide = Operations(loop.nodes, strict), wide
+        self._is_long = len(loop.nodes) > _LONG
         self._values: dict[Node, Value] = {}
         self._done: set[Node] = set()
         self._puts = zip(itertools.repeat(loop), itertools.count())
@@ -139,12 +141,8 @@ class _Writer:
     def _entry(self, column: _Column) -> tuple[Value, Value]:
         """(position, value) in this lane. A sum that wraps round is negative, and is dropped."""
         value = reduce(plus, [to_memory(self._read(node)) for node in column.terms])
-        index = column.run.index
-        at = (
-            self._values[index]
-            if isinstance(index, Node)
-            else self._thread.entry(index, self._lane)
-        )
+        index, thread = column.run.index, self._thread
+        at = self._values[index] if isinstance(index, Node) else thread.entry(index, self._lane)
         at = self._is_live.select(at, DROP)
         if column.run.merged > 1:
             at, value = self._merged(at, value, column.run.merged)
@@ -202,15 +200,16 @@ class _Writer:
         if width > len(columns):
             keep(len(columns))
         thread.wait_for_warp()
-        positions, values = positions.at(member, "i32"), values.at(member, scalar)
         entry = lambda k: (positions.at(k, "i32").load("i32"), values.at(k, scalar).load(scalar))
         if isinstance(run.target, Scatter):
             for k in range(0, width * WARP, WARP):
-                self._put(run, *entry(k))
+                self._put(run, *entry(member + k))
         else:
-            # The driver unrolls this. LLVM would take time in the square of the stores.
-            with thread.count(0, width * WARP, WARP) as at:
-                self._put(run, *entry(at))
+            # Written out, these would take LLVM time in the square of their number. The driver
+            # unrolls them if it knows the start, which makes a long kernel spill twice as much.
+            start = member.long() if self._is_long else thread.constant(0, "i64")
+            with thread.count(start, width * WARP, WARP) as at:
+                self._put(run, *entry(at if self._is_long else at + member.long()))
         thread.wait_for_warp()
 
 
