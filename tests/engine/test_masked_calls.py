@@ -9,6 +9,7 @@ import pytest
 from engine import masked_calls as programs
 from engine.checks import assert_close, summed
 from engine.masked_calls import X, as_written, guarded
+from platforms import by_cpu
 
 import simjac as sj
 
@@ -24,7 +25,7 @@ def energy(program, keep):
 def test_both_directions(program):
     f = energy(program, as_written)
     found = jax.jit(lambda x: (sj.grad(f)(x), sj.jacobian(f, order="forward")(x)))(X)
-    expected = jax.jit(jax.jacfwd(energy(program, guarded)))(X)
+    expected = by_cpu(jax.jacfwd(energy(program, guarded)), X)
     assert_close(np.stack(found), np.stack([expected, expected]))
 
 

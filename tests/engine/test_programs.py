@@ -7,7 +7,7 @@ import pytest
 from engine.checks import assert_close, summed
 from engine.programs import FORWARD_ONLY, PROGRAMS, X
 from jax.flatten_util import ravel_pytree
-from platforms import FUSED
+from platforms import FUSED, by_cpu
 
 import simjac as sj
 
@@ -35,7 +35,7 @@ def test_the_table_is_large():
 def test_jacobian(name):
     f = PROGRAMS[name]
     flat = lambda x: ravel_pytree(f(x))[0]
-    expected = jax.jit(mode_for(name)(flat))(X).reshape(-1, X.size)
+    expected = by_cpu(mode_for(name)(flat), X).reshape(-1, X.size)
     # Every order, with the back ends in turn.
     settings = [SETTINGS[2 * k + (k + len(name)) % 2] for k in range(4)]
 
@@ -48,7 +48,7 @@ def test_jacobian(name):
     for matrix in matrices:
         assert_close(summed(matrix), expected)
     assert_close(dense.reshape(expected.shape), expected)
-    assert_close(value, jax.jit(flat)(X))
+    assert_close(value, by_cpu(flat, X))
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
@@ -58,7 +58,7 @@ def test_gradient_and_hessian(name):
         return jnp.sum(np.cos(np.arange(y.size)) * y + 0.1 * y**2)
 
     mode = mode_for(name)
-    expected = jax.jit(lambda x: (mode(energy)(x), mode(mode(energy))(x)))(X)
+    expected = by_cpu(lambda x: (mode(energy)(x), mode(mode(energy))(x)), X)
     # Both back ends, with the orders in turn.
     turn = 2 * (len(name) % 4)
     settings = [SETTINGS[turn], SETTINGS[turn - 1]]

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from engine import swept
 from jax import lax
-from platforms import FUSED
+from platforms import FUSED, by_cpu
 
 import simjac as sj
 from simjac._engine.jaxpr import jaxprs, parameters, rewrites
@@ -53,10 +53,7 @@ def by_jax(fun, x):
 @functools.cache
 def expected(group, dtype):
     rules = GROUPS[group][1].values()
-    every = jax.jit(lambda x: [by_jax(fun, x) for fun, *_ in rules])
-    # On a GPU, XLA skips a rounding to float32, and some of its quotients underflow.
-    with jax.default_device(jax.devices("cpu")[0]):
-        return np.array(every(points(group, dtype)))
+    return np.array(by_cpu(lambda x: [by_jax(fun, x) for fun, *_ in rules], points(group, dtype)))
 
 
 def found(group, dtype, backend):
