@@ -62,8 +62,8 @@ def jacobian(
             ValueError, or under `jit` makes every entry NaN.
         order: "auto", "forward", "reverse", "markowitz", "least_fill", "search", or a permutation
             of `explain(...).vertices`. It changes the cost, never the answer.
-        backend: "native", "xla", or "auto" for native on a CPU where that pays. "cuda" gives
-            fused kernels on an NVIDIA GPU, which have not yet been run on one.
+        backend: "native" for fused kernels on a CPU, "cuda" for those on an NVIDIA GPU, "xla" for
+            any device, or "auto" for the kernels where they pay.
         memory_limit: the most bytes that any one array may need; by default the environment
             variable SIMJAC_MEMORY_LIMIT, or 4 GiB.
 
