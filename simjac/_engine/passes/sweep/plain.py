@@ -20,7 +20,16 @@ from simjac._engine import masks, registry, tuning
 from simjac._engine.backends import xla
 from simjac._engine.ir.kernel import Kernel
 from simjac._engine.ir.nodes import INDEX, LEAVES
-from simjac._engine.jaxpr import differentials, jaxprs, mending, parameters, shards, walk, work
+from simjac._engine.jaxpr import (
+    batch_axes,
+    differentials,
+    jaxprs,
+    mending,
+    parameters,
+    shards,
+    walk,
+    work,
+)
 from simjac._engine.limits import MAX_INDEX
 from simjac._engine.passes import schedule
 from simjac._engine.passes.join import applications
@@ -33,6 +42,7 @@ _COPIED = frozenset("cos dot_general integer_pow mul sin square tan".split())
 _DEARER_IN_REVERSE = frozenset("dynamic_slice fft gather scan slice while".split())
 # JAX differentiates the last two as trees of many levels, which take XLA seconds to compile.
 _UNSUITED = frozenset({"custom_vjp_call", "cumlogsumexp", "cumprod"})
+_LIBRARY_CALLS = frozenset({"fft", *batch_axes.MATRIX})
 
 
 def _is_jaxs_own(eqn: Any) -> bool:
@@ -177,8 +187,10 @@ def products(
     rows, columns = sum(heights), sum(widths)
     listed = request.sparse * max(rows, columns)
     each_colour = max(each + listed * tuning.DENSE_ENTRY_TIME, 1)
-    # A plan that fuses next to nothing does JAX's own work, and keeps masks besides.
-    margin = tuning.SWEEP_MARGIN ** (-1 if fused < tuning.LEAST_FUSED_SHARE * joins else 1)
+    # A plan that is nearly all solves and transforms does JAX's own work, and keeps masks besides.
+    is_alike = fused < tuning.LEAST_FUSED_SHARE * joins and jaxprs.contains(jaxpr, _LIBRARY_CALLS)
+    is_alike = is_alike and not jaxprs.contains(jaxpr, {"scan", "while"})
+    margin = tuning.SWEEP_MARGIN ** (-1 if is_alike else 1)
     most_colours = (to_beat / margin - starts) / each_colour
     if request.sparse:
         if not 0 < len(patterns[0].constant) <= most_colours * listed:
