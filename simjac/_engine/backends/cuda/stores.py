@@ -169,7 +169,8 @@ def _place(stores: Stores, buffer: Buffer, zero: float | None, runs: Sequence[Ru
         for run in runs
         for k in range(0, len(run.values), unit)
     ]
-    by_table = {id(run.index): _Writers(run) for run in runs}
+    distinct = {id(run.index): run for run in runs}
+    by_table = {table: _Writers(run) for table, run in distinct.items()}
     rows = [by_table[id(piece.index)].rows(piece, buffer.size) for piece in pieces]
     counts = np.bincount(np.concatenate(rows) + 1, minlength=buffer.size // unit + 1)[1:]
     staging, staged = Buffer(0, buffer.dtype), []

@@ -36,7 +36,7 @@ def _segments(
     bounds = np.append(0, np.cumsum(lengths))
     order, bounds, rows = (table.astype(INDEX) for table in (order, bounds, rows))
     scalar = stored(source.dtype)
-    wide = summed_as(scalar)
+    wide, together = summed_as(scalar), min(round(len(order) / len(rows)), _TOGETHER)
 
     def write(thread: Thread, number: Value) -> None:
         segment, column = divided(number, unit)
@@ -51,11 +51,9 @@ def _segments(
                 total = (first + k < end).select(plus(total, term), total)
             return total
 
-        together = min(round(len(order) / len(rows)), _TOGETHER)
-        with thread.carrying(begin, end, [thread.constant(-0.0, wide)], together) as (k, carry):
-            carry[0] = add(carry[0], k)
+        total = thread.fold(begin, end, thread.constant(-0.0, wide), add, together)
         position = thread.entry(rows, segment) * unit + column
-        thread.write(target, position, carry[0].cast("fptrunc", scalar))
+        thread.write(target, position, total.cast("fptrunc", scalar))
 
     return Task(len(rows) * unit, write)
 

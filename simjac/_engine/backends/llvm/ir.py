@@ -393,9 +393,14 @@ class Function:
         carry[:] = held[1:]
 
     def fold(
-        self, begin: Value, end: Value, first: Value, step: Callable[[Value, Value], Value]
+        self,
+        begin: Value,
+        end: Value,
+        first: Value,
+        step: Callable[[Value, Value], Value],
+        stride: int = 1,
     ) -> Value:
         """`first`, taken through `step(value, counter)` for each counter."""
-        with self.carrying(begin, end, [first]) as (counter, carry):
+        with self.carrying(begin, end, [first], stride) as (counter, carry):
             carry[0] = step(carry[0], counter)
         return carry[0]
