@@ -202,9 +202,9 @@ assert all(jax.config.values[key] == value for key, value in before.items())
 assert not {"jax_md", "ase", "lineax", "matplotlib", "tqdm"} & set(sys.modules)
 f = lambda x, i: jnp.sum(jnp.sin(x[i] * x[0]))
 x, i = np.linspace(0, 1, 20), np.arange(5, 20)
-for backend in ("auto", "xla"):
+for backend in sys.argv[1:]:
     found = sj.hessian(f, sparse=True, backend=backend)(x, i)
     assert found.dtype == "float32"
     np.testing.assert_allclose(found.todense(), jax.hessian(f)(x, i), atol=1e-5)
 """
-    subprocess.run([sys.executable, "-c", script], check=True)
+    subprocess.run([sys.executable, "-c", script, *BACKENDS], check=True)
