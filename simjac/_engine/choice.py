@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +12,7 @@ from simjac._engine.ir.program import Call
 from simjac._engine.jaxpr import jaxprs
 from simjac._engine.passes import schedule
 from simjac._engine.passes.join.waves import waves
+from simjac._engine.passes.sweep import plain
 from simjac._engine.pipeline import PASSES, Planned, in_lanes, through, through_passes
 from simjac._engine.request import Request
 from simjac._engine.tuning import Budget
@@ -102,6 +104,17 @@ class _Choice:
                 return through_passes(self._function, self._request, long)
         return self._fine
 
+    def spare(self) -> Planned | None:
+        """The plan that is quickest to make, if it will run only where JAX's products fail."""
+        function, request = self._function, self._request
+        if not (self._budget.is_native and plain.takes_one_pass(function, request)):
+            return None
+        with contextlib.suppress(limits.TooLargeError):
+            spare = through_passes(function, request, self._small._replace(**tuning.SPARE))
+            if all(2 * len(own.constant) > math.prod(own.shape) for own in spare.patterns):
+                return replace(spare, is_spare=True)
+        return None
+
     def plan(self) -> Planned:
         order, rival = self._request.order, None
         try:
@@ -119,5 +132,6 @@ class _Choice:
         return self._fine if not fits(fused) and fits(self._fine) else fused
 
 
-def plan(function: jaxprs.Closed, request: Request, backend: str) -> Planned:
-    return _Choice(function, request, backend).plan()
+def plan(function: jaxprs.Closed, request: Request, backend: str, may_be_spare: bool) -> Planned:
+    choice = _Choice(function, request, backend)
+    return may_be_spare and choice.spare() or choice.plan()

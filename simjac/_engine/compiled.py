@@ -1,5 +1,7 @@
 """A plan with its schedule: the code that computes one derivative, on each platform."""
 
+import contextlib
+import dataclasses
 import functools
 import pickle
 import threading
@@ -8,6 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from simjac._common.primitives import standard_promotion
@@ -82,7 +85,9 @@ class Compiled:
         request: Request,
         key: str | None = None,
         written: jaxprs.Closed | None = None,
+        may_be_spare: bool = True,
     ) -> None:
+        self._may_be_spare = may_be_spare
         self.function, self.request, self._written = function, request, written or function
         self._tuned_for = selection.by_default(request.backend)
         self._is_native = self._tuned_for == "native"
@@ -101,7 +106,7 @@ class Compiled:
     @collector.put_off()
     def _scheduled(self) -> tuple[Planned, list[schedule.Step]]:
         with standard_promotion():
-            planned = plan(self.function, self.request, self._tuned_for)
+            planned = plan(self.function, self.request, self._tuned_for, self._may_be_spare)
         steps = schedule.schedule(planned.program, planned.ends.buffers, keep_rules=False)
         if planned.storage is not None:
             # The plan has one copy of the indices, and XLA another.
@@ -274,21 +279,35 @@ class Compiled:
     @functools.cached_property
     def differentiable(self) -> jaxprs.Closed:
         """The plan as a jaxpr that the engine can plan again: kernels, calls and custom rules."""
+        if self.planned.is_spare:
+            with contextlib.suppress(limits.TooLargeError):
+                best = Compiled(self.function, self.request, may_be_spare=False)
+                indices = ([own.constant for own in c.summary.patterns] for c in (self, best))
+                if all(map(np.array_equal, *indices)):
+                    return best.differentiable
         program = self.planned.program
         with self._lock:
             steps = schedule.schedule(program, self.planned.ends.buffers, keep_rules=True)
-        is_typed = bool(shards.types_in(self.function.jaxpr))
+        is_twofold = self.summary.is_pure and not shards.types_in(self.function.jaxpr)
+        # A pullback reads the residuals of its call, whose values then come from the rules' code.
+        pairs = [(s, s.forward.call) for s in steps if isinstance(s, Call) and s.forward]
+        shared = {own for pair in pairs if not pair[1].hasty and pair[1] in steps for own in pair}
 
         def run(step: schedule.Step, args: Sequence[Any]) -> Sequence[Any]:
             if isinstance(step, Kernel):
                 return kernels.bind(step, args)
             call = program.restated.get(step, step)
-            if call.hasty and self.summary.is_pure and not is_typed:
+            if call.hasty and is_twofold:
                 return twofold.bind(call.fun, call.hasty.fun, args)
             return call.fun(*args)
 
+        def with_both_forms(call: Any) -> schedule.Step:
+            both = functools.partial(twofold.on_trees, call.backward, call.hasty.backward)
+            return dataclasses.replace(call, backward=both)
+
         is_own = lambda step: isinstance(step, Kernel) or step.hasty or step in program.restated
-        code: Any = {step: functools.partial(run, step) for step in steps if is_own(step)}
+        code: Any = {s: functools.partial(run, s) for s in steps if is_own(s) and s not in shared}
+        steps = [with_both_forms(s) if s in shared and is_twofold and s.hasty else s for s in steps]
         avals = [var.aval for var in self.function.jaxpr.invars]
         with standard_promotion():
             return jaxprs.trace(lambda *args: self.planned.ends.run(steps, code, args), avals)

@@ -48,6 +48,7 @@ class Planned:
         eliminator: the last that was used, with its record of graphs and orders.
         storage: that of a matrix, which can say where it fills in.
         time: of a matrix, roughly the nanoseconds that its products or sweeps take.
+        is_spare: whether it is only a stand-by for JAX's products; see `sweep.plain`.
     """
 
     function: jaxprs.Closed
@@ -63,6 +64,7 @@ class Planned:
     eliminator: Eliminator | None = None
     storage: Storage | None = None
     time: float = 0.0
+    is_spare: bool = False
 
     @property
     def ends(self) -> Ends:

@@ -197,3 +197,14 @@ def test_a_huge_batch_of_matrix_products_goes_in_steps(monkeypatch):
     loss = lambda m: lambda w: jnp.sum(jax.vmap(m.grad(net), (0, None))(xs, w) ** 2)
     assert "stablehlo.while" in jax.jit(loss(sj)).lower(w).as_text()
     jax.tree.map(assert_close, *(jax.jit(jax.value_and_grad(loss(m)))(w) for m in (sj, jax)))
+
+
+@pytest.mark.parametrize("act, loops", [(jax.nn.softplus, 2), (jax.nn.relu, 7)])
+def test_a_hessian_vector_product_runs_a_scan_once_each_way(act, loops):
+    """A function that selects has five more, which run only after a NaN."""
+    f = lambda x: lax.scan(lambda c, _: (act(c * x[::-1]), None), x, length=20)[0].sum()
+    product = lambda m, **how: jax.jit(lambda x: jax.jvp(m.grad(f, **how), (x,), (x * x,))[1])
+    x = np.array([0.9, -0.2, 1.0, 0.5])
+    compiled = product(sj, backend="xla").lower(x).compile()
+    assert compiled.as_text().count(" while(") == loops
+    assert_close(compiled(x), product(jax)(x))

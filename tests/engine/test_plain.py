@@ -12,7 +12,7 @@ from platforms import needs_cpu
 
 import simjac as sj
 from simjac._engine.backends.llvm import host
-from simjac._engine.passes.sweep import plain
+from simjac._engine.passes.sweep import plain, stacks
 
 pytestmark = needs_cpu
 X = np.linspace(0.5, 2, 12)
@@ -28,8 +28,7 @@ def used(monkeypatch):
         return result
 
     monkeypatch.setattr(plain, "products", eager)
-    monkeypatch.setattr(plain.tuning, "CACHED_ENTRIES", 1)
-    monkeypatch.setattr(plain.tuning, "CHUNK_COLUMNS", (5, 256))
+    monkeypatch.setattr(plain, "_chunk", lambda *_: 5)
     return found
 
 
@@ -61,9 +60,9 @@ def test_a_sparse_result_keeps_its_pattern(used, rows, is_full):
 @pytest.mark.parametrize("rows", [2, 8])
 def test_blocks_share_their_products(used, rows):
     f = lambda x: jax.vmap(lambda own: jnp.tile(spectrum(own), 2)[:rows])(x.reshape(3, 4)).ravel()
-    with mock.patch.object(plain, "_stacks", wraps=plain._stacks) as stacks:
+    with mock.patch.object(stacks, "by_colours", wraps=stacks.by_colours) as stacked:
         found = sj.jacobian(f, sparse=True)(X)
-    assert any(used) and stacks.call_args.args[4].max() + 1 == min(rows, 4)
+    assert any(used) and stacked.call_args.args[4].max() + 1 == min(rows, 4)
     assert_close(summed(found), jax.jit(jax.jacfwd(f))(X))
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import graphlib
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from simjac._engine.ir.builder import Builder
-from simjac._engine.ir.nodes import Buffer, Node
+from simjac._engine.ir.nodes import Buffer, Node, reachable
 
 
 class Term(NamedTuple):
@@ -35,6 +36,11 @@ class Sum:
     apart: bool = False
     # An earlier sum to complete; see `Kernel.bases`. The engine never differentiates through it.
     base: Buffer | None = None
+
+    @property
+    def inputs(self) -> list[Buffer]:
+        nodes = reachable(node for term in self.terms for node in (term.index, term.value))
+        return [node.data[0] for node in nodes if node.op == "load"] + [*filter(None, [self.base])]
 
 
 class Layout(NamedTuple):
@@ -233,6 +239,16 @@ class Program:
         self.producer.update(dict.fromkeys(call.outputs, call))
         self.origins.update(dict.fromkeys(call.outputs, self.at))
         return call.outputs
+
+    def reorder(self) -> None:
+        """After later calls have taken over the outputs of earlier ones, which then go."""
+        kept = [s for s in self.stages if isinstance(s, Sum) or self._is_current(s)]
+        if len(kept) < len(self.stages):
+            needs = {s: filter(None, map(self.producer.get, s.inputs)) for s in kept}
+            self.stages = list(graphlib.TopologicalSorter(needs).static_order())
+
+    def _is_current(self, call: Call) -> bool:
+        return all(self.producer[buffer] is call for buffer in call.outputs)
 
     def compute(
         self,

@@ -142,6 +142,14 @@ def _array_rule(eqn: Any, axes: Axes) -> int | None:
     return axis
 
 
+def kept_axis(eqn: Any, axes: Axes) -> int | None:
+    """Where the axis lies in the results of an equation that holds no loop, if it stays apart."""
+    try:
+        return _array_rule(eqn, axes)
+    except _Mixed:
+        return None
+
+
 def _equation(eqn: Any, axes: Axes) -> Axes:
     name, params, count = eqn.primitive.name, eqn.params, len(eqn.outvars)
     if name == "stop_gradient" or not any(jaxprs.is_inexact(v.aval) for v in eqn.outvars):

@@ -30,7 +30,9 @@ def _over(a: Any, b: Any) -> Any:
 
 
 def _div(y: Any, a: Any, b: Any, da: Any, db: Any) -> Any:
-    return _over(_sum(y, (da, lambda t: t), (db, lambda t: -y * t)), b)
+    change = _sum(y, (da, lambda t: t), (db, lambda t: -y * t))
+    # A complex quotient is slow, and one reciprocal serves every column.
+    return _relative(b, change) if jnp.iscomplexobj(y) else _over(change, b)
 
 
 def _relative(x: Any, dx: Any) -> Any:

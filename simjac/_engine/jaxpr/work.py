@@ -1,13 +1,15 @@
 """Estimates the nanoseconds that XLA takes for an equation."""
 
 import math
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
+import numpy as np
 from jax.extend.core import jaxprs_in_params
 
 from simjac._engine import tuning
-from simjac._engine.jaxpr import batch_axes, jaxprs
+from simjac._engine.jaxpr import batch_axes, jaxprs, walk
 
 _VIEWS = frozenset("broadcast_in_dim reshape slice squeeze".split())  # free inside a fusion
 
@@ -61,3 +63,46 @@ def time(eqn: Any, is_fused: bool = False, is_looped: bool = False) -> float:
         count = 4 * size * eqn.invars[0].aval.shape[-1]
     entry = tuning.FUSED_ENTRY_TIME if is_fused and not count else tuning.DENSE_ENTRY_TIME
     return entry * size + tuning.FLOP_TIME * count
+
+
+class Column(NamedTuple):
+    """What one more column of a derivative costs: nanoseconds, and the most bytes alive at once."""
+
+    time: float
+    bytes: int
+
+
+@dataclass
+class _Life:
+    bytes: int
+    first: int
+    last: int
+
+
+def of_a_column(function: jaxprs.Closed, moving: Collection[int]) -> Column:
+    """Only what the `moving` operands reach counts. The factors of a solve, say, serve them all."""
+    times, lives = list[float](), list[_Life]()
+
+    def born(aval: Any) -> _Life | None:
+        if not jaxprs.is_inexact(aval):
+            return None
+        lives.append(_Life(aval.size * aval.dtype.itemsize, len(times), len(times)))
+        return lives[-1]
+
+    def equation(eqn: Any, operands: list[_Life | None]) -> list[_Life | None]:
+        if eqn.primitive.name == "stop_gradient" or not any(operands):
+            return [None] * len(eqn.outvars)
+        if (body := jaxprs.call_body(eqn)) is not None:
+            return walk.propagate(body, operands, equation, lambda value, aval: None)
+        times.append(time(eqn, True))
+        for life in filter(None, operands):
+            life.last = len(times)
+        return [born(var.aval) for var in eqn.outvars]
+
+    given = [born(var.aval) if i in moving else None for i, var in enumerate(function.jaxpr.invars)]
+    walk.propagate(function, given, equation, lambda value, aval: None)
+    changes = np.zeros(len(times) + 2, np.int64)
+    for life in lives:
+        changes[life.first] += life.bytes
+        changes[life.last + 1] -= life.bytes
+    return Column(sum(times), int(changes.cumsum().max()))

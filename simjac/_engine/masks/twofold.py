@@ -14,6 +14,12 @@ def bind(careful: Callable[..., Any], hasty: Callable[..., Any], args: Sequence[
     return twofold_p.bind(*args, careful=traced(careful), hasty=traced(hasty))
 
 
+def on_trees(careful: Callable[..., Any], hasty: Callable[..., Any], *args: Any) -> list[Any]:
+    leaves, tree = jax.tree.flatten(args)
+    on_leaves = lambda fun: lambda *own: fun(*jax.tree.unflatten(tree, own))
+    return bind(on_leaves(careful), on_leaves(hasty), leaves)
+
+
 def _evaluate(*args: Any, careful: Any, hasty: Any) -> list[Any]:
     return jaxprs.closed(careful).typed(*args)
 

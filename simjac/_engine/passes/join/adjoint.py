@@ -183,7 +183,7 @@ class Adjoints(Sweep):
         else:
             adjoints, masked = self._given(call, outputs)
             pullback = lambda own, flags: calls.pullback(program, own, adjoints, flags)
-            pulled = program.add_call(calls.with_masks(pullback, about, masked))
+            pulled = program.add_call(calls.with_masks(pullback, about, masked, len(about.moving)))
             is_fine = masked is not None
             masks = self._reached(outputs, len(pulled), lambda: calls.layouts(about)[::-1])
         for i, buffer, mask in zip(about.moving, pulled, masks):

@@ -77,13 +77,17 @@ def live_entries(vectors: Sequence[Any], masked: Sequence[bool] | None) -> list[
 
 
 def with_masks(
-    make: Callable[..., Call], about: Linearisation, masked: Sequence[bool] | None
+    make: Callable[..., Call], about: Linearisation, masked: Sequence[bool] | None, count: int
 ) -> Call:
-    """The call `make(about, masked)`, for vectors that may keep masks, with its hasty form."""
+    """The call `make(about, masked)`, for vectors that may keep masks, with its hasty form.
+
+    Its first `count` results are such vectors.
+    """
     call = make(about, masked)
     if masked is not None:
         plain = call.hasty = make(about.hasty if about.call.hasty else about, None)
-        signless: Any = lambda fun: fun and (lambda *args: list(map(unsigned, fun(*args))))
+        cleared = lambda results: [*map(unsigned, results[:count]), *results[count:]]
+        signless: Any = lambda fun: fun and (lambda *args: cleared(fun(*args)))
         plain.fun, plain.backward = signless(plain.fun), signless(plain.backward)
         plain.outputs, plain.has_fine_masks = call.outputs, False
     return call
@@ -196,6 +200,7 @@ def pullback(
         ends = given + [outs[i] for i in about.kept], [ins[i] for i in about.moving]
         equation = equation._replace(ends=ends, is_pulled=True)
     is_linear = len(about.moving) == 1 and equation and equation.eqn.primitive.name in _PRODUCTS
+    passes = 1 if is_linear else 3 if reversible else sum(buffer.size for buffer in outputs)
     shares = reversible and not call.fusable and len(known) == len(call.inputs)
     return Call(
         pull,
@@ -209,7 +214,7 @@ def pullback(
         forward=about if shares else None,
         equation=equation,
         ignored=about.moving if is_linear and len(known) == len(call.inputs) else (),
-        work=call.work * (3 if reversible else sum(buffer.size for buffer in outputs)),
+        work=call.work * passes,
         is_one_operation=call.is_one_operation,
         has_fine_masks=call.has_fine_masks,
         backward=backward,

@@ -26,12 +26,14 @@ class Tangents(Sweep):
         self._ready: dict[Buffer, tuple[Buffer, bool]] = {}
         for buffer, seed in seeds.items():
             self._add_whole(buffer, seed, None)
+        self._is_pure = not any(getattr(stage, "has_effects", False) for stage in program.stages)
         for wave in waves(program, sink, 1)[:0:-1]:
             for loop in by_lanes(wave):
                 self._through_loop(loop)
             for stage in wave:
                 if isinstance(stage, Call):
                     self._through_call(stage)
+        program.reorder()
 
     def _of_load(self, load: Node) -> Label | None:
         buffer, offset = load.data
@@ -67,20 +69,33 @@ class Tangents(Sweep):
         sources, targets = [call.inputs[i] for i in moving], [call.outputs[i] for i in about.kept]
         vectors, masked = self._given(call, sources)
 
+        # XLA cannot see that two loops compute the same values, so this call takes over those too.
+        is_long = not (call.is_one_operation or call.fusable) and len(known) == len(call.inputs)
+        values = call.outputs if is_long and is_forward and self._is_pure else []
+
         def push(about: Linearisation, masked: Sequence[bool] | None, *args: Any) -> Sequence[Any]:
-            (fun, primals), given = calls.at_point(about, args[: len(known)]), args[len(known) :]
+            point, given = args[: len(known)], args[len(known) :]
+            fun, primals = calls.at_point(about, point)
+            if values:
+                seeds = [x.astype(own.dtype) for x, own in zip(given, primals)]
+                whole = differentials.restricted(about.call.fun, point, about.moving)
+                results, changes = jax.jvp(whole, primals, seeds)
+                if masked is None:
+                    return [*(changes[i] for i in about.kept), *results]
             if is_forward:
                 linear = lambda own: jax.jvp(fun, primals, own)[1]
             else:
                 pushforward = differentials.linearize(fun, primals, by_transpose=True)[1]
                 linear = lambda own: pushforward(*own)
             dtypes = [source.dtype for source in sources]
-            return calls.through(linear, given, dtypes, calls.live_entries(given, masked))
+            changes = calls.through(linear, given, dtypes, calls.live_entries(given, masked))
+            return [*changes, *results] if values else changes
 
         outputs = [Buffer(target.size, target.dtype) for target in targets]
-        ends = known + vectors, outputs, 2 * call.flops
-        make = lambda *how: Call(functools.partial(push, *how), *ends, fusable=call.fusable)
-        self._program.add_call(calls.with_masks(make, about, masked))
+        ends = known + vectors, outputs + values, 2 * call.flops
+        flags: Any = dict(fusable=call.fusable, decides=call.decides and bool(values))
+        make = lambda *how: Call(functools.partial(push, *how), *ends, **flags)
+        self._program.add_call(calls.with_masks(make, about, masked, len(outputs)))
         masks = self._reached(sources, len(targets), lambda: calls.layouts(about))
         for target, output, mask in zip(targets, outputs, masks):
             self._add_whole(target, output, mask, masked is not None)

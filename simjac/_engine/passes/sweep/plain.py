@@ -5,15 +5,15 @@ used only where any other result is the plan's: the function must have no rule o
 what it compares must be computed only once; see `passes.strict`.
 """
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.sparse
 from jax import lax
 
 from simjac._engine import masks, registry, tuning
@@ -32,8 +32,7 @@ from simjac._engine.jaxpr import (
 )
 from simjac._engine.limits import MAX_INDEX
 from simjac._engine.passes import schedule
-from simjac._engine.passes.join import applications
-from simjac._engine.passes.sweep import colouring
+from simjac._engine.passes.sweep import examples, stacks
 from simjac._engine.request import Pattern, Request
 
 # XLA may copy these into each user, and there round them in another way.
@@ -42,6 +41,7 @@ _COPIED = frozenset("cos dot_general integer_pow mul sin square tan".split())
 _DEARER_IN_REVERSE = frozenset("dynamic_slice fft gather scan slice while".split())
 # JAX differentiates the last two as trees of many levels, which take XLA seconds to compile.
 _UNSUITED = frozenset({"custom_vjp_call", "cumlogsumexp", "cumprod"})
+_LOOPS = frozenset({"scan", "while"})
 _LIBRARY_CALLS = frozenset({"fft", *batch_axes.MATRIX})
 
 
@@ -76,86 +76,139 @@ def _strictly(code: Any, *args: Any) -> list[Any]:
     return walk.propagate(code, list(map(once, args)), equation)
 
 
-def _stacks(
-    fun: Callable[..., Sequence[Any]],
-    primals: Sequence[Any],
-    sizes: Sequence[int],
-    reverse: bool,
-    colours: np.ndarray,
-    most: float,
-) -> list[Any]:
-    """The product for each colour of the arguments' entries, or in reverse of the results'.
-
-    `sizes` are those of the arrays that one product gives.
-    """
-    results, pullback = jax.vjp(fun, *primals) if reverse else (None, None)
-    sources, total = results or primals, int(colours.max()) + 1
-    ends = np.cumsum([source.size for source in sources])
-
-    def column(number: Any) -> Any:
-        seeds = jnp.split((number == colours).astype(primals[0].dtype), ends[:-1])
-        seeds = [seed.reshape(source.shape) for seed, source in zip(seeds, sources)]
-        found = pullback(seeds) if pullback else jax.jvp(fun, primals, seeds)[1]
-        return list(map(jnp.ravel, found))
-
-    count = max(int(total // most), 1)
-    size = -(-total // count)
-
-    def chunk(start: Any) -> list[Any]:
-        # XLA would push constant seeds through while it compiles, and slowly.
-        return jax.vmap(column)(lax.optimization_barrier(start + jnp.arange(size, dtype=INDEX)))
-
-    def fill(i: Any, wholes: list[Any]) -> list[Any]:
-        start = jnp.minimum(i * size, total - size)
-        put = lambda whole, part: lax.dynamic_update_slice_in_dim(whole, part, start, 0)
-        return list(map(put, wholes, chunk(start)))
-
-    if count == 1:
-        return chunk(0)
-    return lax.fori_loop(0, count, fill, [jnp.zeros((total, n), primals[0].dtype) for n in sizes])
-
-
-def _blocks(stacks: Sequence[Any], sources: Sequence[int], reverse: bool) -> list[Any]:
-    """The Jacobian of each result by each argument, from `_stacks` with no colour shared."""
-    table = [jnp.split(stack, np.cumsum(sources)[:-1]) for stack in stacks]
-    return [x if reverse else x.T for row in (zip(*table) if reverse else table) for x in row]
-
-
-def _listed(stacks: Sequence[Any], colours: np.ndarray, reverse: bool, pattern: Pattern) -> Any:
-    """The entries of a sparse result, from `_stacks`."""
-    whole = jnp.hstack(stacks)
-    if len(pattern.constant) == math.prod(pattern.shape):
-        return (whole if reverse else whole.T).ravel()
-    down, across = pattern.constant.T[:: 1 if reverse else -1]
-    return whole.ravel()[colours[down] * whole.shape[1] + across]
-
-
-def _fewest_colours(pattern: Pattern) -> list[int]:
-    """For the rows, and for the columns."""
-    return [int(np.bincount(own, minlength=1).max()) for own in pattern.constant.T[::-1]]
-
-
-def _colours(pattern: Pattern, reverse: bool) -> np.ndarray:
-    entries = np.ones(len(pattern.constant), bool), tuple(pattern.constant.T)
-    table = scipy.sparse.coo_array(entries, pattern.shape)
-    return colouring.colours((table.T if reverse else table).tocsr())
-
-
 def _may_round_apart(steps: Sequence[schedule.Step]) -> bool:
     """Whether a strict value is computed, and not only read."""
     strict = (node for step in steps if isinstance(step, Kernel) for node in step.strict)
     return any(node.op not in LEAVES for node in strict)
 
 
-def _may_stand_in(function: jaxprs.Closed, request: Request, is_strict: bool) -> bool:
+def _may_stand_in(function: jaxprs.Closed, request: Request) -> bool:
     jaxpr = function.jaxpr
+    if not (request.order == request.backend == "auto" and len(request.arguments) == 1):
+        return False
     ends = *(jaxpr.invars[i] for i in request.leaves), *jaxpr.outvars[: request.outputs]
-    dtype, *others = {var.aval.dtype for var in ends}
-    if others or dtype not in (np.float32, np.float64) or shards.types_in(jaxpr):
+    if {var.aval.dtype.name for var in ends} not in ({"float32"}, {"float64"}):
         return False
-    if is_strict and jaxprs.contains(jaxpr, {"scan"}):
+    return not shards.types_in(jaxpr) and all(map(_is_jaxs_own, jaxprs.all_equations(jaxpr)))
+
+
+def _chunk(column: work.Column, count: int, jaxpr: Any) -> float:
+    """The most columns at a time. Each chunk runs a function's loops again."""
+    if count * column.bytes <= tuning.UNCHUNKED_BYTES:
+        return count
+    least = tuning.LEAST_COLUMNS if jaxprs.contains(jaxpr, _LOOPS) else 1
+    return max(tuning.CACHED_BYTES // column.bytes, least)
+
+
+class _Way(NamedTuple):
+    code: jaxprs.Closed
+    time: float
+
+
+class _Products:
+    """The ways to the result, whose entries lie in `pattern` if it is sparse."""
+
+    def __init__(
+        self, function: jaxprs.Closed, request: Request, pattern: Pattern | None, is_strict: bool
+    ) -> None:
+        self._function, self._request = function, request
+        self._pattern, self._is_strict = pattern, is_strict
+        jaxpr, self._is_hessian = function.jaxpr, request.kind == "hessian"
+        self._avals = [var.aval for var in jaxpr.invars]
+        self._widths = [self._avals[i].size for i in request.leaves]
+        heights = [var.aval.size for var in jaxpr.outvars[: request.outputs]]
+        self._heights = self._widths if self._is_hessian else heights
+        self._shape = sum(self._heights), sum(self._widths)
+        equations = (3 if self._is_hessian else 1) * sum(1 for _ in jaxprs.all_equations(jaxpr))
+        self._starts = equations * tuning.EQUATION_TIME
+
+    @functools.cached_property
+    def _whole(self) -> Callable[..., Any]:
+        mended = self._function.mapped(mending.for_jax)
+        return functools.partial(_strictly, mended) if self._is_strict else mended
+
+    def _differentiated(self, *args: Any) -> list[Any]:
+        """What the matrix is the Jacobian of."""
+        leaves, outputs = self._request.leaves, range(self._request.outputs)
+        fun = differentials.restricted(self._whole, args, leaves, outputs)
+        slope = jax.grad(lambda *own: fun(*own)[0].sum(), tuple(range(len(leaves))))
+        return list((slope if self._is_hessian else fun)(*[args[i] for i in leaves]))
+
+    def _code(self, make: Callable[..., Any], colours: np.ndarray, reverse: bool) -> jaxprs.Closed:
+        """`make` gives the stacks of a function at a point."""
+        leaves, sources = self._request.leaves, self._heights if reverse else self._widths
+
+        def run(*args: Any) -> list[Any]:
+            fun = differentials.restricted(self._differentiated, args, leaves)
+            found = make(fun, [args[i] for i in leaves])
+            if self._pattern:
+                blocks = [stacks.listed(found, colours, reverse, self._pattern)]
+            else:
+                blocks = stacks.blocks(found, sources, reverse)
+            values = self._whole(*args) if self._request.passed else ()
+            return [*(jnp.asarray(values[i]) for i in self._request.passed), *blocks]
+
+        traced = jaxprs.pruned(differentials.attempt(run, self._avals))
+        if jaxprs.contains(traced.jaxpr, {"custom_lin"}):
+            raise differentials.NoRule("a custom_vjp has no forward mode")
+        return traced
+
+    def _fits(self, held: float, entries: int) -> bool:
+        """With three copies of so many entries."""
+        size = self._avals[self._request.leaves[0]].dtype.itemsize
+        return entries < MAX_INDEX and held + 3 * entries * size <= self._request.memory_limit
+
+    def by_colours(self, most_time: float) -> _Way | None:
+        jaxpr, leaves, pattern = self._function.jaxpr, self._request.leaves, self._pattern
+        listed = max(self._shape) if pattern else 0
+        each = lambda column: max(column.time + listed * tuning.DENSE_ENTRY_TIME, 1)
+        # A function costs less than its gradient, which is traced only if there is a chance.
+        column = work.of_a_column(self._function, leaves)
+        most_colours = (most_time - self._starts) / each(column)
+        if pattern and not 0 < len(pattern.constant) <= most_colours * listed:
+            return None
+        rows, columns = stacks.fewest_colours(pattern) if pattern else self._shape
+        # Rows need no transposing, so they are the choice wherever reverse mode costs no more.
+        is_square = rows == columns and not jaxprs.contains(jaxpr, _DEARER_IN_REVERSE)
+        reverse = is_square or rows < columns and not self._is_hessian
+        if not 0 < (count := rows if reverse else columns) <= most_colours:
+            return None
+        colours = stacks.coloured(pattern, reverse) if pattern else np.arange(count, dtype=INDEX)
+        if (count := int(colours.max()) + 1) > most_colours:
+            return None
+        if self._is_hessian:
+            slope = jaxprs.pruned(differentials.attempt(self._differentiated, self._avals))
+            column = work.of_a_column(slope, leaves)
+        most, time = _chunk(column, count, jaxpr), self._starts + count * each(column)
+        if time > most_time or not self._fits(2 * min(most, count) * column.bytes, count * listed):
+            return None
+        sizes = self._widths if reverse else self._heights
+        make = lambda fun, point: stacks.by_colours(fun, point, sizes, reverse, colours, most)
+        return _Way(self._code(make, colours, reverse), time)
+
+    def by_examples(self, most_time: float) -> _Way | None:
+        rows, entries, leaves = self._shape[0], math.prod(self._shape), self._request.leaves
+        least_time = self._starts + entries * tuning.DENSE_ENTRY_TIME
+        if self._is_hessian or least_time > most_time or not self._fits(0, entries):
+            return None
+        if rows < tuning.LEAST_EXAMPLES or not examples.has_weights(self._function, leaves):
+            return None
+        try:
+            code = self._code(examples.rows, np.arange(rows, dtype=INDEX), True)
+        except differentials.NoRule:
+            return None
+        cost = work.of_a_column(code, range(len(self._avals)))
+        # Where the examples meet, as in a mean, the pass is as wide as all the rows.
+        is_shared = cost.time < rows * work.of_a_column(self._function, leaves).time
+        is_good = is_shared and least_time + cost.time < most_time and self._fits(cost.bytes, 0)
+        return _Way(code, least_time + cost.time) if is_good else None
+
+
+def takes_one_pass(function: jaxprs.Closed, request: Request) -> bool:
+    """Whether one backward pass gives the whole matrix, so that a plan would only be a spare."""
+    if request.kind != "jacobian" or not _may_stand_in(function, request):
         return False
-    return all(map(_is_jaxs_own, jaxprs.all_equations(jaxpr)))
+    return bool(_Products(function, request, None, False).by_examples(math.inf))
 
 
 def products(
@@ -169,66 +222,22 @@ def products(
 
     None unless it is quicker than a plan with these steps, whose own products take `joins` ns.
     """
-    jaxpr, leaves, is_hessian = function.jaxpr, request.leaves, request.kind == "hessian"
     fused = tuning.KERNEL_FLOP_TIME * sum(schedule.flops(s) for s in steps if isinstance(s, Kernel))
     # Kernels lose only where the result is nearly full.
     density = min((len(own.constant) / max(math.prod(own.shape), 1) for own in patterns), default=1)
     to_beat = max(joins, fused * density) + tuning.STEP_TIME * len(steps) * density
-    is_free = request.order == request.backend == "auto" and len(request.arguments) == 1
-    is_static = not any(own.is_traced for own in patterns)
-    if not (is_free and is_static) or to_beat < tuning.LEAST_REPLACED_NS:
+    is_traced = any(own.is_traced for own in patterns)
+    if is_traced or to_beat < tuning.LEAST_REPLACED_NS or not _may_stand_in(function, request):
         return None
-    avals = [var.aval for var in jaxpr.invars]
-    widths = [avals[i].size for i in leaves]
-    heights = widths if is_hessian else [var.aval.size for var in jaxpr.outvars[: request.outputs]]
-    passes = 3 if is_hessian else 1
-    each = passes * sum(work.time(eqn, True) for eqn in jaxpr.eqns)
-    starts = passes * sum(1 for _ in jaxprs.all_equations(jaxpr)) * tuning.EQUATION_TIME
-    rows, columns = sum(heights), sum(widths)
-    listed = request.sparse * max(rows, columns)
-    each_colour = max(each + listed * tuning.DENSE_ENTRY_TIME, 1)
+    jaxpr = function.jaxpr
+    is_strict = _may_round_apart(steps) and masks.selects(jaxpr)
+    if is_strict and jaxprs.contains(jaxpr, {"scan"}):
+        return None
     # A plan that is nearly all solves and transforms does JAX's own work, and keeps masks besides.
     is_alike = fused < tuning.LEAST_FUSED_SHARE * joins and jaxprs.contains(jaxpr, _LIBRARY_CALLS)
-    is_alike = is_alike and not jaxprs.contains(jaxpr, {"scan", "while"})
-    margin = tuning.SWEEP_MARGIN ** (-1 if is_alike else 1)
-    most_colours = (to_beat / margin - starts) / each_colour
-    if request.sparse:
-        if not 0 < len(patterns[0].constant) <= most_colours * listed:
-            return None
-        rows, columns = _fewest_colours(*patterns)
-    # Rows need no transposing, so they are the choice wherever reverse mode costs no more.
-    is_square = rows == columns and not jaxprs.contains(jaxpr, _DEARER_IN_REVERSE)
-    reverse = (rows < columns or is_square) and not is_hessian
-    sources, sizes = (heights, widths) if reverse else (widths, heights)
-    if not 0 < (count := rows if reverse else columns) <= most_colours:
-        return None
-    colours = _colours(patterns[0], reverse) if request.sparse else np.arange(count, dtype=INDEX)
-    if (count := int(colours.max()) + 1) > most_colours:
-        return None
-    is_strict = _may_round_apart(steps) and masks.selects(jaxpr)
-    most = applications.most_columns(jaxprs.all_equations(jaxpr), passes)
-    # A nanosecond writes about one entry.
-    held = 2 * min(most, count) * each + 3 * count * listed
-    fits = held * avals[leaves[0]].dtype.itemsize <= request.memory_limit
-    if not (fits and count * listed < MAX_INDEX and _may_stand_in(function, request, is_strict)):
-        return None
-    mended = function.mapped(mending.for_jax)
-    whole = functools.partial(_strictly, mended) if is_strict else mended
-
-    def run(*args: Any) -> list[Any]:
-        fun = differentials.restricted(whole, args, leaves, range(request.outputs))
-        slope = jax.grad(lambda *own: fun(*own)[0].sum(), tuple(range(len(leaves))))
-        point = [args[i] for i in leaves]
-        stacks = _stacks(slope if is_hessian else fun, point, sizes, reverse, colours, most)
-        if request.sparse:
-            blocks = [_listed(stacks, colours, reverse, *patterns)]
-        else:
-            blocks = _blocks(stacks, sources, reverse)
-        values = list(map(jnp.asarray, whole(*args)))
-        return [*(values[i] for i in request.passed), *blocks]
-
-    try:
-        traced = jaxprs.pruned(differentials.attempt(run, avals))
-    except differentials.NoRule:
-        return None
-    return None if jaxprs.contains(traced.jaxpr, {"custom_lin"}) else traced
+    to_beat *= tuning.SWEEP_MARGIN ** (1 if is_alike and not jaxprs.contains(jaxpr, _LOOPS) else -1)
+    ways = _Products(function, request, patterns[0] if request.sparse else None, is_strict)
+    way = ways.by_examples(to_beat)
+    with contextlib.suppress(differentials.NoRule):
+        way = ways.by_colours(way.time if way else to_beat) or way
+    return way.code if way else None

@@ -1,0 +1,80 @@
+"""Stacks of JAX's products with a whole function, and the matrix that they make."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse
+from jax import lax
+
+from simjac._engine.ir.nodes import INDEX
+from simjac._engine.passes.sweep import colouring
+from simjac._engine.request import Pattern
+
+
+def by_colours(
+    fun: Callable[..., Sequence[Any]],
+    primals: Sequence[Any],
+    sizes: Sequence[int],
+    reverse: bool,
+    colours: np.ndarray,
+    most: float,
+) -> list[Any]:
+    """The product for each colour of the arguments' entries, or in reverse of the results'.
+
+    `sizes` are those of the arrays that one product gives.
+    """
+    results, pullback = jax.vjp(fun, *primals) if reverse else (None, None)
+    sources, total = results or primals, int(colours.max()) + 1
+    ends = np.cumsum([source.size for source in sources])
+
+    def column(number: Any) -> Any:
+        seeds = jnp.split((number == colours).astype(primals[0].dtype), ends[:-1])
+        seeds = [seed.reshape(source.shape) for seed, source in zip(seeds, sources)]
+        found = pullback(seeds) if pullback else jax.jvp(fun, primals, seeds)[1]
+        return list(map(jnp.ravel, found))
+
+    count = math.ceil(total / most)
+    size = -(-total // count)
+
+    def chunk(start: Any) -> list[Any]:
+        # XLA would push constant seeds through while it compiles, and slowly.
+        return jax.vmap(column)(lax.optimization_barrier(start + jnp.arange(size, dtype=INDEX)))
+
+    def fill(i: Any, wholes: list[Any]) -> list[Any]:
+        start = jnp.minimum(i * size, total - size)
+        put = lambda whole, part: lax.dynamic_update_slice_in_dim(whole, part, start, 0)
+        return list(map(put, wholes, chunk(start)))
+
+    if count == 1:
+        return chunk(0)
+    return lax.fori_loop(0, count, fill, [jnp.zeros((total, n), primals[0].dtype) for n in sizes])
+
+
+def blocks(stacks: Sequence[Any], sources: Sequence[int], reverse: bool) -> list[Any]:
+    """The Jacobian of each result by each argument, from `by_colours` with no colour shared."""
+    table = [jnp.split(stack, np.cumsum(sources)[:-1]) for stack in stacks]
+    return [x if reverse else x.T for row in (zip(*table) if reverse else table) for x in row]
+
+
+def listed(stacks: Sequence[Any], colours: np.ndarray, reverse: bool, pattern: Pattern) -> Any:
+    """The entries of a sparse result, from `by_colours`."""
+    whole = jnp.hstack(stacks)
+    if len(pattern.constant) == math.prod(pattern.shape):
+        return (whole if reverse else whole.T).ravel()
+    down, across = pattern.constant.T[:: 1 if reverse else -1]
+    return whole.ravel()[colours[down] * whole.shape[1] + across]
+
+
+def fewest_colours(pattern: Pattern) -> list[int]:
+    """For the rows, and for the columns."""
+    return [int(np.bincount(own, minlength=1).max()) for own in pattern.constant.T[::-1]]
+
+
+def coloured(pattern: Pattern, reverse: bool) -> np.ndarray:
+    entries = np.ones(len(pattern.constant), bool), tuple(pattern.constant.T)
+    table = scipy.sparse.coo_array(entries, pattern.shape)
+    return colouring.colours((table.T if reverse else table).tocsr())
