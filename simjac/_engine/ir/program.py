@@ -115,6 +115,7 @@ class Call:
         selects: its own code may mask something.
         hasty: the same without fine masks, which is right wherever the plan's results are finite.
         backward: of a pullback, what it makes of JAX's and the cotangents.
+        point: of a call that gives values beside their tangents, the inputs that the values read.
     """
 
     fun: Callable[..., Sequence[Any]]
@@ -140,6 +141,7 @@ class Call:
     selects: bool = False
     hasty: "Call | None" = None
     backward: Callable[[Any, Sequence[Any]], Sequence[Any]] | None = None
+    point: Sequence[Buffer] | None = None
 
     @functools.cached_property
     def directions(self) -> dict[Any, tuple[bool, bool]]:

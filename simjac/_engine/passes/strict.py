@@ -42,7 +42,7 @@ def find(program: Program, stores: Mapping[Stage, Sequence[Store]]) -> frozenset
     for stage in reversed(program.stages):
         if isinstance(stage, Call):
             if stage.decides or buffers.intersection(stage.outputs):
-                buffers.update(stage.inputs)
+                buffers.update(stage.point or stage.inputs)
         elif stage.output in buffers:
             mark(store.value for store in stores.get(stage, ()))
             buffers.update([stage.base] if stage.base else [])
