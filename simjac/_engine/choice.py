@@ -6,9 +6,12 @@ import math
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from simjac._engine import limits, tuning
 from simjac._engine.ir.kernel import Kernel
-from simjac._engine.ir.program import Call
+from simjac._engine.ir.nodes import reachable
+from simjac._engine.ir.program import Call, Sum
 from simjac._engine.jaxpr import jaxprs
 from simjac._engine.passes import schedule
 from simjac._engine.passes.join.waves import waves
@@ -46,6 +49,12 @@ def _time(p: Planned) -> float:
     nodes = sum(len(loop.nodes) for kernel in kernels for loop in kernel.loops)
     arithmetic = tuning.KERNEL_FLOP_TIME * sum(map(schedule.flops, kernels))
     return p.time + arithmetic + tuning.NODE_TIME * nodes + tuning.STEP_TIME * len(steps)
+
+
+def _lanes(p: Planned) -> list[int]:
+    """Those of each node that its sums need."""
+    sums = (stage for stage in p.program.stages if isinstance(stage, Sum))
+    return [node.lanes for node in reachable(term.value for own in sums for term in own.terms)]
 
 
 def _calls(p: Planned) -> int:
@@ -87,6 +96,14 @@ class _Choice:
                 return self._fine
         return None
 
+    def _compiles_too_long(self, fused: Planned) -> bool:
+        """For a vector, where few lanes share long code that has a far shorter form."""
+        if self._request.is_matrix or len(fused.program.nodes) < tuning.LONG_CODE:
+            return False
+        if len(lanes := _lanes(fused)) < tuning.LONG_CODE or np.mean(lanes) >= tuning.MANY_LANES:
+            return False
+        return len(lanes) > tuning.SHORTER_CODE * len(_lanes(self._fine_lanes))
+
     def _fused(self, start: Planned) -> Planned:
         self._ready = through(start, self._passes[:-1])
         return through(self._ready, self._passes[-1:])
@@ -119,6 +136,8 @@ class _Choice:
         order, rival = self._request.order, None
         try:
             start = in_lanes(self._function, self._request, self._budget)
+            if isinstance(order, str) and self._compiles_too_long(start):
+                return self._fine
             rival = self._rival(start) if isinstance(order, str) else None
             if rival and _time(rival) < tuning.DERIVATIVE_RATIO * _time(start):
                 return rival

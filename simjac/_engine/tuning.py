@@ -191,6 +191,8 @@ SPARE: dict[str, Any] = dict(weighted=0, product=0, filter=0)  # changes that, t
 # takes so many times as long for the function alone. Its derivative takes at least the last.
 LONG_COPY, MOST_REPEATED, DERIVATIVE_RATIO = 100, 1.5, 3
 NODE_TIME, STEP_TIME = 10, 3000  # nanoseconds a call, with a little of the time to compile
+# So many nodes take ten seconds to compile, which only many lanes repay, if `FINE` has far fewer.
+LONG_CODE, MANY_LANES, SHORTER_CODE = 10_000, 512, 3
 # Where it has more stages than this, one long kernel compiles sooner, however few its lanes.
 MAX_FINE_STAGES = 60
 LONG: dict[str, Any] = dict(few_lanes_weight=1, solved_batch=1, breadth=MAX_SWEPT)

@@ -115,7 +115,7 @@ class Call:
         selects: its own code may mask something.
         hasty: the same without fine masks, which is right wherever the plan's results are finite.
         backward: of a pullback, what it makes of JAX's and the cotangents.
-        point: of a call that gives values beside their tangents, the inputs that the values read.
+        point: of a call that gives tangents, the inputs that any values beside them read.
     """
 
     fun: Callable[..., Sequence[Any]]

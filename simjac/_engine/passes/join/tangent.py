@@ -93,9 +93,7 @@ class Tangents(Sweep):
 
         outputs = [Buffer(target.size, target.dtype) for target in targets]
         ends = known + vectors, outputs + values, 2 * call.flops
-        flags: Any = (
-            dict(decides=call.decides, point=known) if values else dict(fusable=call.fusable)
-        )
+        flags: Any = dict(fusable=call.fusable, decides=call.decides and bool(values), point=known)
         make = lambda *how: Call(functools.partial(push, *how), *ends, **flags)
         self._program.add_call(calls.with_masks(make, about, masked, len(outputs)))
         masks = self._reached(sources, len(targets), lambda: calls.layouts(about))
