@@ -10,6 +10,7 @@ import numpy as np
 import scipy.sparse
 from jax import lax
 from jax.experimental import sparse
+from jax.flatten_util import ravel_pytree
 
 from benchmarks.workloads import Workload, near_pairs
 
@@ -337,3 +338,16 @@ def conjugate_gradients(n: int = 200) -> Workload:
         return x
 
     return Workload(f, jnp.asarray(normal(n)), 1)
+
+
+def collocation(points: int = 1000) -> Workload:
+    """Physics-informed learning: a PDE's residual at each point, by all the network's weights."""
+    inside, edge, sizes = normal(points, 2), normal(points // 5, 2), (2, 24, 24, 1)
+
+    def f(layers):
+        u = lambda z: network(layers, z)[0]
+        source = jax.vmap(lambda z: jnp.trace(jax.hessian(u)(z)) + u(z) ** 3)
+        return jnp.concatenate([source(inside), 10 * jax.vmap(u)(edge)])
+
+    flat, layers = ravel_pytree(weights(*sizes))
+    return Workload(lambda w: f(layers(w)), flat, 1)

@@ -39,6 +39,7 @@ SIZES = {
     "experts": (4, 13),
     "unrolled_filter": (10, 100),
     "conjugate_gradients": (200, 632),
+    "collocation": (1000, 10_000),
 }
 TRAINING = {"message_training": (6, 13), "descriptor_training": (8, 17)}
 

@@ -1,7 +1,7 @@
 """Estimates the nanoseconds that XLA takes for an equation."""
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -79,6 +79,14 @@ class _Life:
     last: int
 
 
+def _reading_time(eqn: Any, moving: Sequence[Any]) -> float:
+    """A product of two matrices may read far more than it gives."""
+    if eqn.primitive.name != "dot_general" or min(var.aval.ndim for var in eqn.invars) < 2:
+        return 0
+    read = max(var.aval.size for var, own in zip(eqn.invars, moving) if own)
+    return tuning.DENSE_ENTRY_TIME * max(read - eqn.outvars[0].aval.size, 0)
+
+
 def of_a_column(function: jaxprs.Closed, moving: Collection[int]) -> Column:
     """Only what the `moving` operands reach counts. The factors of a solve, say, serve them all."""
     times, lives = list[float](), list[_Life]()
@@ -94,7 +102,7 @@ def of_a_column(function: jaxprs.Closed, moving: Collection[int]) -> Column:
             return [None] * len(eqn.outvars)
         if (body := jaxprs.call_body(eqn)) is not None:
             return walk.propagate(body, operands, equation, lambda value, aval: None)
-        times.append(time(eqn, True))
+        times.append(time(eqn, True) + _reading_time(eqn, operands))
         for life in filter(None, operands):
             life.last = len(times)
         return [born(var.aval) for var in eqn.outvars]
