@@ -121,10 +121,15 @@ class _Choice:
                 return through_passes(self._function, self._request, long)
         return self._fine
 
-    def spare(self) -> Planned | None:
-        """The plan that is quickest to make, if it will run only where JAX's products fail."""
+    def _spare(self, fused: Planned) -> Planned | None:
+        """The plan that is quickest to make, if it will run only where JAX's products fail.
+
+        Matrix products that are all written out are as quick as those, and are planned sooner.
+        """
         function, request = self._function, self._request
-        if not (self._budget.is_native and plain.takes_one_pass(function, request)):
+        is_costly = any(getattr(stage, "factors", ()) for stage in fused.program.stages)
+        is_costly = is_costly or jaxprs.contains(function.jaxpr, {"conv_general_dilated"})
+        if not (is_costly and self._budget.is_native and plain.takes_one_pass(function, request)):
             return None
         with contextlib.suppress(limits.TooLargeError):
             spare = through_passes(function, request, self._small._replace(**tuning.SPARE))
@@ -132,10 +137,12 @@ class _Choice:
                 return replace(spare, is_spare=True)
         return None
 
-    def plan(self) -> Planned:
+    def plan(self, may_be_spare: bool) -> Planned:
         order, rival = self._request.order, None
         try:
             start = in_lanes(self._function, self._request, self._budget)
+            if may_be_spare and (spare := self._spare(start)):
+                return spare
             if isinstance(order, str) and self._compiles_too_long(start):
                 return self._fine
             rival = self._rival(start) if isinstance(order, str) else None
@@ -152,5 +159,4 @@ class _Choice:
 
 
 def plan(function: jaxprs.Closed, request: Request, backend: str, may_be_spare: bool) -> Planned:
-    choice = _Choice(function, request, backend)
-    return may_be_spare and choice.spare() or choice.plan()
+    return _Choice(function, request, backend).plan(may_be_spare)

@@ -104,6 +104,7 @@ CACHED_ENTRIES, CACHED_TOTAL = 2**17, 2**20  # in JAX's own products: of one arr
 # Of all that those of a whole function hold: in a chunk, and in one go. XLA reuses under 32 MiB.
 CACHED_BYTES, UNCHUNKED_BYTES = 6e6, 2**24
 LEAST_EXAMPLES = 8  # rows that must share each backward pass, for their examples to be kept apart
+MAX_PARTS = 16  # rows that read one of those examples, as through a stencil
 TURNED_COLUMNS = 8  # with more, the transposes round each operation miss the cache
 # A cluster of columns: the bytes of one of its rows, and the time that a matrix entry takes for it.
 CLUSTER_BYTES, CLUSTER_ENTRY_TIME = 128, 1.6

@@ -27,9 +27,9 @@ def slopes(w, x=POINTS):
     return jax.vmap(jax.grad(network, 1), (None, 0))(w, x)
 
 
-def images(w):
-    filters, stack = w[:36].reshape(2, 2, 3, 3), POINTS.repeat(6, 1).reshape(40, 2, 3, 3)
-    return jnp.tanh(lax.conv(stack, filters, (1, 1), "SAME")).sum((2, 3)) * w[40]
+def images(w, x=POINTS):
+    filters, stack = w[:36].reshape(2, 2, 3, 3), x.repeat(6, 1).reshape(40, 2, 3, 3)
+    return jnp.tanh(lax.conv(stack, filters, (1, 1), "SAME")).sum((2, 3)) * w[36]
 
 
 PROGRAMS = {
@@ -62,19 +62,19 @@ def test_the_rows(name):
 
 @pytest.mark.parametrize("name", MIXED)
 def test_examples_that_meet_are_left_to_other_ways(name, ways):
-    plan = sj.explain(lambda w: MIXED[name](network(w, POINTS)), WEIGHTS)
-    assert plan.nnz >= 39 * WEIGHTS.size and not ways.called
+    plan = sj.explain(lambda w: MIXED[name](images(w).sum(1)), WEIGHTS[:37])
+    assert plan.nnz >= 39 * 37 and not ways.called
 
 
 @needs_cpu
 def test_a_sparse_result_with_a_mask_and_a_further_derivative(monkeypatch, ways):
     def f(p, x):
-        y = network(p["w"], x) * p["scale"]
+        y = images(p["w"], x).sum(1) * p["scale"]
         return jnp.where(x[:, 0] < 9, y, 0)
 
     monkeypatch.setattr(tuning, "LEAST_REPLACED_NS", 0)
     monkeypatch.setattr(tuning, "EQUATION_TIME", 0)
-    p, broken = {"scale": np.float64(2), "w": WEIGHTS}, np.vstack([POINTS[:-1], [np.nan] * 3])
+    p, broken = {"scale": np.float64(2), "w": WEIGHTS[:37]}, np.vstack([POINTS[:-1], [np.nan] * 3])
     flat = lambda blocks: jnp.column_stack(jax.tree.leaves(blocks))
     expected, jacobian = (
         jax.jit(lambda p: flat(jax.jacfwd(f)(p, POINTS))),
@@ -87,5 +87,9 @@ def test_a_sparse_result_with_a_mask_and_a_further_derivative(monkeypatch, ways)
     jax.tree.map(assert_close, loss(lambda p: jacobian(p, POINTS).data), loss(expected))
 
 
-def test_weights_that_few_rows_read_stay_sparse():
-    check_exact_pattern(lambda w: jnp.tanh(POINTS.repeat(3, 1) @ w), RNG.normal(size=(9, 16)))
+@needs_cpu
+def test_weights_that_few_rows_read_stay_sparse(ways):
+    stack = RNG.normal(size=(40, 2, 6, 6))
+    f = lambda w: jnp.tanh(lax.conv(stack, w, (1, 1), "VALID")).sum((2, 3))
+    check_exact_pattern(f, RNG.normal(size=(3, 2, 3, 3)))
+    assert ways.called

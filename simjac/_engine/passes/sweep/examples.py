@@ -45,8 +45,10 @@ class _Cotangent(dict[Any, _Part]):
     """The sum of some parts, by their keys."""
 
     def add(self, part: _Part) -> None:
-        known = self.get(part.key)
-        self[part.key] = part._replace(stack=known.stack + part.stack) if known else part
+        if known := self.get(part.key):
+            part = part._replace(stack=known.stack + part.stack)
+        if part.stack.size:
+            self[part.key] = part
 
 
 def _compact(rows: np.ndarray) -> np.ndarray:
@@ -59,6 +61,8 @@ def _compact(rows: np.ndarray) -> np.ndarray:
 def _moved(eqn: Any, parts: Mapping[int, _Part]) -> list[np.ndarray]:
     """The rows of each result."""
     count = len(next(iter(parts.values())).rows)
+    if count * max(var.aval.size for var in (*eqn.invars, *eqn.outvars)) > tuning.MAX_MAPPED_SIZE:
+        raise NotImplementedError("There are too many entries to follow.")
     given = (parts[i].rows if i in parts else _NO_ROW for i in range(len(eqn.invars)))
     whole = [
         np.broadcast_to(rows, (count, *var.aval.shape)) for rows, var in zip(given, eqn.invars)
@@ -116,7 +120,9 @@ class _Pass:
         if jaxprs.holds_code(eqn) and not eqn.primitive.name.startswith("scatter"):
             raise NotImplementedError("The examples are not followed through a loop or a solve.")
         results = [_Cotangent() for _ in eqn.outvars]
-        for key in {key: None for own in linear.values() for key in own}:
+        if len(keys := {key: None for own in linear.values() for key in own}) > tuning.MAX_PARTS:
+            raise NotImplementedError("Too many rows read each example.")
+        for key in keys:
             parts = {i: own[key] for i, own in linear.items() if key in own}
             idle = {i: jnp.zeros_like(eqn.invars[i].aval) for i in linear.keys() - parts.keys()}
             known = [idle.get(i, own) for i, own in enumerate(operands)]

@@ -199,7 +199,7 @@ class _Products:
             return None
         cost = work.of_a_column(code, range(len(self._avals)))
         # Where the examples meet, as in a mean, the pass is as wide as all the rows.
-        is_shared = cost.time < rows * work.of_a_column(self._function, leaves).time
+        is_shared = 2 * cost.time < rows * work.of_a_column(self._function, leaves).time
         is_good = is_shared and least_time + cost.time < most_time and self._fits(cost.bytes, 0)
         return _Way(code, least_time + cost.time) if is_good else None
 
