@@ -80,6 +80,10 @@ class _Choice:
     def _fine(self) -> Planned:
         return through(self._fine_lanes, self._passes)
 
+    @functools.cached_property
+    def _coarse(self) -> Planned:
+        return through_passes(self._function, self._request, self._small._replace(**tuning.SPARE))
+
     def _rival(self, fused: Planned) -> Planned | None:
         """The fine plan, if the fused one computes its values many times over.
 
@@ -132,12 +136,11 @@ class _Choice:
         if not (is_costly and self._budget.is_native and plain.takes_one_pass(function, request)):
             return None
         with contextlib.suppress(limits.TooLargeError):
-            spare = through_passes(function, request, self._small._replace(**tuning.SPARE))
-            if all(2 * len(own.constant) > math.prod(own.shape) for own in spare.patterns):
-                return replace(spare, is_spare=True)
+            if all(2 * len(own.constant) > math.prod(own.shape) for own in self._coarse.patterns):
+                return replace(self._coarse, is_spare=True)
         return None
 
-    def plan(self, may_be_spare: bool) -> Planned:
+    def _best(self, may_be_spare: bool) -> Planned:
         order, rival = self._request.order, None
         try:
             start = in_lanes(self._function, self._request, self._budget)
@@ -151,11 +154,17 @@ class _Choice:
             fused = self._fused(start)
         except limits.TooBroad:
             return rival or self._unfused()
-        if isinstance(order, str):
-            return min(fused, rival, key=_time) if rival else fused
-        # A permutation may come from either plan, and goes with the one that it fits.
-        fits = lambda own: len(own.eliminator.order) == len(order)
-        return self._fine if not fits(fused) and fits(self._fine) else fused
+        return min(fused, rival, key=_time) if rival else fused
+
+    def plan(self, may_be_spare: bool) -> Planned:
+        best, order = self._best(may_be_spare), self._request.order
+        # A permutation may come from any of the plans, and goes with the one that it fits.
+        fits = lambda own: isinstance(order, str) or len(own.eliminator.order) == len(order)
+        if fits(best):
+            return best
+        if fits(self._fine):
+            return self._fine
+        return self._coarse if self._request.kind == "jacobian" and fits(self._coarse) else best
 
 
 def plan(function: jaxprs.Closed, request: Request, backend: str, may_be_spare: bool) -> Planned:

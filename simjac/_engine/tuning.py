@@ -101,7 +101,8 @@ LEAST_REPLACED_NS, LEAST_FUSED_SHARE = 45_000, 1 / 16
 SAMPLED_COLUMNS = 32
 CHUNK_BYTES, CHUNK_COLUMNS = 2**17, (32, 256)  # of one vertex; the fewest and most at a time
 CACHED_ENTRIES, CACHED_TOTAL = 2**17, 2**20  # in JAX's own products: of one array, and of all
-# Of all that those of a whole function hold: in a chunk, and in one go. XLA reuses under 32 MiB.
+# Of all that the products with a whole function hold: in a chunk, and if they are taken at once.
+# From 32 MiB, each call pays for fresh pages.
 CACHED_BYTES, UNCHUNKED_BYTES = 6e6, 2**24
 LEAST_EXAMPLES = 8  # rows that must share each backward pass, for their examples to be kept apart
 MAX_PARTS = 16  # rows that read one of those examples, as through a stencil
@@ -187,7 +188,8 @@ MAX_BREADTH_ON_XLA = 3_500  # since XLA copies an expression into each of its us
 # For a function that is too broad to fuse.
 FINE = Budget(40, positions=4, summed=100, product=1536, breadth=math.inf, batched_loops=False)
 FINE = FINE._replace(weighted=2**23, layers=False)
-SPARE: dict[str, Any] = dict(weighted=0, product=0, filter=0)  # changes that, to write out no layer
+# What changes in that for a spare plan, which writes out no layer.
+SPARE: dict[str, Any] = dict(weighted=0, product=0, filter=0)
 # `FINE` is also weighed against a fused plan which copies expressions of so many operations, and so
 # takes so many times as long for the function alone. Its derivative takes at least the last.
 LONG_COPY, MOST_REPEATED, DERIVATIVE_RATIO = 100, 1.5, 3

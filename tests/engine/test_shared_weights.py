@@ -93,3 +93,9 @@ def test_weights_that_few_rows_read_stay_sparse(ways):
     f = lambda w: jnp.tanh(lax.conv(stack, w, (1, 1), "VALID")).sum((2, 3))
     check_exact_pattern(f, RNG.normal(size=(3, 2, 3, 3)))
     assert ways.called
+
+
+def test_the_order_of_a_spare_plan_can_be_given_back():
+    f, w = lambda w: jnp.tanh(slopes(w, POINTS)[:, 0] * images(w).sum(1)), WEIGHTS
+    order = sj.explain(f, w).order[::-1]
+    assert sj.explain(f, w, order=order).vertices == tuple(sorted(order))
