@@ -19,6 +19,7 @@ from jax import lax
 from simjac._engine import tuning
 from simjac._engine.ir.nodes import INDEX
 from simjac._engine.jaxpr import batch_axes, jaxprs, parameters, products, walk
+from simjac._engine.jaxpr.differentials import NoRule
 
 # Each entry of their results is one entry of an operand.
 _MOVES = frozenset({"concatenate", "pad", "reshape", "rev", "slice", "split", "unstack"})
@@ -62,7 +63,7 @@ def _moved(eqn: Any, parts: Mapping[int, _Part]) -> list[np.ndarray]:
     """The rows of each result."""
     count = len(next(iter(parts.values())).rows)
     if count * max(var.aval.size for var in (*eqn.invars, *eqn.outvars)) > tuning.MAX_MAPPED_SIZE:
-        raise NotImplementedError("There are too many entries to follow.")
+        raise NoRule("There are too many entries to follow.")
     given = (parts[i].rows if i in parts else _NO_ROW for i in range(len(eqn.invars)))
     whole = [
         np.broadcast_to(rows, (count, *var.aval.shape)) for rows, var in zip(given, eqn.invars)
@@ -118,10 +119,10 @@ class _Pass:
         if (body := jaxprs.call_body(eqn)) is not None:
             return self.run(body, operands)
         if jaxprs.holds_code(eqn) and not eqn.primitive.name.startswith("scatter"):
-            raise NotImplementedError("The examples are not followed through a loop or a solve.")
+            raise NoRule("The examples are not followed through a loop or a solve.")
         results = [_Cotangent() for _ in eqn.outvars]
         if len(keys := {key: None for own in linear.values() for key in own}) > tuning.MAX_PARTS:
-            raise NotImplementedError("Too many rows read each example.")
+            raise NoRule("Too many rows read each example.")
         for key in keys:
             parts = {i: own[key] for i, own in linear.items() if key in own}
             idle = {i: jnp.zeros_like(eqn.invars[i].aval) for i in linear.keys() - parts.keys()}
@@ -148,7 +149,7 @@ class _Pass:
         for axis in lost:
             if not (is_understood and (axes := _summed_with(eqn, side, axis))):
                 if len(rows) * rows.shape[axis + 1] > self._most_members:
-                    raise NotImplementedError("The rows do not share a backward pass.")
+                    raise NoRule("The rows do not share a backward pass.")
                 return self._applied(eqn, known, {i: _separated(p, axis) for i, p in parts.items()})
             fun = _termwise(fun, axes)
         for axis in lost[::-1]:
@@ -211,7 +212,7 @@ def has_weights(function: jaxprs.Closed, leaves: Sequence[int]) -> bool:
 
 
 def rows(fun: Callable[..., Sequence[Any]], primals: Sequence[Any]) -> list[Any]:
-    """The Jacobian of all the results by each argument. `NotImplementedError` if none is saved."""
+    """The Jacobian of all the results by each argument. Raises `NoRule` if they share no pass."""
     results, pullback = jax.vjp(fun, *primals)
     total, seeds = 0, [_Cotangent() for _ in results]
     for seed, y in zip(seeds, results):

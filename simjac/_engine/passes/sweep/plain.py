@@ -127,6 +127,10 @@ class _Products:
         mended = self._function.mapped(mending.for_jax)
         return functools.partial(_strictly, mended) if self._is_strict else mended
 
+    @functools.cached_property
+    def _column(self) -> work.Column:
+        return work.of_a_column(self._function, self._request.leaves)
+
     def _differentiated(self, *args: Any) -> list[Any]:
         """What the matrix is the Jacobian of."""
         leaves, outputs = self._request.leaves, range(self._request.outputs)
@@ -163,7 +167,7 @@ class _Products:
         listed = max(self._shape) if pattern else 0
         each = lambda column: max(column.time + listed * tuning.DENSE_ENTRY_TIME, 1)
         # A function costs less than its gradient, which is traced only if there is a chance.
-        column = work.of_a_column(self._function, leaves)
+        column = self._column
         most_colours = (most_time - self._starts) / each(column)
         if pattern and not 0 < len(pattern.constant) <= most_colours * listed:
             return None
@@ -199,7 +203,7 @@ class _Products:
             return None
         cost = work.of_a_column(code, range(len(self._avals)))
         # Where the examples meet, as in a mean, the pass is as wide as all the rows.
-        is_shared = 2 * cost.time < rows * work.of_a_column(self._function, leaves).time
+        is_shared = 2 * cost.time < rows * self._column.time
         is_good = is_shared and least_time + cost.time < most_time and self._fits(cost.bytes, 0)
         return _Way(code, least_time + cost.time) if is_good else None
 
