@@ -88,6 +88,30 @@ def test_a_stored_count_and_a_tiny_argument(reduced):
     assert_close(sj.hessian(f)(np.ones(40, np.float32), np.float32(1e-24)), expected, 1e-5)
 
 
+TINY = np.linspace(1e-23, 2e-23, 40, dtype=np.float32)
+# Each has numbers of about 10²³ between two kernels, or within one, and makes them small again.
+REDUCED = {
+    "by an array": lambda x: jnp.cumsum(jnp.exp(50 + x)) * TINY,
+    "by what moves": lambda x: jnp.exp(50 + x).sum() * jnp.exp(-54 - x),
+    "step by step": lambda x: jnp.exp(50 + x).sum() * 1e-6 * 1e-6 * 1e-6 * 1e-6,
+    "after a maximum": lambda x: (lambda y: (y + y.max()) * 1e-23)(1e23 * jnp.sin(x)),
+    "from 10³⁰": lambda x: jnp.fft.fft(1e30 * x * x).real * 1e-8 * TINY,
+    "in one kernel": lambda x: sum((1e11 * jnp.roll(x, k)) ** 2 for k in range(4)) * TINY,
+    "by an argument": lambda x, w: sum((1e11 * jnp.roll(x, k)) ** 2 for k in range(4)) * w,
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "backend"), [*((name, FUSED) for name in REDUCED), ("by an argument", "xla")]
+)
+def test_a_huge_value_that_is_made_small_again(name, backend):
+    f = lambda *args: jnp.cos(REDUCED[name](*args)).sum()
+    x, rest = np.float32(PLACES[:, 0]), [jnp.asarray(TINY)] * (name == "by an argument")
+    expected = jax.jit(jax.hessian(f))(np.float64(x), *rest)
+    with jax.enable_x64(False):
+        assert_close(sj.hessian(f, backend=backend)(x, *rest), expected, 1e-4)
+
+
 def test_an_empty_sum_stays_masked_beside_large_ones():
     def f(x):
         totals = jnp.zeros(3, x.dtype).at[np.arange(40) % 2].add(jnp.exp(x))

@@ -1,41 +1,67 @@
 """Which float32 nodes of a loop may need a wider range.
 
 Gravity at 10⁹ m has a Hessian well inside the range of float32, but a factor r⁻⁵ on the way is not.
-So the products of partials can be held in float64, in a loop that may meet a large divisor or a
-tiny parameter. The function's own values never are.
+So the products of partials can be held in float64, in a loop that may meet a large divisor, a tiny
+parameter, or a huge value that some factor reduces. The function's own values never are.
 """
 
+import functools
+import operator
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from simjac._engine.ir.kernel import Loop
 from simjac._engine.ir.nodes import FREE, LARGE, Node, reducing_parameter
 
+_LARGE = LARGE[np.dtype(np.float32)]
 
-def reducers(loop: Loop) -> dict[Node, Node]:
-    """A quotient for each divisor, and a product for each parameter that may be tiny.
+
+class Sign(NamedTuple):
+    """Partials may underflow if `value` lies beyond `bound`, as seen from 1, and is not zero."""
+
+    value: Node
+    bound: float
+
+    def shows(self, size: Any) -> Any:
+        """`size` is the modulus of the value, as an array or as code being written."""
+        return size > self.bound if self.bound > 1 else (size > 0) & (size < self.bound)
+
+
+def _squared(nodes: Collection[Node]) -> set[Node]:
+    """Those that are twice a factor of one partial."""
+    factors, twice = dict[Node, int](), 0
+    for bit, node in enumerate(nodes):
+        passes_on = node.data is FREE or node.op in ("neg", "select")
+        own = [factors.get(arg, 0) for arg in node.args] if passes_on else []
+        twice |= own[0] & own[1] if own and node.op == "mul" else 0
+        factors[node] = functools.reduce(operator.or_, own, 1 << bit)
+    return {node for bit, node in enumerate(nodes) if twice >> bit & 1}
+
+
+def signs(loop: Loop) -> dict[Sign, Node]:
+    """Each with the first node that reads it.
 
     The slope of a root, a logarithm or a negative power is a quotient too.
     """
-    found = dict[tuple[str, Node], Node]()
-    for node in (node for node in loop.nodes if node.dtype == np.float32):
-        is_quotient = node.op == "div" and node.args[1].op != "const"
-        if operand := node.args[1] if is_quotient else reducing_parameter(node):
-            found.setdefault((node.op, operand), node)
-    return {node: operand for (_, operand), node in found.items()}
-
-
-def reduces_much(reducer: Node, size: Any) -> Any:
-    """`size` is the modulus of its operand, as an array or as code being written."""
-    large = LARGE[reducer.dtype]
-    return size > large if reducer.op == "div" else (size > 0) & (size < 1 / large)
+    narrow = [node for node in loop.nodes if node.dtype == np.float32]
+    found, squared = dict[Sign, Node](), _squared(narrow)
+    for node in narrow:
+        if node.op == "div" and node.args[1].op != "const":
+            found.setdefault(Sign(node.args[1], _LARGE), node)
+        elif parameter := reducing_parameter(node):
+            found.setdefault(Sign(parameter, _LARGE if node.op == "div" else 1 / _LARGE), node)
+        elif node.op == "mul" and node.data is not FREE:
+            for value, factor in (node.args, node.args[::-1]):
+                if value.active and factor in squared and factor is not value:
+                    found.setdefault(Sign(value, _LARGE**2), node)
+    return found
 
 
 def wide(loop: Loop, strict: Collection[Node]) -> set[Node]:
     found = set[Node]()
-    for node in loop.nodes if reducers(loop) else ():
+    for node in loop.nodes if signs(loop) else ():
         passes_on = node.op == "select" and not found.isdisjoint(node.args)
         if (node.data is FREE or passes_on) and node.dtype == np.float32 and node not in strict:
             found.add(node)

@@ -214,13 +214,13 @@ def compile_kernel(kernel: Kernel) -> Callable[[Sequence[jax.Array]], list[jax.A
     wide = {node for loop in kernel.loops for node in precision.wide(loop, kernel.strict)}
     if len(wide) <= _MAX_ALWAYS_WIDE:
         return _Emitter(kernel, wide)
-    reducers = {n: x for loop in kernel.loops for n, x in precision.reducers(loop).items()}
+    signs = [sign for loop in kernel.loops for sign in precision.signs(loop)]
     narrow = _Emitter(kernel, ())
 
     def run(inputs: Sequence[jax.Array]) -> list[jax.Array]:
-        known = narrow.values(inputs, reachable(reducers.values()))
-        is_large = [precision.reduces_much(n, jnp.abs(known[x])).any() for n, x in reducers.items()]
-        return lax.cond(jnp.stack(is_large).any(), _Emitter(kernel, wide), narrow, list(inputs))
+        known = narrow.values(inputs, reachable(sign.value for sign in signs))
+        shown = [sign.shows(jnp.abs(known[sign.value])).any() for sign in signs]
+        return lax.cond(jnp.stack(shown).any(), _Emitter(kernel, wide), narrow, list(inputs))
 
     return run
 

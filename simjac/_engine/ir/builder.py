@@ -35,8 +35,11 @@ def equals(node: Node, value: float) -> bool:
 
 def _underflows(a: Node, b: Node) -> bool:
     """Whether their product does, as constants. Of partials, a kernel can hold it more widely."""
-    is_narrow = a.op == b.op == "const" and a.dtype in LARGE
-    return is_narrow and 0 < abs(float(a.data) * float(b.data)) < np.finfo(a.dtype).tiny
+    if a.dtype not in LARGE:
+        return False
+    with np.errstate(invalid="ignore"):
+        sizes = np.abs(np.multiply(a.data, b.data, dtype=float))
+    return bool(((sizes > 0) & (sizes < np.finfo(a.dtype).tiny)).any())
 
 
 class Builder:

@@ -119,8 +119,8 @@ def reducing_parameter(node: Node) -> Node | None:
     if node.op not in ("mul", "div") or node.dtype not in LARGE:
         return None
     for arg in node.args[node.op == "div" :]:
-        if arg.op == "const":
-            size, large = abs(float(arg.data)), LARGE[node.dtype]
+        if arg.op == "const" or arg.op == "table" and node.op == "mul":
+            size, large = float(np.abs(arg.data).max()), LARGE[node.dtype]
             if size > large if node.op == "div" else 0 < size < 1 / large:
                 return arg
         elif not arg.active and (node.op == "div" or not arg.lanes):

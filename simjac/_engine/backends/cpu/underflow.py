@@ -3,8 +3,8 @@
 The nodes that `precision` names have the type `FLEXIBLE`, and one source compiles to either
 precision. The second form is compiled when it is first needed.
 
-The tail of a Gaussian underflows too, harmlessly. A loop counts only if it also met a large
-divisor, or a tiny parameter.
+The tail of a Gaussian underflows too, harmlessly. A loop counts only if it also showed one of
+the `precision.signs`.
 """
 
 import platform
@@ -16,12 +16,10 @@ from simjac._engine.backends import precision
 from simjac._engine.backends.cpu.block import Block
 from simjac._engine.backends.llvm.ir import FLEXIBLE, Value
 from simjac._engine.ir.kernel import Loop
-from simjac._engine.ir.nodes import LARGE, Buffer, Node
+from simjac._engine.ir.nodes import Buffer, Node
 
 ALARM = Buffer(1, np.dtype(np.int8))
 
-_LARGE_BITS = int(np.float32(LARGE[np.dtype(np.float32)]).view(np.int32))
-_ONE_BITS = int(np.float32(1).view(np.int32))
 _FE_UNDERFLOW = 0x10 if platform.machine().lower() in ("x86_64", "amd64") else 0x08
 
 
@@ -36,10 +34,13 @@ class Watch:
         self, block: Block, loop: Loop, strict: Collection[Node], alarm: Value | None
     ) -> None:
         self._block, self._alarm = block, alarm if is_possible(loop) else None
-        self.flexible, self._reducers, self._seen = set[Node](), dict[Node, Node](), list[Value]()
+        self.flexible, self._seen = set[Node](), list[Value]()
+        self._signs = dict[Node, list[precision.Sign]]()
         if self._alarm is None:
             return
-        self._reducers, self.flexible = precision.reducers(loop), precision.wide(loop, strict)
+        self.flexible = precision.wide(loop, strict)
+        for sign, reader in precision.signs(loop).items():
+            self._signs.setdefault(reader, []).append(sign)
         code = block.code
         self._largest = code.allocate("i32", block.width)
         self._largest.store(code.constant(0, "i32", block.width))
@@ -56,11 +57,11 @@ class Watch:
 
     def operands(self, node: Node) -> list[Value]:
         values = [self._block.values[arg] for arg in node.args]
-        if node in self._reducers:
-            bits = abs(self._block.values[self._reducers[node]].settled()).bits()
-            if node.op == "mul":  # then roughly the bits of its reciprocal
-                bits = (bits > 0).select(bits.like(2 * _ONE_BITS) - bits, 0)
-            self._seen = [bits.intrinsic("smax", *self._seen) if self._seen else bits]
+        for sign in self._signs.get(node, ()):
+            bits = abs(self._block.values[sign.value].settled()).bits()
+            bound = bits.like(int(np.float32(sign.bound).view(np.int32)))
+            excess = bits - bound if sign.bound > 1 else (bits > 0).select(bound - bits, 0)
+            self._seen = [excess.intrinsic("smax", *self._seen) if self._seen else excess]
         return [value.flexible() if node in self.flexible else value.settled() for value in values]
 
     def scalar(self, node: Node, usual: str) -> str:
@@ -75,5 +76,5 @@ class Watch:
     def finish(self) -> None:
         if self._alarm is not None:
             code, largest = self._block.code, self._largest.load("i32", self._block.width)
-            with code.when((largest > _LARGE_BITS).any() & self._has_underflowed()):
+            with code.when((largest > 0).any() & self._has_underflowed()):
                 code.lines.append(f"store atomic i8 1, {self._alarm} monotonic, align 1")

@@ -8,7 +8,7 @@ row to a lane, and its threads then write the tile out in the order in which it 
 import itertools
 import operator
 from collections import defaultdict
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Collection, Iterator, Sequence, Set
 from functools import partial, reduce
 from typing import NamedTuple
 
@@ -166,10 +166,9 @@ class _Writer:
         else:
             self._thread.write(run.target, position, value)
 
-    def reduces_much(self, reducers: dict[Node, Node]) -> Value:
-        self._evaluate([Sink([operand], list) for operand in reducers.values()])
-        sizes = {node: abs(self._values[operand]) for node, operand in reducers.items()}
-        return reduce(operator.or_, itertools.starmap(precision.reduces_much, sizes.items()))
+    def shows_any(self, signs: Collection[precision.Sign]) -> Value:
+        self._evaluate([Sink([sign.value], list) for sign in signs])
+        return reduce(operator.or_, (sign.shows(abs(self._values[sign.value])) for sign in signs))
 
     def write_all(self, tiles: Sequence[Sequence[_Column]]) -> None:
         for columns in tiles:
@@ -223,5 +222,5 @@ def write_loop(thread: Thread, kernel: Kernel, loop: Loop, runs: Sequence[Run]) 
     narrow, wide = writer(frozenset()), precision.wide(loop, strict)
     if not wide:
         return narrow.write_all(tiles)
-    is_needed = thread.any_in_warp(narrow.reduces_much(precision.reducers(loop)))
+    is_needed = thread.any_in_warp(narrow.shows_any(precision.signs(loop)))
     thread.rarely(is_needed, lambda: writer(wide).write_all(tiles), lambda: narrow.write_all(tiles))

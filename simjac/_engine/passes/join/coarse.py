@@ -53,7 +53,7 @@ class CoarseGraph:
         self._stages: list[Stage] = [stage for wave in found[::-1] for stage in wave]
         self.calls = [stage for stage in self._stages if isinstance(stage, Call)]
         exposed = {*ends, *(b for call in self.calls for b in (*call.inputs, *call.outputs))}
-        self._units = Units(storage.program, self._algebra, found, differentiation)
+        self._units = Units(storage.program, self._algebra, found, differentiation, is_matrix=True)
         self._in_units = {b: Buffer(b.size, b.dtype) if b in exposed else b for b in self._units}
         for wave in found:
             self._add_wave(eliminator, wave, differentiation)

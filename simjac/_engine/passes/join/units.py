@@ -24,10 +24,11 @@ from simjac._engine.passes.eliminate.labels import Algebra, Label
 from simjac._engine.passes.join.waves import differentiated_terms
 
 _LARGEST_UNIT = 2.0**120  # whose reciprocal is not subnormal
+_SLIGHT = 16  # constant factors up to this change no scale
 _MOST_SHARING = 8  # buffers with one unit, each of which costs a load
 _DIVIDE_IN_THEIR_SLOPE = frozenset({"log", "log1p", "pow", "rsqrt", "sqrt"})
 _SUMS = frozenset({"add", "sub"})
-_KEEP_THE_SIZE = _SUMS | frozenset("abs carry div max min mul neg ruled select".split())
+_KEEP_THE_SIZE = _SUMS | frozenset("abs carry div max min mul neg ruled select tangent".split())
 
 
 def _is_narrow(value: Node | Buffer) -> bool:
@@ -39,6 +40,14 @@ def _divisor(node: Node) -> Node | None:
         return node.args[1]
     is_reciprocal = node.op == "integer_pow" and node.data < 0
     return node.args[0] if is_reciprocal or node.op in _DIVIDE_IN_THEIR_SLOPE else None
+
+
+def _may_reduce(node: Node) -> bool:
+    """A few constants in a row may do so too. Where two factors move, either may be tiny."""
+    if node.op not in ("mul", "div"):
+        return False
+    constants = [abs(float(arg.data)) for arg in node.args if arg.op == "const"]
+    return all(size < 1 / _SLIGHT if node.op == "mul" else size > _SLIGHT for size in constants)
 
 
 def _is_linear(node: Node) -> bool:
@@ -53,6 +62,22 @@ def _in_proportion(node: Node) -> Sequence[Node]:
     return [arg for arg in node.args if arg.active and node.op in _KEEP_THE_SIZE and not is_square]
 
 
+def _place(load: Node) -> tuple[Node, int, int]:
+    buffer, offset = load.data
+    return load.args[0], offset, buffer.size
+
+
+def _differentials(roots: Sequence[Node]) -> Iterator[tuple[Buffer, Buffer]]:
+    """Those that the roots are in proportion to, as of a maximum, each with its stored value."""
+    for carry in (node for node in reachable(roots, _in_proportion) if node.op == "carry"):
+        value = carry
+        while value.op in ("carry", "ruled"):
+            value = value.args[0]
+        for node in reachable(carry.args[1:], _in_proportion) if value.op == "load" else ():
+            if node.op == "load" and node.linear and _place(node) == _place(value):
+                yield node.data[0], value.data[0]
+
+
 def _added_together(roots: Sequence[Node]) -> Iterator[list[Buffer]]:
     """The buffers that the roots are in proportion to, in lists that are summed entry by entry."""
     others = (node for node in reachable(roots, _in_proportion) if node.op not in _SUMS)
@@ -60,15 +85,15 @@ def _added_together(roots: Sequence[Node]) -> Iterator[list[Buffer]]:
         by_place = defaultdict(list)
         for node in reachable([total], lambda n: n.args if n.op in _SUMS else ()):
             if node.op == "load" and node.active:
-                buffer, offset = node.data
-                by_place[node.args[0], offset, buffer.size].append(buffer)
+                by_place[_place(node)].append(node.data[0])
         yield from by_place.values()
 
 
 class Units:
     """Of the stored divisors in some waves, and of the stored values that those are made of.
 
-    A value that a parameter reduces may be as large. It counts if a nonlinear step follows.
+    A value that a parameter reduces may be as large. It counts if a nonlinear step follows. In a
+    matrix any factor counts as a parameter, since the edges on both sides of that step hold it.
     Buffers that are only ever added together share their units, so that their adjoints stay equal.
     """
 
@@ -78,7 +103,9 @@ class Units:
         algebra: Algebra,
         waves: Iterable[Sequence[Stage]],
         differentiation: int,
+        is_matrix: bool = False,
     ) -> None:
+        reduces = _may_reduce if is_matrix else reducing_parameter
         self._algebra, self._sharers = algebra, dict[Buffer, list[Buffer]]()
         before_nonlinear = set[Buffer]()
         for wave in waves if any(map(_is_narrow, program.producer)) else ():
@@ -89,10 +116,12 @@ class Units:
             tops += [value for buffer, value in terms if buffer in before_nonlinear]
             curved = partials.under(tops, differentiation)
             before_nonlinear.update(node.data[0] for node in curved if node.op == "load")
-            roots = [node for node in curved if node.data is not FREE and reducing_parameter(node)]
+            roots = [node for node in curved if node.data is not FREE and reduces(node)]
             roots += [*filter(None, map(_divisor, nodes)), *(y for b, y in terms if b in self)]
-            for buffers in _added_together(list(filter(_is_narrow, roots))):
+            roots = list(filter(_is_narrow, roots))
+            for buffers in _added_together(roots):
                 self._add([b for b in buffers if b in program.producer and not b.linear])
+            self._sharers |= {own: [value] for own, value in _differentials(roots)}
 
     def _add(self, buffers: list[Buffer]) -> None:
         for buffer in buffers:
@@ -106,7 +135,8 @@ class Units:
         return iter(self._sharers)
 
     def _unit(self, buffer: Buffer, index: Node, offset: int) -> Node:
-        """It has no jump, since a further plan may compute the value twice and round it apart."""
+        """It rises from 1 to the size itself, with no jump, since a further plan may compute the
+        value twice and round it apart."""
         nodes, apply = self._algebra.nodes, self._algebra.nodes.apply
         bounds = 1, 1 / LARGE[buffer.dtype], _LARGEST_UNIT
         one, small, largest = (nodes.const(bound, buffer.dtype) for bound in bounds)
@@ -114,7 +144,8 @@ class Units:
         size = functools.reduce(functools.partial(apply, "add"), (apply("abs", x) for x in loads))
         excess = apply("mul", small, size)
         is_large = apply("gt", excess, one, data=HARMLESS)
-        return apply("select", is_large, apply("min", excess, largest), one)
+        rising = apply("min", apply("mul", excess, excess), size)
+        return apply("select", is_large, apply("min", rising, largest), one)
 
     def _product(self, label: Label, factor: Node) -> Label:
         converted = self._algebra.nodes.convert(factor, self._algebra.dtype)
