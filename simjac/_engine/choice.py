@@ -14,7 +14,8 @@ from simjac._engine.ir.nodes import reachable
 from simjac._engine.ir.program import Call, Sum
 from simjac._engine.jaxpr import jaxprs
 from simjac._engine.passes import schedule
-from simjac._engine.passes.join.waves import waves
+from simjac._engine.passes.eliminate import partials
+from simjac._engine.passes.join.waves import by_lanes, waves
 from simjac._engine.passes.sweep import plain
 from simjac._engine.pipeline import PASSES, Planned, in_lanes, through, through_passes
 from simjac._engine.request import Request
@@ -57,8 +58,23 @@ def _lanes(p: Planned) -> list[int]:
     return [node.lanes for node in reachable(term.value for own in sums for term in own.terms)]
 
 
-def _calls(p: Planned) -> int:
-    return sum(isinstance(stage, Call) for stage in p.program.stages)
+def _hiding_calls(p: Planned) -> int:
+    """A sweep finds the true pattern of a matrix product or a convolution."""
+    calls = (stage for stage in p.program.stages if isinstance(stage, Call))
+    return sum(not (call.equation and call.is_one_operation) for call in calls)
+
+
+def _has_wide_lanes(p: Planned) -> bool:
+    """Whether many lanes would each add a large block to the same entries of a matrix."""
+    for loop in (loop for wave in waves(p.program, p.sink, 1) for loop in by_lanes(wave)):
+        found = partials.under((term.value for _, term in loop), 1)
+        loads, lanes = [node.data[0] for node in found if node.op == "load"], loop[0][1].lanes
+        is_shared = lanes * len(loads) > tuning.WIDE_READS * sum(b.size for b in set(loads))
+        sides = len(loads), len(loads if p.request.kind == "hessian" else loop)
+        is_wide = min(sides) >= tuning.WIDE_LANE and lanes * math.prod(sides) > tuning.WIDE_ENTRIES
+        if is_shared and is_wide:
+            return True
+    return False
 
 
 class _Choice:
@@ -85,18 +101,20 @@ class _Choice:
         return through_passes(self._function, self._request, self._small._replace(**tuning.SPARE))
 
     def _rival(self, fused: Planned) -> Planned | None:
-        """The fine plan, if the fused one computes its values many times over.
+        """The fine plan, if the fused one has wide lanes, or computes its values many times over.
 
-        A loop of steps in which each of a few entries reads all the others does so.
+        A loop of steps in which each of a few entries reads all the others does the latter.
         """
         request = self._request
-        if not (fused.program.has_copies and self._is_compiled and request.is_matrix):
+        if not (self._is_compiled and request.is_matrix):
             return None
-        # A call may hide sparsity.
-        if request.sparse and _calls(self._fine_lanes) > _calls(fused):
+        is_wide = _has_wide_lanes(fused)
+        if not (is_wide or fused.program.has_copies):
+            return None
+        if request.sparse and _hiding_calls(self._fine_lanes) > _hiding_calls(fused):
             return None
         with contextlib.suppress(limits.TooLargeError):
-            if _time(fused) > tuning.MOST_REPEATED * _time(self._fine_lanes):
+            if is_wide or _time(fused) > tuning.MOST_REPEATED * _time(self._fine_lanes):
                 return self._fine
         return None
 
@@ -151,7 +169,8 @@ class _Choice:
             rival = self._rival(start) if isinstance(order, str) else None
             if rival and _time(rival) < tuning.DERIVATIVE_RATIO * _time(start):
                 return rival
-            fused = self._fused(start)
+            most = _time(rival) / tuning.EDGE_PRODUCT_TIME if rival else math.inf
+            fused = self._fused(replace(start, budget=start.budget._replace(edge_products=most)))
         except limits.TooBroad:
             return rival or self._unfused()
         return min(fused, rival, key=_time) if rival else fused

@@ -157,6 +157,7 @@ class Budget(NamedTuple):
     layers: bool = True  # whether a wide layer may be written out
     # Edge products in all graphs, past which they would compile for too long.
     breadth: float = 30_000
+    edge_products: float = math.inf  # in all lanes, past which another plan is known to be quicker
     batched_loops: bool = True  # whether a short scan is unrolled that is sparse without it
     solved_batch: float = math.inf  # the fewest small linear systems that are written out
     shared: int = 4  # the longest axis that is always unrolled where its elements share a producer
@@ -193,6 +194,9 @@ SPARE: dict[str, Any] = dict(weighted=0, product=0, filter=0)
 # `FINE` is also weighed against a fused plan which copies expressions of so many operations, and so
 # takes so many times as long for the function alone. Its derivative takes at least the last.
 LONG_COPY, MOST_REPEATED, DERIVATIVE_RATIO = 100, 1.5, 3
+# Or whose lanes have blocks so wide, of inputs so often read, with so many entries in all.
+WIDE_LANE, WIDE_READS, WIDE_ENTRIES = 32, 8, 2**22
+EDGE_PRODUCT_TIME = 2 * KERNEL_FLOP_TIME
 NODE_TIME, STEP_TIME = 10, 3000  # nanoseconds a call, with a little of the time to compile
 # So many nodes take ten seconds to compile, which only many lanes repay, if `FINE` has far fewer.
 LONG_CODE, MANY_LANES, SHORTER_CODE = 10_000, 512, 3

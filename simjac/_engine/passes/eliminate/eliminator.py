@@ -32,6 +32,7 @@ class Eliminator:
 
     def __init__(self, algebra: Algebra, order: Order, budget: Budget = tuning.BODY) -> None:
         self._breadth_left, self._swept_left = budget.breadth, budget.swept
+        self._most_products = budget.edge_products
         self._weight = lambda lanes: budget.few_lanes_weight if lanes < tuning.FEW_LANES else 1
         self.algebra = algebra
         self._order = order
@@ -56,6 +57,11 @@ class Eliminator:
         )
         self.graphs.append(Graph(names, inputs, outputs, edges, lanes))
 
+    def _count(self, products: int) -> None:
+        self.edge_products += products
+        if self.edge_products > self._most_products:
+            raise TooBroad
+
     def _eliminate(
         self, graph: LinearisedGraph, lanes: int, wanted: orders.Wanted
     ) -> list[dict[int, Label]]:
@@ -71,7 +77,7 @@ class Eliminator:
             order = sorted(graph.vertices, key=lambda v: self._ranks.get(v + shift, -1))
         state = orders.eliminate(self.algebra, graph, order, wanted)
         self.order.extend(vertex + shift for vertex in state.order)
-        self.edge_products += state.products * lanes
+        self._count(state.products * lanes)
         return state.into[graph.outputs.start :]
 
     def gradient(self, seeds: Sequence[tuple[Node, Label]], lanes: int) -> dict[Node, Label]:
@@ -95,7 +101,7 @@ class Eliminator:
         if edges * self._weight(sweep.lanes) > self._swept_left or not sweep.has_small_tables:
             return None
         self._swept_left -= edges * self._weight(sweep.lanes)
-        self.edge_products += edges * sweep.lanes
+        self._count(edges * sweep.lanes)
         return sweep
 
     def jacobian(self, loop: Sequence[tuple[Buffer, Term]], differentiation: int) -> list[Row]:
