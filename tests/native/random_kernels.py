@@ -95,6 +95,16 @@ class _Maker:
         where = self.pick(lane, lane, lane, lane * 0).astype(INDEX)
         return self.build.load(self.input(table), self.build.table(where))
 
+    def padded(self, lanes):
+        """Rows with a constant at each end. The lanes there load from anywhere."""
+        build, inside = self.build, ~np.isin(np.arange(lanes) % self.pick(16, 32, 45), (0, 15))
+        table = np.where(inside, np.cumsum(inside) - 1, 0).astype(INDEX)
+        offsets = range(self.pick(1, 1, 2))
+        buffer = self.input(self.numbers(max(inside.sum(), 1) + offsets[-1]))
+        loads = [build.raw("load", (build.table(table),), self.dtype, (buffer, k)) for k in offsets]
+        mask, fill = build.table(inside), build.const(3, self.dtype)
+        return [build.apply("select", mask, load, fill) for load in loads]
+
     def values(self, lanes):
         build, rng = self.build, self.rng
         leaves = [build.const(2, self.dtype), build.table(self.numbers(lanes))]
@@ -107,6 +117,7 @@ class _Maker:
                 for k in range(width)
                 if k == 0 or rng.random() < 0.9
             ]
+        leaves += self.padded(lanes) if rng.random() < 0.3 else []
         values = list(leaves)
         for data in [None, FREE] * 4:
             a, b, c = (self.pick(*leaves) for _ in range(3))

@@ -11,7 +11,7 @@ from jax.extend.core import jaxprs_in_params
 from simjac._engine import tuning
 from simjac._engine.jaxpr import batch_axes, jaxprs, walk
 
-_VIEWS = frozenset("broadcast_in_dim reshape slice squeeze".split())  # free inside a fusion
+VIEWS = frozenset("broadcast_in_dim reshape slice squeeze".split())  # free inside a fusion
 
 
 def flops(eqn: Any) -> int:
@@ -53,7 +53,7 @@ def time(eqn: Any, is_fused: bool = False, is_looped: bool = False) -> float:
         is_inlined = is_fused and name == "jit" or is_looped and name == "scan"
         return (0 if is_inlined else size) + steps * (max(parts) if name == "cond" else sum(parts))
     is_index = not any(jaxprs.is_inexact(var.aval) for var in eqn.outvars)
-    if is_fused and name in _VIEWS or is_looped and (is_index or name == "convert_element_type"):
+    if is_fused and name in VIEWS or is_looped and (is_index or name == "convert_element_type"):
         return 0
     count = flops(eqn) if name == "dot_general" else 0
     if name == "conv_general_dilated":

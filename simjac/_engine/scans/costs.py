@@ -17,7 +17,7 @@ from simjac._engine.passes import schedule
 _STEP, _FUSED, _UNFUSED, _ENTRY = 1000, 15, 300, 0.3
 _ROW = 100  # of an array that a whole loop adds to a stack; jax 0.12.2 takes from 5 to 300
 _OWN_OPERATIONS = "dot_general", "reduce", "scatter", "cholesky", "lu", "triangular_solve"
-# Of a kernel's loop, a node of it, an operation, an entry written, and one read from a stack.
+# Of a kernel's loop, a node of it, an operation or load, an entry written, and one from a stack.
 _LOOP, _NODE, _FLOP, _STORE, _STREAM = 30, 1.0, 0.1, 0.2, 1.0
 _LEAST_NATIVE_STEP = 300
 _SCALAR, _SLOW_SCALARS = 0.17, {**dict.fromkeys(ELEMENTARY, 8), "div": 1, "sqrt": 2, "rsqrt": 3}
@@ -33,7 +33,8 @@ def _entries(equations: list[Any]) -> int:
     """XLA updates an array in place, often even where JAX adds a whole array to it."""
     free = work.updated_sizes(equations)
     made = lambda eqn: sum(var.aval.size for var in eqn.outvars if var.aval.size not in free)
-    return sum(work.updated(eqn) or made(eqn) for eqn in equations)
+    computed = (eqn for eqn in equations if eqn.primitive.name not in work.VIEWS)
+    return sum(work.updated(eqn) or made(eqn) for eqn in computed)
 
 
 def _is_compiled_whole(fun: Callable[..., Any], *args: Any) -> bool:
@@ -67,13 +68,15 @@ def _start(eqn: Any) -> float:
 
 
 def _xla_time(eqn: Any, is_whole: bool) -> float:
-    time = _ENTRY * _entries(_equations(eqn))
+    (consts, carried), length = jaxprs.scan_groups(eqn), eqn.params["length"]
+    sliced, stacks = eqn.invars[consts + carried :], eqn.outvars[carried:]
+    time = _STREAM * sum(var.aval.size for var in sliced) / length
+    time += _ENTRY * (_entries(_equations(eqn)) + sum(var.aval.size for var in stacks) / length)
     if not is_whole:
         # With no array to copy, a step that works in place starts sooner.
         loop = 0 if work.updated_sizes(_equations(eqn)) else _STEP
         return time + loop + sum(map(_start, _equations(eqn)))
-    stacks = eqn.outvars[jaxprs.scan_groups(eqn)[1] :]
-    return time + _ROW * sum(var.aval.size > eqn.params["length"] for var in stacks)
+    return time + _ROW * sum(var.aval.size > length for var in stacks)
 
 
 def native_time(recurrence: Recurrence) -> float:
@@ -83,7 +86,8 @@ def native_time(recurrence: Recurrence) -> float:
     written = {buffer for kernel in kernels for buffer in kernel.outputs}
     written.update(recurrence.carried.values(), recurrence.stacked)
     time = sum(_LOOP * len(own.loops) + _FLOP * schedule.flops(own) for own in kernels)
-    time += _NODE * sum(len(loop.nodes) for own in kernels for loop in own.loops)
+    nodes = [node for own in kernels for loop in own.loops for node in loop.nodes]
+    time += _NODE * len(nodes) + _FLOP * sum(node.lanes for node in nodes if node.op == "load")
     time += _STREAM * sum(buffer.size for buffer in recurrence.sliced)
     return time + _STORE * sum(buffer.size for buffer in written)
 

@@ -1,31 +1,62 @@
 """Writes loads. Those at consecutive offsets from one index read a short row in each lane."""
 
+import functools
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterator, Mapping
 
+import numpy as np
+
+from simjac._engine.backends.cpu import gaps
 from simjac._engine.backends.cpu.block import Block, any_outside, row_bounds
 from simjac._engine.backends.cpu.tables import is_contiguous, share_in_segments
 from simjac._engine.backends.llvm.ir import Value, stored
 from simjac._engine.backends.llvm.memory import clamp, from_memory
 from simjac._engine.backends.llvm.shuffles import pieces, transpose
+from simjac._engine.ir.kernel import Loop
 from simjac._engine.ir.nodes import Buffer, Node
 
 _SHORT_ROW = 4
 
+Key = tuple[Buffer, Node]  # of the loads that differ only in their offsets
+
+
+class _Table:
+    def __init__(self, data: np.ndarray, width: int) -> None:
+        self.data, self.is_contiguous = data, is_contiguous(data, width)
+        self.least, self.most = int(data.min()), int(data.max())
+
+
+def _tables(
+    loop: Loop, groups: Mapping[Key, Mapping[int, Node]], width: int
+) -> Iterator[tuple[Key, _Table]]:
+    """Equal tables are one object, so that they are stored once."""
+    read, distinct = gaps.read_lanes(loop), dict[bytes, _Table]()
+    given = functools.cache(lambda index: _Table(index.data, width))
+    for (buffer, index), group in groups.items():
+        if index.op != "table":
+            continue
+        table = given(index)
+        if all(load in read for load in group.values()):
+            is_read = np.logical_or.reduce([read[load] for load in group.values()])
+            bounds = row_bounds(buffer, min(group), max(group) - min(group) + 1)
+            new = _Table(gaps.filled(index.data, is_read, width, *bounds), width)
+            if new.is_contiguous and not np.array_equal(new.data, index.data):
+                table = distinct.setdefault(new.data.tobytes(), new)
+        yield (buffer, index), table
+
 
 class Loads:
-    def __init__(self, block: Block, nodes: Iterable[Node], buffers: Mapping[Buffer, Value]):
+    def __init__(self, block: Block, loop: Loop, buffers: Mapping[Buffer, Value]):
         self._block = block
         self._buffers = buffers
-        self._bounds: dict[Node, tuple[int, int]] = {}
-        self._contiguous: dict[Node, bool] = {}
         self._rows: dict[Node, list[list[Node]]] = {}
-        groups: dict[tuple[Buffer, Node], dict[int, Node]] = defaultdict(dict)
-        for node in nodes:
+        groups: dict[Key, dict[int, Node]] = defaultdict(dict)
+        for node in loop.nodes:
             if node.op == "load" and node.lanes:
                 groups[node.data[0], node.args[0]][node.data[1]] = node
-        for (_, index), group in groups.items():
-            longest = 1 if self._is_contiguous(index) else block.width
+        self._tables = dict(_tables(loop, groups, block.width))
+        for key, group in groups.items():
+            longest = 1 if key in self._tables and self._tables[key].is_contiguous else block.width
             adjacent: list[Node] = []
             for offset in sorted(group):
                 adjacent.append(group[offset])
@@ -45,12 +76,6 @@ class Loads:
             self._block.values.update(zip(sum(row, []), values))
         else:
             self._block.values[node] = from_memory(self._uniform(node))
-
-    def _is_contiguous(self, index: Node) -> bool:
-        if index not in self._contiguous:
-            is_table = index.op == "table"
-            self._contiguous[index] = is_table and is_contiguous(index.data, self._block.width)
-        return self._contiguous[index]
 
     def _uniform(self, node: Node) -> Value:
         start, scalar = self._buffers[node.data[0]], stored(node.dtype)
@@ -72,7 +97,7 @@ class Loads:
             ]
 
         def contiguous() -> list[Value]:
-            return [start.at(block.entry(index.data, 0), scalar).load(scalar, block.width)]
+            return [start.at(block.entry(source, 0), scalar).load(scalar, block.width)]
 
         def by_lane() -> list[Value]:
             at = [block.entry(source, lane) for lane in range(block.width)]
@@ -86,16 +111,15 @@ class Loads:
             row = start.at(block.entry(source, 0), scalar)
             return [row.at(k, scalar).load(scalar).splat(block.width) for k in range(count)]
 
-        if index.op == "table":
-            source = index.data
-            if index not in self._bounds:
-                self._bounds[index] = int(source.min()), int(source.max())
-            if least <= self._bounds[index][0] and self._bounds[index][1] <= most:
+        source: np.ndarray | Value
+        if table := self._tables.get((buffer, index)):
+            source = table.data
+            if least <= table.least and table.most <= most:
                 if count == 1 and block.stride(source) == 1:
                     return contiguous()
                 if block.width > 1 and share_in_segments(source, block.width, 1) > 2 / 3:
                     return block.code.either(block.strays((source, 0)), by_lane, repeated)
-                if count > 1 or not self._is_contiguous(index):
+                if count > 1 or not table.is_contiguous:
                     return by_lane()
                 return block.code.rarely(block.strays((source, 1)), by_lane, contiguous)
             indices = block.vector(source)

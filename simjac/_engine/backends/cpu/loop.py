@@ -39,7 +39,7 @@ def write_loop(
             pointer = frames.result(frame, slot).at(offset, stored(buffer.dtype))
             views[buffer] = View(pointer, buffer.size)
 
-    loads = Loads(block, loop.nodes, inputs)
+    loads = Loads(block, loop, inputs)
     rows = Rows(block, [run for run in layout.runs if run.step is None], views)
     columns = [column_sink(block, views[r.buffer], r) for r in layout.runs if r.step == 1]
     segments = [
