@@ -36,16 +36,47 @@ def rule_with_zeros(slope):
     return f
 
 
+def mapped_rule(slope):
+    """Its function closes over an array, which `vmap` makes an operand like any other."""
+    f = jax.custom_vjp(lambda x: x * np.ones(2))
+    f.defvjp(lambda x: (f(x), None), lambda _, g: (slope() * g,))
+    return lambda x: jax.vmap(jax.jit(partial(f)))(x.reshape(2, 2))
+
+
+def rule_for_two_of_three(slope):
+    f = jax.custom_jvp(lambda x, y, z: x)
+
+    @partial(f.defjvp, symbolic_zeros=True)
+    def rule(primals, tangents):
+        moves = [not isinstance(t, jax.custom_derivatives.SymbolicZero) for t in tangents]
+        return f(*primals), slope() * tangents[0] if moves == [True, True, False] else 0 * X
+
+    return lambda x: f(x, x, X)
+
+
+def sharded_rule(slope):
+    f, split = jax.custom_vjp(lambda x: x), jax.P("i")
+    f.defvjp(lambda x: (f(x), None), lambda _, g: (slope() * lax.psum(g, "i"),))
+    mesh = jax.sharding.Mesh(jax.devices()[:1], "i")
+    return lambda x: jax.shard_map(f, mesh=mesh, in_specs=split, out_specs=split, check_vma=False)(
+        x
+    )
+
+
+RULES = [forward_rule, backward_rule, rule_with_zeros]
+RULES += [mapped_rule, rule_for_two_of_three, sharded_rule]
+
+
 def plan(f):
     return Derivative(lambda x: jnp.sum(f(x)), "grad", 0).compiled(X).planned
 
 
-@pytest.mark.parametrize("ruled", [forward_rule, backward_rule, rule_with_zeros])
+@pytest.mark.parametrize("ruled", RULES)
 def test_equal_rules_share_a_plan(ruled):
     assert plan(ruled(lambda: 2.0)) is plan(ruled(lambda: 2.0))
 
 
-@pytest.mark.parametrize("ruled", [forward_rule, backward_rule, rule_with_zeros])
+@pytest.mark.parametrize("ruled", RULES)
 def test_a_value_that_only_the_rule_reads_is_not_stale(ruled):
     slopes = [2.0]
     f = ruled(lambda: slopes[-1])

@@ -66,6 +66,14 @@ def test_a_custom_vjp_linearises_to_custom_lin():
     assert jaxprs.contains(jax.make_jaxpr(jax.linearize(f, X)[1])(X).jaxpr, {"custom_lin"})
 
 
+def test_a_custom_vjp_names_its_arguments_after_it_is_bound_again():
+    f = jax.custom_vjp(lambda k, pair, n: pair[0] * np.ones(3), nondiff_argnums=(0,))
+    f.defvjp(lambda *args: (f(*args), None), lambda k, _, g: ((g, g), None))
+    call = only_equation(lambda x: f("static", (x, x), 3), X)
+    again = only_equation(lambda *args: jaxprs.bind(call, *args), X, X, X, 3)
+    assert jaxprs.ruled_operands(call) == jaxprs.ruled_operands(again) == [1, 2]
+
+
 def imports(path):
     for node in ast.walk(ast.parse(path.read_text("utf-8"))):
         if isinstance(node, ast.ImportFrom):

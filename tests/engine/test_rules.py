@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from engine.checks import assert_close, summed
 from jax import lax
+from jax.experimental.ode import odeint
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from platforms import FUSED
@@ -334,3 +335,10 @@ def test_functions_that_newer_jax_makes_primitives_of():
     if hasattr(jax.lax, "log2"):  # older ones divide two logarithms, and are not exact
         rounded = sj.grad(lambda x, y: jnp.sum(x * jnp.ceil(jnp.log2(y))))
         np.testing.assert_array_equal(rounded(np.ones(len(powers)), 2.0**powers), powers)
+
+
+def test_a_gradient_through_odeint_is_differentiated_again():
+    """Its rule closes over arrays, and its backward pass calls it in a loop."""
+    end = lambda k: odeint(lambda y, _: -y @ k, jnp.ones(1), jnp.linspace(0, 2, 20))[-1, 0]
+    found = jax.grad(lambda k: sj.grad(end)(k).sum())(jnp.full((1, 1), 0.5))
+    assert_close(found, np.full((1, 1), 4 / np.e), 1e-5)

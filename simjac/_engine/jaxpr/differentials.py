@@ -6,11 +6,12 @@ from functools import partial
 from typing import Any
 
 import jax
+from jax.extend.core import jaxprs_in_params
 from jax.interpreters import ad
 
 from simjac._common.primitives import zero_tangent
 from simjac._engine import registry
-from simjac._engine.jaxpr import jaxprs, linearity
+from simjac._engine.jaxpr import jaxprs, linearity, shards
 
 Function = Callable[..., Sequence[Any]]
 
@@ -134,13 +135,13 @@ def applied(eqn: Any, moving: Sequence[int], reverse: bool, typed: bool = False)
 
 def needs_cotangents(eqn: Any) -> bool:
     """Whether it holds a `custom_vjp` whose backward pass can only be run as written."""
-    for inner in jaxprs.nested_equations(eqn):
-        if inner.primitive.name == "custom_vjp_call":
-            try:
-                linearized(inner, jaxprs.ruled_operands(inner), None)
-            except NoRule:
-                return True
-    return False
+    if eqn.primitive.name == "custom_vjp_call":
+        try:
+            linearized(eqn, jaxprs.ruled_operands(eqn), None)
+        except NoRule:
+            return True
+    inner = [own for jaxpr in jaxprs_in_params(eqn.params) for own in jaxpr.eqns]
+    return shards.with_axes_of(eqn, lambda: any(map(needs_cotangents, inner)))
 
 
 def _is_reverse_only(function: jaxprs.Closed) -> bool:

@@ -1,7 +1,8 @@
 """A key that is equal only for jaxprs that compute the same thing."""
 
 import hashlib
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Sequence
+from itertools import combinations
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -11,7 +12,9 @@ import numpy as np
 from jax.extend import core
 
 from simjac._engine import registry
-from simjac._engine.jaxpr import differentials, jaxprs
+from simjac._engine.jaxpr import differentials, jaxprs, shards
+
+_MOST_TRIED = 3  # operands of a rule with symbolic zeros
 
 
 class Key(tuple[Any, ...]):
@@ -64,22 +67,28 @@ def _parameter(value: Any, depth: int | None) -> Any:
     return type(value), repr(value) if isinstance(value, float) else value
 
 
-def _rule(eqn: Any, moving: list[int], depth: int) -> Hashable:
+def _rule(eqn: Any, moving: Sequence[int], depth: int) -> Hashable:
     try:
         traced = differentials.applied(eqn, moving, eqn.primitive.name == "custom_vjp_call")
-    except Exception as error:  # a rule may raise anything, and may never be needed
-        return type(error).__name__
+    except differentials.NoRule as error:
+        if isinstance(error.__cause__, NotImplementedError):
+            return None
+        raise
     return fingerprint(traced, depth - 1)
 
 
 def _custom_call(eqn: Any, depth: int) -> Hashable | None:
-    """None if the rule's code cannot stand for it, as when it closes over a tracer."""
-    every = jaxprs.ruled_operands(eqn)
-    # With symbolic zeros a rule has other code for each operand that moves.
-    choices = [every, *([i] for i in every if eqn.params["symbolic_zeros"] and len(every) > 1)]
+    """None if the rule's code cannot stand for it, as when it closes over a tracer or fails."""
+    every = jaxprs.ruled_operands(eqn) if depth else []
+    # With symbolic zeros a rule has other code for each set of operands that move.
+    least = 1 if eqn.params["symbolic_zeros"] else max(len(every), 1)
+    # A `custom_vjp` remembers the residuals of only the last set that it has traced.
+    if least < len(every) and (len(every) > _MOST_TRIED or eqn.primitive.name == "custom_vjp_call"):
+        return None
+    choices = (own for n in range(least, len(every) + 1) for own in combinations(every, n))
     try:
-        rules = tuple(_rule(eqn, moving, depth) for moving in choices if depth)
-    except TypeError:
+        rules = tuple(_rule(eqn, moving, depth) for moving in choices)
+    except Exception:  # a rule may raise anything, and may never be needed
         return None
     return _parameter(eqn.params["call_jaxpr"], depth), rules
 
@@ -103,7 +112,8 @@ def fingerprint(traced: Any, depth: int | None = None) -> Hashable:
         if depth is not None and eqn.primitive.name in jaxprs.CUSTOM_CALLS:
             if code := _custom_call(eqn, depth):
                 return code
-        return tuple((key, _parameter(value, depth)) for key, value in eqn.params.items())
+        own = lambda: tuple((key, _parameter(value, depth)) for key, value in eqn.params.items())
+        return shards.with_axes_of(eqn, own) if depth else own()
 
     inputs = tuple((name(var), var.aval) for var in (*jaxpr.constvars, *jaxpr.invars))
     equations = tuple(

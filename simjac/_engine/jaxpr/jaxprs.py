@@ -110,9 +110,15 @@ def call_body(eqn: Any) -> Closed | None:
 
 
 def ruled_operands(eqn: Any) -> list[int]:
-    """Those that the rule of a custom call covers."""
-    own = range(eqn.params["num_consts"], len(eqn.invars))
-    return [i for i in own if is_inexact(eqn.invars[i].aval)]
+    """Those that the rule of a custom call covers. What the function closed over comes before them.
+
+    Once a `custom_vjp` has been bound again, as by `vmap`, only its arguments' names tell these
+    apart. Trying is no way to find out: a forward pass that fails spoils the call for JAX.
+    """
+    start, count = eqn.params["num_consts"], len(eqn.invars)
+    if (forward := eqn.params.get("fwd_jaxpr_thunk")) and forward.debug_info.arg_names:
+        start = max(start, count - len(forward.debug_info.arg_names))
+    return [i for i in range(start, count) if is_inexact(eqn.invars[i].aval)]
 
 
 @contextlib.contextmanager
