@@ -147,6 +147,8 @@ def test_the_random_settings_are_part_of_a_plan():
     for is_on in (True, False):
         with jax.threefry_partitionable(is_on):
             assert_close(sj.grad(lambda x: x @ noise())(X), noise())
+        own = jax.threefry_partitionable(is_on)(noise)
+        assert_close(sj.grad(lambda x, own=own: x @ own())(X), own())
 
 
 @pytest.mark.parametrize(

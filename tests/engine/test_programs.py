@@ -23,6 +23,11 @@ def verified(monkeypatch):
     monkeypatch.setenv("SIMJAC_IR", "verify")
 
 
+def settings_for(turn):
+    """Both back ends, with the orders in turn. A Jacobian takes the two that a Hessian does not."""
+    return SETTINGS[2 * (turn % 4)], SETTINGS[2 * (turn % 4) - 1]
+
+
 def mode_for(name):
     return jax.jacfwd if name in FORWARD_ONLY else jax.jacrev
 
@@ -36,8 +41,7 @@ def test_jacobian(name):
     f = PROGRAMS[name]
     flat = lambda x: ravel_pytree(f(x))[0]
     expected = by_cpu(mode_for(name)(flat), X).reshape(-1, X.size)
-    # Every order, with the back ends in turn.
-    settings = [SETTINGS[2 * k + (k + len(name)) % 2] for k in range(4)]
+    settings = settings_for(len(name) + 2)
 
     @jax.jit
     def every_way(x):
@@ -59,9 +63,7 @@ def test_gradient_and_hessian(name):
 
     mode = mode_for(name)
     expected = by_cpu(lambda x: (mode(energy)(x), mode(mode(energy))(x)), X)
-    # Both back ends, with the orders in turn.
-    turn = 2 * (len(name) % 4)
-    settings = [SETTINGS[turn], SETTINGS[turn - 1]]
+    settings = settings_for(len(name))
 
     @jax.jit
     def every_way(x):

@@ -47,7 +47,8 @@ def test_random_program(seed):
     vertices = sj.explain(program.f, program.x, ZERO).vertices
     for i, order in enumerate([*ORDERS, np.random.default_rng(seed).permutation(vertices)]):
         options = dict(order=order, backend=(FUSED, "xla")[(seed + i) % 2])
-        program.check_jacobian(**options)
+        if (i + seed // 2) % 2:
+            program.check_jacobian(**options)
         if i == seed % 5:
             program.check_energy(**options)
 

@@ -79,7 +79,10 @@ def linearize(fun: Function, primals: Sequence[Any], by_transpose: bool) -> tupl
         return jax.linearize(split, *primals, has_aux=True)
     moving, pullback, results = jax.vjp(split, *primals, has_aux=True)
     if not linearity.has_no_constant_term(jax.make_jaxpr(pullback)(moving)):
-        raise NoRule("a backward pass is not linear in its cotangents")
+        raise NoRule(
+            "The backward pass of a custom_vjp is not linear in its cotangents, as with odeint, so "
+            "it has no forward mode. Use reverse mode, such as jax.grad or jax.jacrev."
+        )
     pushforward = jax.linear_transpose(pullback, moving)
     return moving, lambda *tangents: pushforward(tangents)[0], results
 

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Collection, Hashable, Sequence
 from itertools import combinations
+from operator import attrgetter
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -15,6 +16,9 @@ from simjac._engine import registry
 from simjac._engine.jaxpr import differentials, jaxprs, shards
 
 _MOST_TRIED = 3  # operands of a rule with symbolic zeros
+# What these give depends on a setting, which the function may change for a part of itself.
+_RANDOM = frozenset({"random_bits", "random_split"})
+_random_setting = attrgetter("jax_threefry_partitionable")
 
 
 class Key(tuple[Any, ...]):
@@ -112,6 +116,9 @@ def fingerprint(traced: Any, depth: int | None = None) -> Hashable:
         if depth is not None and eqn.primitive.name in jaxprs.CUSTOM_CALLS:
             if code := _custom_call(eqn, depth):
                 return code
+        if eqn.primitive.name in _RANDOM:
+            with eqn.ctx.manager:
+                return _parameter(tuple(eqn.params.items()), depth), _random_setting(jax.config)
         own = lambda: tuple((key, _parameter(value, depth)) for key, value in eqn.params.items())
         return shards.with_axes_of(eqn, own) if depth else own()
 
