@@ -11,6 +11,7 @@ import scipy.sparse
 from jax import lax
 from jax.experimental import sparse
 from jax.flatten_util import ravel_pytree
+from jax.scipy.ndimage import map_coordinates
 
 from benchmarks.workloads import Workload, near_pairs
 
@@ -351,3 +352,14 @@ def collocation(points: int = 1000) -> Workload:
 
     flat, layers = ravel_pytree(weights(*sizes))
     return Workload(lambda w: f(layers(w)), flat, 1)
+
+
+def registration(n: int = 64) -> Workload:
+    """Medical imaging: the mismatch of two scans, by the control points of a smooth warp."""
+    moving, fixed, grid = normal(n, n), normal(n, n).T, np.mgrid[:n, :n]
+
+    def f(controls):
+        places = grid + jax.image.resize(controls, grid.shape, "cubic")
+        return jnp.sum((map_coordinates(moving, list(places), 1, "nearest") - fixed) ** 2)
+
+    return Workload(f, jnp.asarray(normal(2, 12, 12)), 2)

@@ -40,6 +40,7 @@ SIZES = {
     "unrolled_filter": (10, 100),
     "conjugate_gradients": (200, 632),
     "collocation": (1000, 10_000),
+    "registration": (64, 202),
 }
 TRAINING = {"message_training": (6, 13), "descriptor_training": (8, 17)}
 
