@@ -120,7 +120,8 @@ def reducing_parameter(node: Node) -> Node | None:
         return None
     for arg in node.args[node.op == "div" :]:
         if arg.op == "const" or arg.op == "table" and node.op == "mul":
-            size, large = float(np.abs(arg.data).max()), LARGE[node.dtype]
+            size, large = abs(float(arg.data.flat[0])), LARGE[node.dtype]
+            size = float(np.abs(arg.data).max()) if size < 1 / large else size
             if size > large if node.op == "div" else 0 < size < 1 / large:
                 return arg
         elif not arg.active and (node.op == "div" or not arg.lanes):

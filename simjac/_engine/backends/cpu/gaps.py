@@ -12,7 +12,7 @@ from simjac._engine.ir.nodes import Node
 def read_lanes(loop: Loop) -> dict[Node, np.ndarray]:
     """For each load that some lanes discard, a mask of the others."""
     masks = {node.args[0] for node in loop.nodes if node.op == "select"}
-    # As the bits of an integer, which takes a 64th of the time of an array.
+    # Sets of lanes are the bits of an integer, since a long loop has one for each node.
     packed = {mask: int.from_bytes(np.packbits(mask.data)) for mask in masks if mask.op == "table"}
     if not packed:
         return {}
@@ -38,9 +38,8 @@ def filled(table: np.ndarray, is_read: np.ndarray, width: int, least: int, most:
     whole, steps, table = len(table) // width * width, np.arange(width), table.copy()
     vectors, read = (own[:whole].reshape(-1, width) for own in (table, is_read))
     first = read.argmax(axis=1)
-    starts = np.where(
-        read.any(axis=1), vectors[np.arange(len(first)), first] - first, max(least, 0)
-    )
+    starts = vectors[np.arange(len(first)), first] - first
+    starts[~read.any(axis=1)] = max(least, 0)
     runs = starts[:, None] + steps
     fits = ((vectors == runs) | ~read).all(axis=1) & (least <= starts) & (runs[:, -1] <= most)
     vectors[fits] = runs[fits]

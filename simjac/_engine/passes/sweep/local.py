@@ -45,7 +45,7 @@ class Local:
     ) -> None:
         graph, self.route = route.graph, route.by_columns()
         self.dtype = graph.storage.algebra.dtype
-        self.width = tuning.CLUSTER_BYTES // self.dtype.itemsize
+        self.width = max(tuning.CLUSTER_BYTES // self.dtype.itemsize, 1)
         self._columns = clustered(pattern.compact().table, self.width)
         self._places = np.full(pattern.table.shape[1] + 1, -1, INDEX)
         self._places[self._columns.ravel()] = np.arange(self._columns.size)
