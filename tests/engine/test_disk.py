@@ -57,6 +57,9 @@ def test_other_constants_and_rules_are_other_entries(work, monkeypatch):
         ruled = jax.custom_jvp(lambda x: x)
         ruled.defjvps(lambda t, _, x, k=k: k * t)
         assert work(lambda f=ruled: sj.grad(f)(1.0))[0] == k
+        wide = jax.custom_jvp(lambda *args: args[0])  # too many operands to compare its rule
+        wide.defjvp(lambda p, t, k=k: (p[0], k * t[0]), symbolic_zeros=True)
+        assert work(lambda f=wide: sj.grad(lambda x: f(x, x, x, x))(1.0))[0] == k
     for k in (2.0, 5.0):
         monkeypatch.setattr(registry, "_revision", -2)
         sj.defelemental(lax.tan_p, lambda x, k=k: (k * x,), override=True)

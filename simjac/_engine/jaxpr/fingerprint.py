@@ -16,6 +16,7 @@ from simjac._engine import registry
 from simjac._engine.jaxpr import differentials, jaxprs, shards
 
 _MOST_TRIED = 3  # operands of a rule with symbolic zeros
+_IN_THIS_PROCESS = object()  # makes a key not `portable`, since all rules print alike
 # What these give depends on a setting, which the function may change for a part of itself.
 _RANDOM = frozenset({"random_bits", "random_split"})
 _random_setting = attrgetter("jax_threefry_partitionable")
@@ -113,13 +114,12 @@ def fingerprint(traced: Any, depth: int | None = None) -> Hashable:
         return numbers.setdefault(var, len(numbers))
 
     def parameters(eqn: Any) -> Hashable:
+        own = lambda: tuple((key, _parameter(value, depth)) for key, value in eqn.params.items())
         if depth is not None and eqn.primitive.name in jaxprs.CUSTOM_CALLS:
-            if code := _custom_call(eqn, depth):
-                return code
+            return _custom_call(eqn, depth) or (_IN_THIS_PROCESS, own())
         if eqn.primitive.name in _RANDOM:
             with eqn.ctx.manager:
-                return _parameter(tuple(eqn.params.items()), depth), _random_setting(jax.config)
-        own = lambda: tuple((key, _parameter(value, depth)) for key, value in eqn.params.items())
+                return own(), _random_setting(jax.config)
         return shards.with_axes_of(eqn, own) if depth else own()
 
     inputs = tuple((name(var), var.aval) for var in (*jaxpr.constvars, *jaxpr.invars))
