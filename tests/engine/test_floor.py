@@ -227,7 +227,8 @@ def test_a_surface_of_splines_does_not_give_each_point_all_the_coefficients():
     basis = np.maximum(1 - np.abs(np.linspace(0, 11, 40)[:, None] - np.arange(12)) / 2, 0)
     f = lambda c: jnp.sum(jnp.sqrt(1 + (basis @ c @ basis.T) ** 2))
     check_hessian(f, x := jnp.asarray(normal(12, 12)))
-    assert sj.explain(f, x, derivative="hessian").flops < 40**2 * x.size**2
+    plan = sj.explain(f, x, derivative="hessian")
+    assert plan.flops < 40**2 * x.size**2 and plan.edge_products < 40**2 * x.size
 
 
 def test_only_the_chosen_polynomial_of_a_large_matrix_is_computed():

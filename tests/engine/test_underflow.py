@@ -94,7 +94,7 @@ REDUCED = {
     "by an array": lambda x: jnp.cumsum(jnp.exp(50 + x)) * TINY,
     "by what moves": lambda x: jnp.exp(50 + x).sum() * jnp.exp(-54 - x),
     "step by step": lambda x: jnp.exp(50 + x).sum() * 1e-6 * 1e-6 * 1e-6 * 1e-6,
-    "after a maximum": lambda x: (lambda y: (y + y.max()) * 1e-23)(1e23 * jnp.sin(x)),
+    "after a maximum": lambda x: (lambda y: (y + y.max()) * 1e-23)(1e23 * jnp.sin(x / 4)),
     "from 10³⁰": lambda x: jnp.fft.fft(1e30 * x * x).real * 1e-8 * TINY,
     "in one kernel": lambda x: sum((1e11 * jnp.roll(x, k)) ** 2 for k in range(4)) * TINY,
     "by an argument": lambda x, w: sum((1e11 * jnp.roll(x, k)) ** 2 for k in range(4)) * w,
