@@ -167,13 +167,14 @@ class _Choice:
             if isinstance(order, str) and self._compiles_too_long(start):
                 return self._fine
             rival = self._rival(start) if isinstance(order, str) else None
-            if rival and _time(rival) < tuning.DERIVATIVE_RATIO * _time(start):
+            to_beat = _time(rival) if rival else math.inf
+            if rival and to_beat < tuning.DERIVATIVE_RATIO * _time(start):
                 return rival
-            most = _time(rival) / tuning.EDGE_PRODUCT_TIME if rival else math.inf
+            most = to_beat / tuning.EDGE_PRODUCT_TIME
             fused = self._fused(replace(start, budget=start.budget._replace(edge_products=most)))
         except limits.TooBroad:
             return rival or self._unfused()
-        return min(fused, rival, key=_time) if rival else fused
+        return rival if rival and to_beat < _time(fused) else fused
 
     def plan(self, may_be_spare: bool) -> Planned:
         best, order = self._best(may_be_spare), self._request.order

@@ -9,6 +9,7 @@ import functools
 import operator
 from collections.abc import Collection
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -40,11 +41,18 @@ def _squared(nodes: Collection[Node]) -> set[Node]:
     return {node for bit, node in enumerate(nodes) if twice >> bit & 1}
 
 
-def signs(loop: Loop) -> dict[Sign, Node]:
-    """Each with the first node that reads it.
+_signs: WeakKeyDictionary[Loop, dict[Sign, Node]] = WeakKeyDictionary()
 
-    The slope of a root, a logarithm or a negative power is a quotient too.
-    """
+
+def signs(loop: Loop) -> dict[Sign, Node]:
+    """Each with the first node that reads it."""
+    if loop not in _signs:
+        _signs[loop] = _find_signs(loop)
+    return _signs[loop]
+
+
+def _find_signs(loop: Loop) -> dict[Sign, Node]:
+    """The slope of a root, a logarithm or a negative power is a quotient too."""
     narrow = [node for node in loop.nodes if node.dtype == np.float32]
     found, squared = dict[Sign, Node](), _squared(narrow)
     for node in narrow:
