@@ -66,7 +66,7 @@ def _hiding_calls(p: Planned) -> int:
 
 def _has_wide_lanes(p: Planned) -> bool:
     """Whether many lanes would each add a large block to the same entries of a matrix."""
-    for loop in (loop for wave in waves(p.program, p.sink, 1) for loop in by_lanes(wave)):
+    for loop in (loop for wave in waves(p.program, [p.sink], 1) for loop in by_lanes(wave)):
         found = partials.under((term.value for _, term in loop), 1)
         loads, lanes = [node.data[0] for node in found if node.op == "load"], loop[0][1].lanes
         is_shared = lanes * len(loads) > tuning.WIDE_READS * sum(b.size for b in set(loads))
@@ -132,7 +132,7 @@ class _Choice:
 
     def _unfused(self) -> Planned:
         """The fine plan, or one long kernel if that would have very many stages."""
-        stages = sum(map(len, waves(self._fine_lanes.program, self._fine_lanes.sink, 1)))
+        stages = sum(map(len, waves(self._fine_lanes.program, [self._fine_lanes.sink], 1)))
         if self._is_compiled and stages > tuning.MAX_FINE_STAGES:
             long, rates = self._budget._replace(**tuning.LONG), tuning.LONG_FOR_A_STAGE.items()
             grown: Any = {k: max(n, rate * stages) for k, rate in rates if (n := getattr(long, k))}

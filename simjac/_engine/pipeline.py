@@ -27,6 +27,7 @@ from simjac._engine.passes.join.adjoint import Adjoints
 from simjac._engine.passes.join.coarse import CoarseGraph
 from simjac._engine.passes.join.storage import Storage
 from simjac._engine.passes.join.tangent import Tangents
+from simjac._engine.passes.join.waves import waves
 from simjac._engine.passes.lanes import values
 from simjac._engine.passes.lanes.interpreter import VALUES_ONLY, Interpreter
 from simjac._engine.passes.lanes.scalariser import Scalariser
@@ -43,6 +44,7 @@ class Planned:
         inputs: the buffers of each operand.
         outputs: for a "jvp", those of each output of the function.
         sink: what the next pass differentiates, end to end.
+        values: the buffers that the function itself makes, and not its derivatives.
         results: the passed values, then the derivative, leaf by leaf. A sparse derivative has its
             data for each argument, each followed by any traced indices.
         eliminator: the last that was used, with its record of graphs and orders.
@@ -58,6 +60,7 @@ class Planned:
     inputs: Sequence[list[Buffer]] = ()
     outputs: Sequence[list[Buffer]] = ()
     sink: Buffer = Buffer(0, jnp.dtype(float))
+    values: frozenset[Buffer] = frozenset()
     results: Sequence[Result] = ()
     patterns: Sequence[Pattern] = ()
     nnz: int = 0
@@ -143,14 +146,15 @@ def lanes(p: Planned) -> Planned:
         pieces = [(b.size, [whole(b)]) for own in stored for b in own]
         return replace(p, outputs=stored, sink=_sink(program, pieces))
     grids = [grid for y in outputs[: request.outputs] for grid in values.parts(s, y) if grid.size]
-    return replace(p, sink=_sink(program, [(grid.size, list(s.terms(grid))) for grid in grids]))
+    sink = _sink(program, [(grid.size, list(s.terms(grid))) for grid in grids])
+    return replace(p, sink=sink, values=frozenset(program.producer))
 
 
 def tangents(p: Planned) -> Planned:
     """One forward sweep, from the tangents among the operands."""
     program, leaves = p.program.forked(), p.request.leaves
     seeds = dict(zip(p.buffers(leaves), p.buffers(range(-len(leaves), 0))))
-    swept = Tangents(program, _algebra(program), seeds, p.sink)
+    swept = Tangents(program, _algebra(program), seeds, waves(program, [p.sink], 1)[1:])
     pushed = [result(aval, list(map(swept.buffer, own))) for aval, own in zip(p.rows, p.outputs)]
     return replace(p, program=program, results=[*p.results, *pushed])
 
@@ -185,7 +189,7 @@ def join(p: Planned) -> Planned:
     eliminator = Eliminator(storage.algebra, request.order, p.budget)
     eliminator.edge_products = p.eliminator.edge_products if p.eliminator else 0
     arguments = list(map(p.buffers, request.arguments))
-    graph = CoarseGraph(storage, eliminator, arguments, p.sink, request.differentiations)
+    graph = CoarseGraph(storage, eliminator, arguments, p.sink, request.differentiations, p.values)
     # A call may hide a rule that is not the true derivative.
     is_symmetric = request.kind == "hessian" and program.exact and not graph.calls
     p = replace(p, program=program, eliminator=eliminator, storage=storage)

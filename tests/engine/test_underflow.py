@@ -112,6 +112,38 @@ def test_a_huge_value_that_is_made_small_again(name, backend):
         assert_close(sj.hessian(f, backend=backend)(x, *rest), expected, 1e-4)
 
 
+# The size of each stored value says nothing, or is so small that its inverse square overflows.
+UNSIZED = {
+    "zero, in a kernel": lambda x: (1e23 * jnp.sin(x - PLACES[:, 0])).reshape(2, 20).sum(1) / 1e23,
+    "zero, after a call": lambda x: jnp.cumsum(1e23 * jnp.sin(x - PLACES[:, 0])) * TINY,
+    "tiny": lambda x: (1e-25 * jnp.sin(x)).reshape(2, 20).sum(axis=1) / 4e-25,
+    "tiny, at its minimum": lambda x: 1 + (1e-21 * (x - PLACES[:, 0]) ** 2).sum() / 4e-21,
+    "a tiny divisor": lambda x: jnp.log(jnp.exp(x - 55).sum()),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "backend"), [*((name, FUSED) for name in UNSIZED), ("tiny", "xla")]
+)
+def test_a_stored_value_that_is_zero_or_tiny(name, backend):
+    f = lambda x: jnp.cos(UNSIZED[name](x)).sum()
+    expected = jax.jit(jax.hessian(f))(PLACES[:, 0])
+    with jax.enable_x64(False):
+        assert_close(sj.hessian(f, backend=backend)(np.float32(PLACES[:, 0])), expected, 1e-4)
+
+
+def test_atoms_in_si_units():
+    """The second derivative by r² is about 10⁴⁰ times the energy."""
+
+    def energy(x):
+        sixth = (1e-19 / jnp.sum(x * x, axis=1)) ** 3
+        return jnp.sum(sixth**2 - sixth)
+
+    x = 3e-10 * PLACES / np.linalg.norm(PLACES, axis=1, keepdims=True)
+    expected = jax.jit(jax.hessian(energy))(x)
+    assert_close(sj.hessian(energy)(np.float32(x)), expected, 1e-4)
+
+
 def test_an_empty_sum_stays_masked_beside_large_ones():
     def f(x):
         totals = jnp.zeros(3, x.dtype).at[np.arange(40) % 2].add(jnp.exp(x))

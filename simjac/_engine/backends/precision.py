@@ -1,29 +1,26 @@
 """Which float32 nodes of a loop may need a wider range.
 
 Gravity at 10⁹ m has a Hessian well inside the range of float32, but a factor r⁻⁵ on the way is not.
-So the products of partials can be held in float64, in a loop that may meet a large divisor, a tiny
+So the products of partials can be held in float64, in a loop that may meet an extreme divisor or
 parameter, or a huge value that some factor reduces. The function's own values never are.
 """
 
 import functools
 import operator
-from collections.abc import Collection
+from collections.abc import Collection, Container, Iterator
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-import numpy as np
-
 from simjac._engine.ir.kernel import Loop
-from simjac._engine.ir.nodes import FREE, LARGE, Node, reducing_parameter
-
-_LARGE = LARGE[np.dtype(np.float32)]
+from simjac._engine.ir.nodes import FREE, HARMLESS, LARGE, NARROW, SMALL, Node, scaling_parameter
 
 
 class Sign(NamedTuple):
-    """Partials may underflow if `value` lies beyond `bound`, as seen from 1, and is not zero."""
+    """Partials may leave the range if `value` is beyond `bound`, as seen from 1, and not zero."""
 
     value: Node
     bound: float
+    overflows: bool = False
 
     def shows(self, size: Any) -> Any:
         """`size` is the modulus of the value, as an array or as code being written."""
@@ -52,25 +49,37 @@ def signs(loop: Loop) -> dict[Sign, Node]:
 
 
 def _find_signs(loop: Loop) -> dict[Sign, Node]:
-    """The slope of a root, a logarithm or a negative power is a quotient too."""
-    narrow = [node for node in loop.nodes if node.dtype == np.float32]
+    narrow = [node for node in loop.nodes if node.dtype == NARROW]
     found, squared = dict[Sign, Node](), _squared(narrow)
     for node in narrow:
-        if node.op == "div" and node.args[1].op != "const":
-            found.setdefault(Sign(node.args[1], _LARGE), node)
-        elif parameter := reducing_parameter(node):
-            found.setdefault(Sign(parameter, _LARGE if node.op == "div" else 1 / _LARGE), node)
-        elif node.op == "mul" and node.data is not FREE:
-            for value, factor in (node.args, node.args[::-1]):
-                if value.active and factor in squared and factor is not value:
-                    found.setdefault(Sign(value, _LARGE**2), node)
+        for sign in _signs_of(node, squared):
+            found.setdefault(sign, node)
     return found
+
+
+def _signs_of(node: Node, squared: Container[Node]) -> Iterator[Sign]:
+    """The slope of a root, a logarithm or a negative power is a quotient too."""
+    if node.op == "div" and node.args[1].op != "const":
+        yield Sign(node.args[1], LARGE)
+        if node.data is not HARMLESS:
+            yield Sign(node.args[1], SMALL, overflows=True)
+        return
+    gains = [
+        (gain, own) for gain in (1 / LARGE, 1 / SMALL) if (own := scaling_parameter(node, gain))
+    ]
+    for gain, parameter in gains:
+        yield Sign(parameter, 1 / gain if node.op == "div" else gain, overflows=gain > 1)
+    if not gains and node.op == "mul" and node.data is not FREE:
+        for value, factor in (node.args, node.args[::-1]):
+            if value.active and factor in squared and factor is not value:
+                yield Sign(value, LARGE**2)
+                yield Sign(factor, LARGE**2, overflows=True)
 
 
 def wide(loop: Loop, strict: Collection[Node]) -> set[Node]:
     found = set[Node]()
     for node in loop.nodes if signs(loop) else ():
         passes_on = node.op == "select" and not found.isdisjoint(node.args)
-        if (node.data is FREE or passes_on) and node.dtype == np.float32 and node not in strict:
+        if (node.data is FREE or passes_on) and node.dtype == NARROW and node not in strict:
             found.add(node)
     return found

@@ -135,7 +135,7 @@ class _Emitter:
         kernel = self.kernel
         known: dict[Any, Any] = dict(zip(kernel.inputs, inputs))
         decisive = {node.data[0] for node in kernel.strict if node.op == "load"}
-        known |= {b: stored(known[b]) for b in kernel.inputs if b in decisive}
+        known |= {b: stored(known[b]) for b in kernel.inputs if b in decisive or b.is_computed_once}
         for node in nodes:
             if node not in known:
                 known[node] = self.evaluate(node, known)

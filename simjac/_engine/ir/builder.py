@@ -12,7 +12,7 @@ from simjac._engine.ir.nodes import (
     DROP,
     FREE,
     INDEX,
-    LARGE,
+    NARROW,
     PREDICATES,
     Buffer,
     Node,
@@ -33,13 +33,14 @@ def equals(node: Node, value: float) -> bool:
     return node.op == "const" and bool(node.data == value)
 
 
-def _underflows(a: Node, b: Node) -> bool:
+def _leaves_range(a: Node, b: Node) -> bool:
     """Whether their product does, as constants. Of partials, a kernel can hold it more widely."""
-    if a.dtype not in LARGE:
+    if a.dtype != NARROW:
         return False
     with np.errstate(invalid="ignore"):
         sizes = np.abs(np.multiply(a.data, b.data, dtype=float))
-    return bool(((sizes > 0) & (sizes < np.finfo(a.dtype).tiny)).any())
+    info = np.finfo(a.dtype)
+    return bool(((sizes > 0) & (sizes < info.tiny) | (sizes > info.max) & (sizes < np.inf)).any())
 
 
 class Builder:
@@ -208,7 +209,7 @@ class Builder:
         dtype = BOOL if op in PREDICATES else args[-1].dtype
         if args[0].is_static and all(arg.is_static for arg in args):
             fold = np.divide if op == "div" and dtype.kind == "f" else NUMPY_OPERATIONS.get(op)
-            if fold is not None and not (data is FREE and op == "mul" and _underflows(*args)):
+            if fold is not None and not (data is FREE and op == "mul" and _leaves_range(*args)):
                 with np.errstate(all="ignore"):
                     return self.table(np.asarray(fold(*[arg.data for arg in args]), dtype))
             if op == "stop":

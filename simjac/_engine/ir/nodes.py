@@ -39,13 +39,15 @@ DTYPES = frozenset(map(np.dtype, (bool, np.int32, np.int64, np.float32, np.float
 # An index that stays negative whatever offset is added, so that its store is dropped.
 DROP = -(2**31)
 
-# The `data` of a comparison that may go either way at its boundary; see `passes.strict`.
+# The `data` of a comparison that may go either way at its boundary; see `passes.strict`. Also
+# of a quotient whose tiny divisor makes no partial overflow; see `backends.precision`.
 HARMLESS = "harmless"
 ONCE = "once"
 # The `data` of arithmetic on partials, which `passes.scales` and `backends.precision` may change.
 FREE = "free"
-# For the types with a short range: the size from which a few inverse powers may underflow.
-LARGE = {np.dtype(np.float32): 2.0**20}
+# The type with a short range. Inverse powers may underflow above LARGE, and overflow below SMALL.
+NARROW = np.dtype(np.float32)
+LARGE, SMALL = 2.0**20, 2.0**-30
 
 COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
 PREDICATES = COMPARISONS | {"is_finite", "is_masked"}
@@ -72,6 +74,8 @@ class Buffer:
     active: bool = False
     # A differential: it has edges, and its value (zero) is never computed.
     linear: bool = False
+    # Its readers must see the same bits, so no further plan or compiler may compute it for each.
+    is_computed_once: bool = False
 
 
 class Node:
@@ -114,15 +118,20 @@ class Node:
         return self.op == "const" or self.op == "table"
 
 
-def reducing_parameter(node: Node) -> Node | None:
-    """Of a product or quotient: a number with no derivative that may reduce it `LARGE` times."""
-    if node.op not in ("mul", "div") or node.dtype not in LARGE:
+def scaling_parameter(node: Node, bound: float) -> Node | None:
+    """Of a product or quotient: a number with no derivative that may scale it beyond `bound`."""
+    if node.op not in ("mul", "div") or node.dtype != NARROW:
         return None
+    bound = 1 / bound if node.op == "div" else bound
     for arg in node.args[node.op == "div" :]:
         if arg.op == "const" or arg.op == "table" and node.op == "mul":
-            size, large = abs(float(arg.data.flat[0])), LARGE[node.dtype]
-            size = float(np.abs(arg.data).max()) if size < 1 / large else size
-            if size > large if node.op == "div" else 0 < size < 1 / large:
+            # The first entry spares most tables a search.
+            is_beyond = lambda size: size > bound if bound > 1 else size < bound
+            if (
+                is_beyond(abs(arg.data.flat[0]))
+                and is_beyond(most := np.abs(arg.data).max())
+                and most
+            ):
                 return arg
         elif not arg.active and (node.op == "div" or not arg.lanes):
             return arg

@@ -1,10 +1,10 @@
-"""Runs a float32 kernel again, with its partials in float64, if they may have underflowed.
+"""Runs a float32 kernel again, with its partials in float64, if they may have left the range.
 
 The nodes that `precision` names have the type `FLEXIBLE`, and one source compiles to either
 precision. The second form is compiled when it is first needed.
 
-The tail of a Gaussian underflows too, harmlessly. A loop counts only if it also showed one of
-the `precision.signs`.
+The tail of a Gaussian underflows too, harmlessly. So an underflow counts only if the loop also
+showed one of the `precision.signs`. An overflow is rare, and always counts.
 """
 
 import platform
@@ -20,7 +20,9 @@ from simjac._engine.ir.nodes import Buffer, Node
 
 ALARM = Buffer(1, np.dtype(np.int8))
 
-_FE_UNDERFLOW = 0x10 if platform.machine().lower() in ("x86_64", "amd64") else 0x08
+_IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
+_FE_UNDERFLOW, _FE_OVERFLOW = (0x10, 0x08) if _IS_X86 else (0x08, 0x04)
+_EITHER = _FE_UNDERFLOW | _FE_OVERFLOW
 
 
 def is_possible(loop: Loop) -> bool:
@@ -40,19 +42,20 @@ class Watch:
             return
         self.flexible = precision.wide(loop, strict)
         for sign, reader in precision.signs(loop).items():
-            self._signs.setdefault(reader, []).append(sign)
+            if not sign.overflows:
+                self._signs.setdefault(reader, []).append(sign)
         code = block.code
         self._largest = code.allocate("i32", block.width)
         self._largest.store(code.constant(0, "i32", block.width))
-        with code.when(self._has_underflowed()):
-            code.call("feclearexcept", code.constant(_FE_UNDERFLOW, "i32"), result="i32")
-        # A product of constants is left only if it underflows, and LLVM folds it with no flag.
+        with code.when(self._has_raised(_EITHER)):
+            code.call("feclearexcept", code.constant(_EITHER, "i32"), result="i32")
+        # A product of constants is left only if it is out of range, and LLVM folds it with no flag.
         if any(all(arg.op == "const" for arg in node.args) for node in self.flexible):
-            code.call("feraiseexcept", code.constant(_FE_UNDERFLOW, "i32"), result="i32")
+            code.call("feraiseexcept", code.constant(_FE_OVERFLOW, "i32"), result="i32")
 
-    def _has_underflowed(self) -> Value:
+    def _has_raised(self, flags: int) -> Value:
         code = self._block.code
-        raised = code.call("fetestexcept", code.constant(_FE_UNDERFLOW, "i32"), result="i32")
+        raised = code.call("fetestexcept", code.constant(flags, "i32"), result="i32")
         return raised.compare("ne", 0)
 
     def operands(self, node: Node) -> list[Value]:
@@ -76,5 +79,6 @@ class Watch:
     def finish(self) -> None:
         if self._alarm is not None:
             code, largest = self._block.code, self._largest.load("i32", self._block.width)
-            with code.when((largest > 0).any() & self._has_underflowed()):
+            has_underflowed = (largest > 0).any() & self._has_raised(_FE_UNDERFLOW)
+            with code.when(has_underflowed | self._has_raised(_FE_OVERFLOW)):
                 code.lines.append(f"store atomic i8 1, {self._alarm} monotonic, align 1")

@@ -36,6 +36,7 @@ class CoarseGraph:
         arguments: Sequence[Sequence[Buffer]],
         sink: Buffer,
         differentiation: int,
+        probed: Container[Buffer] = (),
         ends: Sequence[Buffer] = (),
     ) -> None:
         self._restated = dict(storage.program.restated)
@@ -49,11 +50,12 @@ class CoarseGraph:
         # The edge from u to v is both _into[v][u] and, transposed, what _out_of[u] names.
         self._into: dict[Buffer, dict[Buffer, Matrix]] = {}
         self._out_of: dict[Buffer, dict[Buffer, None]] = {}
-        found = waves(storage.program, sink, differentiation)
+        found = waves(storage.program, [sink], differentiation)
         self._stages: list[Stage] = [stage for wave in found[::-1] for stage in wave]
         self.calls = [stage for stage in self._stages if isinstance(stage, Call)]
         exposed = {*ends, *(b for call in self.calls for b in (*call.inputs, *call.outputs))}
         self._units = Units(storage.program, self._algebra, found, differentiation, is_matrix=True)
+        self._units.probe(storage.program, self._within, probed)
         self._in_units = {b: Buffer(b.size, b.dtype) if b in exposed else b for b in self._units}
         for wave in found:
             self._add_wave(eliminator, wave, differentiation)

@@ -7,27 +7,36 @@ from typing import Any
 import jax
 
 from simjac._engine.ir.nodes import Buffer, Node
-from simjac._engine.ir.program import Call, Linearisation, Program, Term
+from simjac._engine.ir.program import Call, Linearisation, Program, Stage, Term
 from simjac._engine.jaxpr import differentials
 from simjac._engine.passes.eliminate.labels import ONE, Algebra, Label
 from simjac._engine.passes.eliminate.linearised import linearise
 from simjac._engine.passes.join import calls
-from simjac._engine.passes.join.adjoint import Share, Sweep
-from simjac._engine.passes.join.waves import by_lanes, waves
+from simjac._engine.passes.join.vectors import Share, Sweep
+from simjac._engine.passes.join.waves import by_lanes
 
 
 class Tangents(Sweep):
-    """The change of every buffer under `sink`, where each of `seeds` changes by its buffer."""
+    """The change of what some `waves` make, where each of `seeds` changes by its buffer.
+
+    With `takes_values`, a long call's values come from the call that gives its tangents.
+    """
 
     def __init__(
-        self, program: Program, algebra: Algebra, seeds: Mapping[Buffer, Buffer], sink: Buffer
+        self,
+        program: Program,
+        algebra: Algebra,
+        seeds: Mapping[Buffer, Buffer],
+        waves: Sequence[Sequence[Stage]],
+        takes_values: bool = True,
     ) -> None:
         super().__init__(program, algebra)
         self._ready: dict[Buffer, tuple[Buffer, bool]] = {}
         for buffer, seed in seeds.items():
             self._add_whole(buffer, seed, None)
-        self._is_pure = not any(getattr(stage, "has_effects", False) for stage in program.stages)
-        for wave in waves(program, sink, 1)[:0:-1]:
+        is_pure = not any(getattr(stage, "has_effects", False) for stage in program.stages)
+        self._takes_values = takes_values and is_pure
+        for wave in reversed(waves):
             for loop in by_lanes(wave):
                 self._through_loop(loop)
             for stage in wave:
@@ -35,13 +44,16 @@ class Tangents(Sweep):
                     self._through_call(stage)
         program.reorder()
 
+    def _change(self, buffer: Buffer) -> tuple[Buffer, bool]:
+        if buffer not in self._ready:
+            self._ready[buffer] = self._stored(buffer)
+        return self._ready[buffer]
+
     def _of_load(self, load: Node) -> Label | None:
         buffer, offset = load.data
         if buffer not in self._shares:
             return None
-        if buffer not in self._ready:
-            self._ready[buffer] = self._stored(buffer)
-        change, masked = self._ready[buffer]
+        change, masked = self._change(buffer)
         return self._algebra.decode(self._algebra.nodes.load(change, load.args[0], offset), masked)
 
     def _through_loop(self, loop: Sequence[tuple[Buffer, Term]]) -> None:
@@ -71,7 +83,7 @@ class Tangents(Sweep):
 
         # XLA cannot see that two loops compute the same values, so this call takes over those too.
         is_long = not (call.is_one_operation or call.fusable) and len(known) == len(call.inputs)
-        values = call.outputs if is_long and is_forward and self._is_pure else []
+        values = call.outputs if is_long and is_forward and self._takes_values else []
 
         def push(about: Linearisation, masked: Sequence[bool] | None, *args: Any) -> Sequence[Any]:
             point, given = args[: len(known)], args[len(known) :]

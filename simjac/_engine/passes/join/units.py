@@ -1,29 +1,33 @@
-"""Measures a stored float32 divisor in units of its own size, where that is large.
+"""Measures a stored float32 value in units of its own size, where that is huge or tiny.
 
 The second derivative of log(S) by a sum S of 10²² is below the range of float32, though the Hessian
 that it leads to is not. A kernel can hold such a factor more widely, but a buffer cannot. The
-derivatives by S / u, for a constant u that grows with S, stay in range. For ordinary values u is 1.
+derivatives by S / u, for a constant u of the size of S, stay in range. For ordinary values u is 1.
 """
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Container, Iterable, Iterator, Sequence
 
 from simjac._engine.ir.nodes import (
     FREE,
     HARMLESS,
     LARGE,
+    NARROW,
     Buffer,
     Node,
     reachable,
-    reducing_parameter,
+    scaling_parameter,
 )
 from simjac._engine.ir.program import Program, Stage, Sum
 from simjac._engine.passes.eliminate import partials
 from simjac._engine.passes.eliminate.labels import Algebra, Label
+from simjac._engine.passes.join.probe import Probe
 from simjac._engine.passes.join.waves import differentiated_terms
 
 _LARGEST_UNIT = 2.0**120  # whose reciprocal is not subnormal
+_TINY = 2.0**-40
+_SMALLEST_UNIT = 2.0**-60  # for a value that is zero and flat; ordinary partials survive it
 _SLIGHT = 16  # constant factors up to this change no scale
 _MOST_SHARING = 8  # buffers with one unit, each of which costs a load
 _DIVIDE_IN_THEIR_SLOPE = frozenset({"log", "log1p", "pow", "rsqrt", "sqrt"})
@@ -32,7 +36,7 @@ _KEEP_THE_SIZE = _SUMS | frozenset("abs carry div max min mul neg ruled select t
 
 
 def _is_narrow(value: Node | Buffer) -> bool:
-    return value.active and value.dtype in LARGE
+    return value.active and value.dtype == NARROW
 
 
 def _divisor(node: Node) -> Node | None:
@@ -42,12 +46,12 @@ def _divisor(node: Node) -> Node | None:
     return node.args[0] if is_reciprocal or node.op in _DIVIDE_IN_THEIR_SLOPE else None
 
 
-def _may_reduce(node: Node) -> bool:
-    """A few constants in a row may do so too. Where two factors move, either may be tiny."""
+def _may_scale(node: Node) -> bool:
+    """A few constants in a row may do so too. Where two factors move, either may be extreme."""
     if node.op not in ("mul", "div"):
         return False
     constants = [abs(float(arg.data)) for arg in node.args if arg.op == "const"]
-    return all(size < 1 / _SLIGHT if node.op == "mul" else size > _SLIGHT for size in constants)
+    return not any(1 / _SLIGHT <= size <= _SLIGHT for size in constants)
 
 
 def _is_linear(node: Node) -> bool:
@@ -105,8 +109,9 @@ class Units:
         differentiation: int,
         is_matrix: bool = False,
     ) -> None:
-        reduces = _may_reduce if is_matrix else reducing_parameter
+        reduces = _may_scale if is_matrix else lambda node: scaling_parameter(node, 1 / LARGE)
         self._algebra, self._sharers = algebra, dict[Buffer, list[Buffer]]()
+        self._changes = dict[Buffer, Buffer]()
         before_nonlinear = set[Buffer]()
         for wave in waves if any(map(_is_narrow, program.producer)) else ():
             sums = [stage for stage in wave if isinstance(stage, Sum)]
@@ -134,18 +139,34 @@ class Units:
     def __iter__(self) -> Iterator[Buffer]:
         return iter(self._sharers)
 
+    def probe(
+        self, program: Program, inputs: Collection[Buffer], values: Container[Buffer]
+    ) -> None:
+        """Counts the slopes of `values` too, which tell a tiny scale from a chance zero."""
+        own = (b for buffer, sharers in self._sharers.items() for b in (buffer, *sharers))
+        if wanted := [buffer for buffer in dict.fromkeys(own) if buffer in values]:
+            probe = Probe(program, self._algebra, inputs, wanted)
+            self._changes = {b: change for b in wanted if (change := probe.change(b))}
+
+    def _size(self, buffers: Iterable[Buffer], index: Node, offset: int) -> Node:
+        nodes, sizes = self._algebra.nodes, []
+        for buffer in buffers:
+            buffer.is_computed_once = True
+            load = nodes.apply("stop", nodes.load(buffer, index, offset))
+            sizes.append(nodes.apply("abs", nodes.convert(load, NARROW)))
+        return functools.reduce(functools.partial(nodes.apply, "add"), sizes)
+
     def _unit(self, buffer: Buffer, index: Node, offset: int) -> Node:
-        """It rises from 1 to the size itself, with no jump, since a further plan may compute the
-        value twice and round it apart."""
-        nodes, apply = self._algebra.nodes, self._algebra.nodes.apply
-        bounds = 1, 1 / LARGE[buffer.dtype], _LARGEST_UNIT
-        one, small, largest = (nodes.const(bound, buffer.dtype) for bound in bounds)
-        loads = (apply("stop", nodes.load(own, index, offset)) for own in self._sharers[buffer])
-        size = functools.reduce(functools.partial(apply, "add"), (apply("abs", x) for x in loads))
-        excess = apply("mul", small, size)
-        is_large = apply("gt", excess, one, data=HARMLESS)
-        rising = apply("min", apply("mul", excess, excess), size)
-        return apply("select", is_large, apply("min", rising, largest), one)
+        apply, sharers = self._algebra.nodes.apply, self._sharers[buffer]
+        const = functools.partial(self._algebra.nodes.const, dtype=NARROW)
+        size, usual = self._size(sharers, index, offset), const(1)
+        if changes := dict.fromkeys(filter(None, map(self._changes.get, [buffer, *sharers]))):
+            change = self._size(changes, index, offset)
+            size = apply("add", size, apply("select", apply("is_finite", change), change, usual))
+            is_tiny = apply("lt", size, const(_TINY), data=HARMLESS)
+            usual = apply("select", is_tiny, apply("max", size, const(_SMALLEST_UNIT)), usual)
+        is_large = apply("gt", size, const(LARGE), data=HARMLESS)
+        return apply("select", is_large, apply("min", size, const(_LARGEST_UNIT)), usual)
 
     def _product(self, label: Label, factor: Node) -> Label:
         converted = self._algebra.nodes.convert(factor, self._algebra.dtype)
@@ -157,4 +178,4 @@ class Units:
 
     def over(self, label: Label, buffer: Buffer, index: Node, offset: int) -> Label:
         nodes, unit = self._algebra.nodes, self._unit(buffer, index, offset)
-        return self._product(label, nodes.apply("div", nodes.const(1, buffer.dtype), unit))
+        return self._product(label, nodes.apply("div", nodes.const(1, NARROW), unit, data=HARMLESS))

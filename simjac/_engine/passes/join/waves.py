@@ -19,12 +19,12 @@ def _sources(stage: Stage, differentiation: int) -> Iterable[Buffer]:
     return [node.data[0] for node in found if node.op == "load"]
 
 
-def waves(program: Program, sink: Buffer, differentiation: int) -> list[list[Stage]]:
-    """The stages under `sink`, the sink first. Each stage's users are all in earlier waves.
+def waves(program: Program, sinks: Iterable[Buffer], differentiation: int) -> list[list[Stage]]:
+    """The stages under `sinks`, the last first. Each stage's users are all in earlier waves.
 
     Loops with the same lanes in one wave are eliminated as one graph, and so share their work.
     """
-    depth = {program.producer[sink]: 0} if sink in program.producer else {}
+    depth = {program.producer[sink]: 0 for sink in sinks if sink in program.producer}
     found: dict[int, list[Stage]] = {}
     for stage in reversed(program.stages):
         if stage in depth:

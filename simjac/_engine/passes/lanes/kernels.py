@@ -125,7 +125,8 @@ class _Splicer:
     def _sum(self, buffer: Buffer, fill: float, terms: Sequence[tuple[Term, Node]]) -> Grid:
         nodes, size = self._nodes, self._members * buffer.size
         is_known = all(t.index.op == "const" and t.lanes == self._members for t, _ in terms)
-        if self._is_small and is_known and buffer.size <= tuning.MAX_WRITTEN_OUT_KERNEL:
+        is_small = self._is_small and buffer.size <= tuning.MAX_WRITTEN_OUT_KERNEL
+        if is_small and is_known and not buffer.is_computed_once:
             entries: dict[int, Node] = {}
             for (index, offset, value, *_), _ in terms:
                 at, op = int(index.data) + offset, "or" if value.dtype == BOOL else "add"
@@ -143,6 +144,7 @@ class _Splicer:
             return term._replace(index=nodes.apply("select", is_kept, at, nodes.const(DROP, INDEX)))
 
         total = self._s.program.add_sum(size, buffer.dtype, itertools.starmap(placed, terms), fill)
+        total.is_computed_once |= buffer.is_computed_once
         return self._s.of_buffer(total, [size])
 
 

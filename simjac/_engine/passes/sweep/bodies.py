@@ -55,7 +55,8 @@ class Body:
         sink = program.add_sum(max((b.size for b in active), default=1), algebra.dtype, terms)
         arguments = [[self.inputs[i]] for i in moving]
         eliminator = Eliminator(algebra, "markowitz")
-        self.graph = CoarseGraph(Storage(program, algebra), eliminator, arguments, sink, 1, active)
+        storage = Storage(program, algebra)
+        self.graph = CoarseGraph(storage, eliminator, arguments, sink, 1, ends=active)
         self.graph.edges.pop(sink, None)
         self.sources = dict(zip(moving, self.graph.sources))
         same = {self.inputs[i]: source for i, source in self.sources.items()}
