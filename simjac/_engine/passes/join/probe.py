@@ -27,7 +27,7 @@ class Probe(Tangents):
         wanted: Iterable[Buffer],
     ) -> None:
         self._inputs, self._random = inputs, np.random.default_rng(0)
-        self._weights = functools.cache(lambda count: self._random.uniform(-1, 1, count))
+        self._weights = functools.cache(lambda count: self._random.uniform(-1, 1, (count,)))
         seeds = {
             b: constant_buffer(self._weights(b.size).astype(b.dtype)) for b in inputs if b.size
         }
