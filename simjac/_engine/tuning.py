@@ -145,6 +145,7 @@ class Budget(NamedTuple):
     """How large the graph of one loop may grow, for the sake of fewer loops."""
 
     inlined: int  # operations in a differentiable expression that its users recompute
+    function: int = 0  # what an elementary function of many lanes adds to those
     positions: int = MAX_POSITIONS
     recomputed: int = WORTH_STORING  # operations in any other that is read many times over
     summed: int = 3000  # nodes in a sum that is written out
@@ -175,8 +176,9 @@ class Budget(NamedTuple):
 
 # A value that is stored, or made by an opaque call, costs a gradient only a vector of adjoints.
 # It costs a matrix a sparse product.
+VECTOR = Budget(12, function=12, filter=MAX_STENCIL, keeps_hasty=True)
 BUDGETS = {
-    **dict.fromkeys(("value", "jvp", "grad"), Budget(12, filter=MAX_STENCIL, keeps_hasty=True)),
+    **dict.fromkeys(("value", "jvp", "grad"), VECTOR),
     "jacobian": Budget(inlined=1500, product=1536, weighted=2**23, shifts=8, spreads=True),
     "hessian": Budget(500, product=1536, weighted=2**23, shifts=8, spreads=True, weights=100),
 }

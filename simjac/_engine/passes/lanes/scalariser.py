@@ -113,8 +113,11 @@ class Scalariser:
         values = compress(array)
         return self.grid(array.shape, values.shape, (), [self.nodes.table(values)])
 
-    def weight(self, nodes: Iterable[Node], cap: int) -> int:
-        """How many operations a copy of `nodes` on other lanes has; counting stops past `cap`."""
+    def weight(self, nodes: Iterable[Node], cap: int, function: int = 0) -> int:
+        """How many operations a copy of `nodes` on other lanes has; counting stops past `cap`.
+
+        An elementary function of many lanes counts as `function` more.
+        """
         stack = [unpaired(node) for node in nodes if node.lanes and node.op not in LEAVES]
         seen = set(stack)
         while stack and len(seen) <= cap:
@@ -122,7 +125,8 @@ class Scalariser:
                 if arg.lanes and arg not in seen and arg.op not in LEAVES:
                     seen.add(arg)
                     stack.append(arg)
-        return len(seen)
+        is_dear = lambda node: node.op in ELEMENTARY and node.lanes >= tuning.MANY_LANES
+        return len(seen) + (function and function * sum(map(is_dear, seen)))
 
     def with_copy(self, node: Node) -> Node:
         """An elementary function, paired with a stored copy if the back end may need one."""
@@ -140,7 +144,7 @@ class Scalariser:
             (short,) = self._stores.shortened([node])
             read = sum(own.lanes for own in (*copies, lane))
             budget = self._budget_for(node, lane, read)
-            weight = budget and self.weight([short], budget)
+            weight = budget and self.weight([short], budget, self.budget.function)
             if weight > budget and self._may_store(short, lane):
                 self._refuse_a_long_stencil(short)
                 short = self._stores.replace(node, short, copies)
