@@ -108,6 +108,8 @@ class Compiled:
         with standard_promotion():
             planned = plan(self.function, self.request, self._tuned_for, self._may_be_spare)
         steps = schedule.schedule(planned.program, planned.ends.buffers, keep_rules=False)
+        if self._is_native and not self.request.is_matrix:
+            steps = cpu.with_residuals(planned.program.nodes, steps)
         if planned.storage is not None:
             # The plan has one copy of the indices, and XLA another.
             indices = 2 * sum(pattern.constant.nbytes for pattern in planned.patterns)

@@ -80,6 +80,9 @@ SHORT_VECTOR = 4
 BLOCK_COPY_COST = 1.5
 KERNEL_COST = 20_000
 
+# A value that a later kernel loads, and does not compute again: the cycles for a vector of them.
+RESIDUAL_CYCLES, MOST_RESIDUAL_BYTES = 8, 2**25
+
 # Sweeps of coloured columns, and when they replace elimination. Times are in nanoseconds.
 
 # Of an entry, and of a row that is read or written; if native or not.

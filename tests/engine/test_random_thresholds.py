@@ -13,12 +13,12 @@ from fuzzing import fuzz
 
 import simjac as sj
 from simjac._engine import tuning
-from simjac._engine.ir.nodes import LARGE
+from simjac._engine.passes.join import units
 
 # Below these a choice is not even weighed.
 GATES = "LEAST_ELIMINATION_NS LEAST_CLUSTERED_NS LEAST_RECURRENCE_NS LEAST_TABLE_BYTES".split()
 GATES += "LEAST_RECURRENT_STEPS LEAST_FORGOTTEN_ENTRIES MIN_SWEPT_BODY MIN_MIRRORED_ENTRIES".split()
-GATES += ["LEAST_THINNED", "LEAST_REPLACED_NS"]
+GATES += ["LEAST_THINNED", "LEAST_REPLACED_NS", "MANY_LANES", "RESIDUAL_CYCLES"]
 
 
 def moved(rng, value):
@@ -40,8 +40,8 @@ def thresholds(seed):
 
 def check(seed):
     program = Program(seed, steps=4 + seed % 4, long=seed % 3 == 1)
-    units = mock.patch.dict(LARGE, {np.dtype(float): 0.1} if seed % 4 > 1 else {})
-    with mock.patch.multiple(tuning, **thresholds(seed)), units:
+    scales = dict(NARROW=np.dtype(float if seed % 4 > 1 else "f"), LARGE=2.0, _TINY=1.0)
+    with mock.patch.multiple(tuning, **thresholds(seed)), mock.patch.multiple(units, **scales):
         options = dict(backend="xla" if seed % 7 == 0 else "auto")
         program.check_jacobian(**options)
         program.check_energy(**options)

@@ -1,5 +1,6 @@
 """The native back end: kernels compiled by LLVM, which XLA calls through its FFI.
 
+residuals        have later kernels load what earlier ones have computed
 runs, coverage   group stores into runs, and find those that nothing else touches
 schedule         divide the work into tasks for XLA's threads, with costs, bins and slabs
 loop             an LLVM function for each loop, from loads, rows, columns and sums
@@ -13,6 +14,13 @@ heap             have the C library keep the memory of large results
 
 from simjac._engine.backends.cpu.call import compile_kernel, compile_recurrence
 from simjac._engine.backends.cpu.dispatch import identity
+from simjac._engine.backends.cpu.residuals import with_residuals
 from simjac._engine.backends.cpu.selftest import unavailable_reason
 
-__all__ = ["compile_kernel", "compile_recurrence", "identity", "unavailable_reason"]
+__all__ = [
+    "compile_kernel",
+    "compile_recurrence",
+    "identity",
+    "unavailable_reason",
+    "with_residuals",
+]
