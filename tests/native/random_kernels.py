@@ -10,6 +10,7 @@ from simjac._engine.ir.nodes import BOOL, DROP, FLOAT_FUNCTIONS, FREE, INDEX, Bu
 _OPS = {
     "add": np.add, "sub": np.subtract, "mul": np.multiply, "max": np.maximum, "min": np.minimum,
     "lt": np.less, "select": np.where, "neg": np.negative, "div": np.divide,
+    "and": np.bitwise_and,
 }  # fmt: skip
 _BINARY = {"pow", "atan2", "div", "rem", "max", "min"}
 
@@ -159,6 +160,18 @@ class _Maker:
             positions[lane, 0] = self.pick(positions[lane, 0], positions[lane, 0], -1)
         return [self.build.positions(column) for column in positions.T]
 
+    def taps(self, buffer, lanes, values):
+        """Stores at shifts of the lane. At the ends of a row they add a zero, anywhere."""
+        build, lane, row = self.build, np.arange(lanes), self.pick(16, 45)
+        for shift in self.rng.choice([-row, -1, 0, 1, 2, row], self.pick(1, 3), replace=False):
+            at = lane % self.pick(lanes, lanes, 3 * row) + shift
+            inside = (at >= 0) & ((at // row == (at - shift) // row) | (abs(shift) == row))
+            mask = build.table(inside)
+            mask = self.pick(mask, build.apply("and", mask, self.value_of(BOOL, values)))
+            zero = build.const(self.pick(0.0, -0.0, -0.0), buffer.dtype)
+            value = build.apply("select", mask, self.value_of(buffer.dtype, values), zero)
+            yield Store(buffer, *build.positions(np.where(inside, at, self.pick(0, 7))), value)
+
     def kernel(self):
         rng, shapes = self.rng, {}
         for _ in range(self.pick(1, 1, 2, 3)):
@@ -175,6 +188,7 @@ class _Maker:
                     places = [(index, k) for k in [*range(width), 0][: width + self.pick(0, 0, 1)]]
                     for place in self.stencil(width, lanes) if rng.random() < 0.2 else places:
                         stores.append(Store(buffer, *place, self.value_of(buffer.dtype, values)))
+                stores += self.taps(buffer, lanes, values) if rng.random() < 0.25 else ()
             loops.append(Loop(lanes, stores))
         fills = {buffer: self.pick(0.0, -0.0) for buffer in shapes}
         bases = {b: self.base(b, loops) for b in shapes if rng.random() < 0.25}

@@ -5,7 +5,6 @@ the other at scattered places of a large result can cost more than computing the
 """
 
 import functools
-from collections import defaultdict
 
 import numpy as np
 
@@ -44,10 +43,7 @@ def by_owner(loop: Loop, again: float, near: float = _CACHED_BYTES / 2) -> list[
     To compute a lane costs as much as to scatter `again` short rows. It costs nothing to scatter
     them over `near` bytes.
     """
-    groups: dict[Place, list[Store]] = defaultdict(list)
-    for store in loop.stores:
-        groups[store.buffer, store.index].append(store)
-    groups = {at: own for at, own in groups.items() if at[1].op == "table"}
+    groups = {at: own for at, own in loop.by_place().items() if at[1].op == "table"}
     lengths = {at: len({store.offset for store in own}) for at, own in groups.items()}
     is_large = lambda buffer: _bytes(buffer) > _CACHED_BYTES
     if sum(is_large(buffer) for buffer, _ in lengths) <= again:

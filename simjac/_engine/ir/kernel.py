@@ -1,8 +1,12 @@
 """The description of a fused kernel, which both back ends read."""
 
+import operator
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import NamedTuple
+from functools import cached_property, reduce
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from simjac._engine.ir.nodes import Buffer, Node, reachable
 
@@ -33,6 +37,19 @@ class Loop:
         """Everything that the loop evaluates, operands first."""
         return reachable(node for store in self.stores for node in (store.index, store.value))
 
+    def by_place(self) -> dict[tuple[Buffer, Node], list[Store]]:
+        """The stores that differ only in their offsets and values."""
+        found: dict[tuple[Buffer, Node], list[Store]] = {}
+        for store in self.stores:
+            found.setdefault((store.buffer, store.index), []).append(store)
+        return found
+
+
+def _may_hold(mask: Node) -> Any:
+    """The lanes in which constants do not make it false, or True for all."""
+    parts = reachable([mask], lambda node: node.args if node.op == "and" else ())
+    return reduce(operator.and_, (part.data for part in parts if part.op == "table"), True)
+
 
 @dataclass(eq=False)
 class Kernel:
@@ -59,6 +76,17 @@ class Kernel:
         """The buffers that the loops load, constant ones included, and then the bases."""
         loads = (node for loop in self.loops for node in loop.nodes if node.op == "load")
         return [*dict.fromkeys(node.data[0] for node in loads), *self.bases.values()]
+
+    def live_lanes(self, stores: Sequence[Store]) -> Any:
+        """Of stores to one output: where any may change it, as a mask, or True for everywhere."""
+        has_signs, found = np.signbit(self.fills[self.outputs.index(stores[0].buffer)]), False
+        for value in (store.value for store in stores):
+            other = value.args[2] if value.op == "select" else value
+            is_zero = other is not value and other.op == "const" and other.data == 0
+            if not (is_zero and (np.signbit(other.data) or not has_signs)):
+                return True
+            found = found | _may_hold(value.args[0])
+        return found
 
     def strict_in(self, loop: Loop) -> set[Node]:
         """Of one of its loops, or of a copy whose nodes have the same serials."""

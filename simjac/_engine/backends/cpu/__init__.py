@@ -1,6 +1,7 @@
 """The native back end: kernels compiled by LLVM, which XLA calls through its FFI.
 
 residuals        have later kernels load what earlier ones have computed
+shifts           move the zeros that masked lanes add, so that vectors stay whole
 runs, coverage   group stores into runs, and find those that nothing else touches
 schedule         divide the work into tasks for XLA's threads, with costs, bins and slabs
 loop             an LLVM function for each loop, from loads, rows, columns and sums

@@ -14,6 +14,7 @@ from simjac._engine.backends.cpu.costs import in_scattered_rows
 from simjac._engine.backends.cpu.loop import write_loop
 from simjac._engine.backends.cpu.runs import lay_out
 from simjac._engine.backends.cpu.schedule import Schedule, schedule
+from simjac._engine.backends.cpu.shifts import with_whole_stores
 from simjac._engine.backends.llvm import host
 from simjac._engine.backends.llvm.ir import Module
 from simjac._engine.backends.llvm.memory import Words
@@ -65,9 +66,13 @@ def _write(
     module: Module, tables: Words, kernel: Kernel, target: host.Target, is_watched: bool
 ) -> tuple[list[str], Schedule, int | None]:
     """The names of the kernel's loops, what runs them, and the slot of any `underflow.ALARM`."""
-    loops = [sorted_by_place(loop) for loop in kernel.loops if loop.stores]
     width = target.vector_bytes // 8
-    loops = [own for loop in loops for own in by_owner(loop, in_scattered_rows(loop, width))]
+    loops = [with_whole_stores(kernel, loop, width) for loop in kernel.loops if loop.stores]
+    loops = [
+        own
+        for loop in map(sorted_by_place, loops)
+        for own in by_owner(loop, in_scattered_rows(loop, width))
+    ]
     layouts = [lay_out(loop, target.vector_bytes) for loop in loops]
     plan = schedule(kernel, layouts)
     names = [f"loop{len(module.functions) + number}" for number in range(len(layouts))]
