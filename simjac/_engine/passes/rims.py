@@ -8,7 +8,7 @@ import numpy as np
 from simjac._engine import tuning
 from simjac._engine.ir.builder import Builder
 from simjac._engine.ir.kernel import Kernel, Loop, Store
-from simjac._engine.ir.nodes import DROP, INDEX, Node
+from simjac._engine.ir.nodes import DROP, INDEX
 
 
 def _rim(kernel: Kernel, loop: Loop) -> tuple[set[Store], np.ndarray] | None:
