@@ -78,7 +78,7 @@ class _Keeper:
                 new[node] = (
                     node if is_same else self._nodes.raw(node.op, args, node.dtype, node.data)
                 )
-        signs = (sign._replace(value=new.get(sign.value)) for sign in precision.signs(loop))
+        signs = ((new.get(sign.value), *sign[1:]) for sign in precision.signs(loop))
         if not precision.signs(_rewritten(loop, new)).keys() >= set(signs):
             return same
         self._room -= size
