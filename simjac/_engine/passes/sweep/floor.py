@@ -242,7 +242,8 @@ class Floor:
         """The columns of one sweep should stay in cache, and must fit in memory."""
         size = self._storage.algebra.dtype.itemsize
         least, most = tuning.CHUNK_COLUMNS
-        wanted = min(max(tuning.CHUNK_BYTES // (size * route.widest), least), most)
+        cached = tuning.CHUNK_BYTES // route.widest, tuning.CACHED_BYTES // max(route.stacked, 1)
+        wanted = min(max(int(min(cached)) // size, least), most)
         if self._is_native and route.is_mostly_turned:
             wanted = tuning.TURNED_COLUMNS
         room = max(int(self._request.memory_limit / 8 / (size * route.held)), 1)

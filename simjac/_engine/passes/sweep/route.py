@@ -212,6 +212,12 @@ class Route:
         return max(sizes, default=1)
 
     @property
+    def stacked(self) -> int:
+        """The rows that its loops give, such as the history inside a pullback."""
+        loops = [(step.targets, step.inside[1]) for step in self.applications if step.inside]
+        return sum(sum(b.size for b in targets) + route.stacked for targets, route in loops)
+
+    @property
     def held(self) -> int:
         """At most the rows that are alive at once."""
         steps = [step.about.call for step in self.applications]
