@@ -15,6 +15,7 @@ MAX_UNROLLED_EQUATIONS, MAX_UNROLLED_NEST = 2000, 12_000  # of one loop, and wit
 MAX_EQUATIONS_IN_A_LANE, MAX_LANE_SIDE = 8000, 512  # of a batch of scans, and the operands of one
 MAX_MAPPED_SIZE = 2**24  # elements of one array
 MAX_UNLOOPED_SIZE = 2**21  # likewise, where a loop with a carry is mapped, beside small operands
+MAX_DRAWN = 2**23  # random numbers that are drawn before a loop
 MAX_TOUCHES = 64  # for each entry of an array, by the reads or writes that are taken out of a loop
 MAX_LEVELS = 32  # groups of steps in a loop that works in place
 MAX_RECENT_SHARE = 0.25  # of its array, that such a loop may carry in place of it

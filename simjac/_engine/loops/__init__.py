@@ -10,6 +10,7 @@ levels     if those are read too, the groups of steps that do not wait for each 
 recent     or else the last few writes, which are all that the loop then carries
 nests      loops inside each other, as one, for the sake of that
 reads      the reads of fixed arrays, which go before the loop
+noise      the random numbers, which are drawn before the loop
 whiles     a `while` that only counts, as a scan; or with no derivative in what only its test reads
 fission    which of these to do
 
@@ -17,6 +18,7 @@ A scan that is left with no carry is mapped by `jaxpr.rewrites`.
 """
 
 from simjac._engine.loops.fission import restated
+from simjac._engine.loops.noise import drawn_first
 from simjac._engine.loops.whiles import as_scan, without_gauges
 
-__all__ = ["as_scan", "restated", "without_gauges"]
+__all__ = ["as_scan", "drawn_first", "restated", "without_gauges"]

@@ -81,6 +81,8 @@ def _cond(s: Scalariser, eqn: Any, index: Value) -> Rewrite:
 
 
 def _scan(s: Scalariser, eqn: Any, known: Sequence[Any], moving: Sequence[int]) -> Rewrite:
+    if in_two := loops.drawn_first(eqn, moving):
+        return in_two
     if not s.budget.batched_loops and batch_axes.has_small_blocks(eqn, moving):
         return None
     if short := rewrites.REWRITES["scan"](eqn):
