@@ -31,6 +31,12 @@ def bonds(x):
     return lax.fori_loop(0, 39, lambda i, total: total + (x[i + 1] * x[i]) ** 2, 0 * x[0])
 
 
+def chain(x, _):
+    """Its reads could leave the loop, round a call that has the types of `shard_map`."""
+    x = jnp.tile(x, 10)
+    return lax.fori_loop(0, 20, lambda i, y: jax.nn.softplus(y * x[i]), x[0]) ** 2
+
+
 def watched(x, w):
     jax.debug.callback(lambda x: None, x)
     return energy(x, w)
@@ -89,6 +95,7 @@ def check_shard_map():
         lambda m, seen: m.grad(lambda x, w: sharded(energy)(x, w).sum()),
         lambda m, seen: outer(lambda x, w: seen(m.value_and_grad(energy, both)(x, w))),
         lambda m, seen: outer(lambda x, w: seen(m.value_and_grad(exchanging, both)(x, w))),
+        lambda m, seen: outer(lambda x, w: seen(m.grad(chain)(x, w))),
         lambda m, seen: outer(lambda x, w: seen(m.grad(watched)(x, w))),
         lambda m, seen: outer(lambda x, w: seen(closing(m, x, w))),
         lambda m, seen: sharded(lambda x, w: seen(m.hessian(short, both)(x, w))),
@@ -188,6 +195,13 @@ def test_a_collective_that_is_not_differentiated_stays_sparse(collective):
     f = lambda x, y: jnp.sin(x) * collective(y) * (1 + lax.axis_index("i"))
     found = mapped(lambda x: sj.jacobian(f, sparse=True)(x, x).data)
     assert_close(found, mapped(lambda x: jnp.diag(jax.jacfwd(f)(x, x))))
+
+
+def test_a_while_with_a_collective_has_no_gradient():
+    step = lambda state: (state[0] + 1, jnp.sin(lax.psum(state[1] ** 2, "i") * state[1]))
+    f = lambda x: lax.while_loop(lambda state: state[0] < 3, step, (0, x))[1].sum()
+    with pytest.raises(ValueError, match="holds a collective"):
+        mapped(sj.grad(f))
 
 
 def test_a_collective_in_a_backward_pass():

@@ -111,6 +111,7 @@ class Call:
         scratch: the bytes that it holds while it runs.
         ignored: inputs whose values make no difference.
         is_one_operation: it holds no code of its own, as a loop does.
+        is_collective: it exchanges floats with other members of a mapped axis.
         has_fine_masks: its derivatives keep a mask for each entry, and not for each batch element.
         selects: its own code may mask something.
         hasty: the same without fine masks, which is right wherever the plan's results are finite.
@@ -137,6 +138,7 @@ class Call:
     scratch: int = 0
     ignored: Sequence[int] = ()
     is_one_operation: bool = False
+    is_collective: bool = False
     has_fine_masks: bool = False
     selects: bool = False
     hasty: "Call | None" = None

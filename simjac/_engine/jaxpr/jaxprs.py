@@ -137,7 +137,8 @@ def as_function(eqn: Any) -> Callable[..., Any]:
     """The equation alone, as a function of plain values to a list of results; see `shards`."""
     if eqn.primitive.name in shards.CASTS:
         return lambda *args: list(args)
-    needs_types = shards.is_collective(eqn) or holds_code(eqn)
+    # A loop of the engine's own, as over a batch, puts the types on inside its body.
+    needs_types = shards.is_collective(eqn) or holds_code(eqn) and not shards.hides_types(eqn)
     if not needs_types and any(shards.is_placed(var.aval) for var in eqn.outvars):
         whole = dict.fromkeys(eqn.params.keys() & {"sharding", "out_sharding"})
         eqn = eqn.replace(params=eqn.params | whole)

@@ -54,6 +54,12 @@ def types_of(eqn: Any) -> list[Any]:
     return [*own, *(aval for jaxpr in inner for aval in types_in(jaxpr))]
 
 
+def hides_types(eqn: Any) -> bool:
+    """Whether its operands and results are all plain, and its code is not."""
+    ends = (var.aval for var in (*eqn.invars, *eqn.outvars))
+    return not any(map(is_placed, ends)) and bool(types_of(eqn))
+
+
 def plain_type(result: Any, operands: Sequence[Any]) -> Any:
     aval = jax.core.ShapedArray(result.shape, result.dtype)
     meshes = [operand.sharding.mesh for operand in operands if not operand.sharding.mesh.empty]
@@ -86,6 +92,12 @@ def whole_batches(rule: Callable[..., Sequence[Any]]) -> Callable[..., Any]:
 def varied(x: Any, axes: Axes) -> Any:
     """With the type of a value that varies along `axes` too."""
     return lax.pcast(x, tuple(axes - varying([jax.typeof(x)])), to="varying") if axes else x
+
+
+def retyped(x: Any, aval: Any) -> Any:
+    """With the axes along which `aval` varies. Each device keeps its own cotangent."""
+    axes = varying([aval])
+    return _mark_p.bind(x, axes=axes) if axes and axes - varying([jax.typeof(x)]) else x
 
 
 def stripped(x: Any, axes: Axes) -> Any:

@@ -97,6 +97,13 @@ def _bound(eqn: Any, args: Sequence[_Value]) -> list[Any]:
     return jaxprs.bind(eqn, *[arg.x for arg in args])
 
 
+def _as_typed(arg: _Value, var: Any) -> _Value:
+    """Under `shard_map`, a loop's residual may vary less than the body that reads it says."""
+    if (x := shards.retyped(arg.x, var.aval)) is arg.x:
+        return arg
+    return _Value(x, arg.kind, None if arg.live is None else _spread(arg.live, x))
+
+
 def _unmasked(eqn: Any, args: Sequence[_Value]) -> list[_Value]:
     kind = _Kind.WHOLE if any(arg.is_linear for arg in args) else _Kind.PLAIN
     kinds = [kind if jaxprs.is_inexact(var.aval) else _Kind.PLAIN for var in eqn.outvars]
@@ -261,6 +268,7 @@ _RULES: dict[str, Callable[[Any, Sequence[_Value]], list[_Value]]] = {
 def _equation(eqn: Any, args: Sequence[_Value]) -> list[_Value]:
     name, is_linear = eqn.primitive.name, any(arg.is_linear for arg in args)
     with jaxprs.as_written(eqn):
+        args = list(map(_as_typed, args, eqn.invars))
         if not is_linear and name in (*_MOVES, *shards.CASTS, "convert_element_type", "copy"):
             is_zero = args[0].kind == _Kind.ZERO and name != "gather"
             is_zero = is_zero and jaxprs.is_inexact(eqn.outvars[0].aval)

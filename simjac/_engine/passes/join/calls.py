@@ -167,6 +167,11 @@ def pullback(
     call, known = about.call, coefficients(about.call)
     reversible = directions(about)[1]
     if not reversible:
+        if call.is_collective:  # every member would move at once, in each column
+            raise ValueError(
+                f"Cannot take a gradient through {call.origin}, which has no reverse mode and "
+                "holds a collective. Write it as a scan, or give it a custom_vjp."
+            )
         columns = sum(call.inputs[i].size for i in about.moving)
         entries = columns * sum(buffer.size for buffer in call.outputs)
         what = f"The forward-mode Jacobian of {call.origin}, which has no reverse mode,"

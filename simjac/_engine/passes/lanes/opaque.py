@@ -143,6 +143,7 @@ def call(
         equation=Equation(eqn, constants, moving, ends) if is_plain else None,
         work=work.time(eqn),
         is_one_operation=not jaxprs.holds_code(eqn),
+        is_collective=shards.exchanges_floats(eqn),
     )
     if hasty:
         stage.hasty = dataclasses.replace(stage, fun=functools.partial(on_flat, hasty))
