@@ -54,6 +54,12 @@ def spectral(x, w):
     return values[0] * vectors[0, 0] ** 2 + sj.linalg.polar(matrix)[0][0, 1] + total
 
 
+def lowest(x, w):
+    """Its backward loop reads residuals that differ between devices, but have plain types."""
+    step = lambda y, _: (jnp.linalg.eigvalsh(jnp.diag(w) + y * jnp.outer(x, x) / 4)[0] + y, None)
+    return lax.scan(step, x[0], length=17)[0] ** 2
+
+
 def of_a_stack(x):
     matrices = x[:, None] * x[:, :, None] + np.diag([1.0, 3])
     values, vectors = sj.linalg.eigh(matrices)
@@ -96,6 +102,7 @@ def check_shard_map():
         lambda m, seen: outer(lambda x, w: seen(m.value_and_grad(energy, both)(x, w))),
         lambda m, seen: outer(lambda x, w: seen(m.value_and_grad(exchanging, both)(x, w))),
         lambda m, seen: outer(lambda x, w: seen(m.grad(chain)(x, w))),
+        lambda m, seen: outer(lambda x, w: seen(m.grad(lowest)(x, w))),
         lambda m, seen: outer(lambda x, w: seen(m.grad(watched)(x, w))),
         lambda m, seen: outer(lambda x, w: seen(closing(m, x, w))),
         lambda m, seen: sharded(lambda x, w: seen(m.hessian(short, both)(x, w))),

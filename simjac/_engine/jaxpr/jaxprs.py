@@ -48,8 +48,8 @@ class Closed:
 
     def __call__(self, *args: Any) -> list[Any]:
         """On plain values; see `shards`."""
-        operands, types = [var.aval for var in self.jaxpr.invars], shards.types_in(self.jaxpr)
-        return list(shards.on_plain_values(self.typed, operands, types)(*args))
+        types = shards.types_in(self.jaxpr)
+        return list(shards.on_plain_values(self.typed, self.jaxpr, types)(*args))
 
     def mapped(self, change: Callable[[Any], Any]) -> "Closed":
         """With `change` applied to each equation."""
@@ -137,8 +137,7 @@ def as_function(eqn: Any) -> Callable[..., Any]:
     """The equation alone, as a function of plain values to a list of results; see `shards`."""
     if eqn.primitive.name in shards.CASTS:
         return lambda *args: list(args)
-    # A loop of the engine's own, as over a batch, puts the types on inside its body.
-    needs_types = shards.is_collective(eqn) or holds_code(eqn) and not shards.hides_types(eqn)
+    needs_types = shards.is_collective(eqn) or holds_code(eqn)
     if not needs_types and any(shards.is_placed(var.aval) for var in eqn.outvars):
         whole = dict.fromkeys(eqn.params.keys() & {"sharding", "out_sharding"})
         eqn = eqn.replace(params=eqn.params | whole)
@@ -148,7 +147,7 @@ def as_function(eqn: Any) -> Callable[..., Any]:
             return bind(eqn, *args)
 
     types = shards.types_of(eqn) if needs_types else ()
-    return shards.on_plain_values(bound, [var.aval for var in eqn.invars], types)
+    return shards.on_plain_values(bound, eqn, types)
 
 
 def replaced(eqn: Any, fun: Callable[..., Sequence[Any]]) -> Any:

@@ -16,6 +16,7 @@ from jax import lax
 from jax.extend import core
 
 from simjac._common.primitives import identity
+from simjac._engine.jaxpr import invariants
 
 Axes = frozenset[Any]
 
@@ -52,12 +53,6 @@ def types_of(eqn: Any) -> list[Any]:
     inner = () if eqn.primitive.name == "shard_map" else core.jaxprs_in_params(eqn.params)
     own = filter(is_placed, (var.aval for var in (*eqn.invars, *eqn.outvars)))
     return [*own, *(aval for jaxpr in inner for aval in types_in(jaxpr))]
-
-
-def hides_types(eqn: Any) -> bool:
-    """Whether its operands and results are all plain, and its code is not."""
-    ends = (var.aval for var in (*eqn.invars, *eqn.outvars))
-    return not any(map(is_placed, ends)) and bool(types_of(eqn))
 
 
 def plain_type(result: Any, operands: Sequence[Any]) -> Any:
@@ -148,16 +143,19 @@ def derivative(
 
 
 def on_plain_values(
-    fun: Callable[..., Sequence[Any]], operands: Sequence[Any], types: Sequence[Any]
+    fun: Callable[..., Sequence[Any]], code: Any, types: Sequence[Any]
 ) -> Callable[..., Sequence[Any]]:
-    """`fun` takes values of the types `operands`, and has the placed `types` inside it."""
+    """`fun` runs `code`, a jaxpr or an equation, which has the placed `types` inside it."""
     if not types:
         return fun
     axes = varying(types)
+    shared = invariants.shared(getattr(code, "eqns", [code])) if axes else set()
+    is_typed = lambda var: varying([var.aval]) or isinstance(var, core.Var) and var in shared
+    along = lambda var: axes if is_typed(var) else frozenset()
 
     def plain(*args: Any) -> list[Any]:
-        results = fun(*[restored(arg, aval, axes) for arg, aval in zip(args, operands)])
-        return [stripped(result, axes) for result in results]
+        results = fun(*[restored(x, var.aval, along(var)) for x, var in zip(args, code.invars)])
+        return [stripped(y, along(var)) for y, var in zip(results, code.outvars)]
 
     return plain
 

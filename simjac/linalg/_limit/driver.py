@@ -230,9 +230,7 @@ def _transpose(cotangents: Any, *args: Any, program: _Program, **_: Any) -> list
     if not used:
         return [None] * count
     depth = lambda i: sum(axes[i] == 0 for axes in program.maps)
-    members = [
-        jax.ShapeDtypeStruct(args[i].aval.shape[depth(i) :], args[i].aval.dtype) for i in linear
-    ]
+    types = [(args[i].aval, depth(i)) for i in linear]
 
     def pull(run: Run) -> Run:
         def pulled(knobs: Array, *operands: Any) -> list[Array]:
@@ -242,6 +240,7 @@ def _transpose(cotangents: Any, *args: Any, program: _Program, **_: Any) -> list
                 results = run(knobs, *replaced(fixed, linear, values))
                 return [results[i] for i in used]
 
+            members = [shards.retyped(jnp.zeros(a.shape[n:], a.dtype), a) for a, n in types]
             return list(jax.linear_transpose(forward, *members)(list(operands[len(known) :])))
 
         return pulled

@@ -14,7 +14,6 @@ from simjac._engine.jaxpr import (
     parameters,
     products,
     rewrites,
-    shards,
     windows,
     work,
 )
@@ -22,8 +21,6 @@ from simjac._engine.jaxpr.rewrites import Rewrite
 from simjac._engine.passes.lanes import layers, primitives, structure, values
 from simjac._engine.passes.lanes.scalariser import Scalariser
 from simjac._engine.passes.lanes.values import Value
-
-_LOOPS = "scan", "while"
 
 
 def rewrite(
@@ -57,21 +54,10 @@ def rewrite(
     if name == "cond":
         return _cond(s, eqn, args[0])
     if name == "scan" and moving:
-        return _if_true_to_types(eqn, _scan(s, eqn, _known(args), moving))
+        return _scan(s, eqn, _known(args), moving)
     if name == "while" and moving:
-        found = loops.as_scan(eqn, _known(args)) or loops.without_gauges(eqn, jaxpr)
-        return _if_true_to_types(eqn, found)
+        return loops.as_scan(eqn, _known(args)) or loops.without_gauges(eqn, jaxpr)
     return rewrites.REWRITES[name](eqn) if name in rewrites.REWRITES else None
-
-
-def _if_true_to_types(eqn: Any, rewritten: Rewrite) -> Rewrite:
-    """A new loop takes plain values. Round code whose types vary under `shard_map`, a further
-    derivative would take those for the same on every device, and average their cotangents."""
-    if rewritten is None or not shards.varying(shards.types_of(eqn)):
-        return rewritten
-    traced = jaxprs.trace(rewritten, [var.aval for var in eqn.invars])
-    made = (own for own in jaxprs.all_equations(traced.jaxpr) if own.primitive.name in _LOOPS)
-    return None if any(map(shards.hides_types, made)) else traced
 
 
 def _known(args: Sequence[Value]) -> list[Any]:
