@@ -132,6 +132,22 @@ def test_a_stored_value_that_is_zero_or_tiny(name, backend):
         assert_close(sj.hessian(f, backend=backend)(np.float32(PLACES[:, 0])), expected, 1e-4)
 
 
+def test_a_zero_whose_slope_is_unknown_is_not_taken_for_tiny():
+    """No probe goes through a loop with a rule. This one gives zeros, and has a slope of 1/2."""
+    step = lambda total, y: (total + (jax.nn.softplus(y) - jax.nn.softplus(0 * y)),) * 2
+    halved = lambda x: lax.scan(step, 0 * x[0], x)[1]
+    arguments = np.zeros(40, np.float32), jnp.float32(1e-25)
+    found = sj.hessian(lambda x, k: k * jnp.cos(halved(x) * jnp.exp(x)).sum())(*arguments)
+    assert_close(found, -1e-25 / 4 * np.tri(40).T @ np.tri(40), 1e-5)
+
+
+def test_the_derivative_of_a_jacobian_at_a_flat_zero():
+    f = lambda x: 1e-30 * jnp.sin((x * x).reshape(2, 20).sum(axis=1) * jnp.exp(x[:2]))
+    x = np.zeros(40, np.float32)
+    found = jax.jvp(sj.jacobian(f), (x,), (x + 1,))[1]
+    assert_close(found, 2e-30 * np.kron(np.eye(2), np.ones(20)), 1e-5)
+
+
 def test_atoms_in_si_units():
     """The second derivative by r² is about 10⁴⁰ times the energy."""
 

@@ -21,7 +21,7 @@ Three more steer differentiation, and never reach a back end.
              `data` follows the differential.
     ruled    args are two equal values: a user's function inlined, and the same loaded from a call
              that JAX makes. The second keeps the user's rule when JAX differentiates a plan.
-             A partial may likewise offer a second formula, which differentiates better.
+             A partial or a unit may likewise offer a second formula, which differentiates better.
              If `data` is ONCE, they are an elementary function and its stored copy, which is read
              where the value is strict.
 """

@@ -28,10 +28,11 @@ class Probe(Tangents):
     ) -> None:
         self._inputs, self._random = inputs, np.random.default_rng(0)
         self._weights = functools.cache(lambda count: self._random.uniform(-1, 1, (count,)))
-        seeds = {
-            b: constant_buffer(self._weights(b.size).astype(b.dtype)) for b in inputs if b.size
-        }
+        seeds = {buffer: self._direction(buffer) for buffer in inputs if buffer.size}
         super().__init__(program, algebra, seeds, waves(program, wanted, 1), takes_values=False)
+
+    def _direction(self, buffer: Buffer) -> Buffer:
+        return constant_buffer(self._weights(buffer.size).astype(buffer.dtype))
 
     def _of_load(self, load: Node) -> Label | None:
         """Weights for loads and lanes serve as well as one for each entry, and need no kernel."""
@@ -41,7 +42,7 @@ class Probe(Tangents):
         return self._algebra.of(self._algebra.nodes.table(weights), self._random.uniform(1, 2))
 
     def _through_call(self, call: Call) -> None:
-        """A call that may refuse a direction, or notice a second run, starts from its values."""
+        """After a call that may refuse a direction, or notice a second run, it starts afresh."""
         kept = [i for i, buffer in enumerate(call.outputs) if buffer.active]
         about = Linearisation(call, call.differentiated_inputs(), kept)
         is_plain = not (call.has_effects or call.needs_cotangents or call.has_rules)
@@ -49,6 +50,7 @@ class Probe(Tangents):
             return super()._through_call(call)
         for buffer in (call.outputs[i] for i in kept if not call.outputs[i].linear):
             self._add_whole(buffer, buffer, None)
+            self._add_whole(buffer, self._direction(buffer), None)
 
     def change(self, buffer: Buffer) -> Buffer | None:
         return self._change(buffer)[0] if buffer in self._shares else None

@@ -26,8 +26,7 @@ from simjac._engine.passes.join.probe import Probe
 from simjac._engine.passes.join.waves import differentiated_terms
 
 _LARGEST_UNIT = 2.0**120  # whose reciprocal is not subnormal
-_TINY = 2.0**-40
-_SMALLEST_UNIT = 2.0**-60  # for a value that is zero and flat; ordinary partials survive it
+_TINY = 2.0**-40  # the unit of anything smaller
 _SLIGHT = 16  # constant factors up to this change no scale
 _MOST_SHARING = 8  # buffers with one unit, each of which costs a load
 _DIVIDE_IN_THEIR_SLOPE = frozenset({"log", "log1p", "pow", "rsqrt", "sqrt"})
@@ -164,7 +163,9 @@ class Units:
             change = self._size(changes, index, offset)
             size = apply("add", size, apply("select", apply("is_finite", change), change, usual))
             is_tiny = apply("lt", size, const(_TINY), data=HARMLESS)
-            usual = apply("select", is_tiny, apply("max", size, const(_SMALLEST_UNIT)), usual)
+            # A flat zero may have a curvature, whose terms a further derivative must not lose.
+            both = apply("select", is_tiny, const(_TINY), usual), usual
+            usual = self._algebra.nodes.raw("ruled", both, NARROW)
         is_large = apply("gt", size, const(LARGE), data=HARMLESS)
         return apply("select", is_large, apply("min", size, const(_LARGEST_UNIT)), usual)
 
