@@ -1,7 +1,7 @@
 """The description of a fused kernel, which both back ends read."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
 from typing import Any, NamedTuple
@@ -32,10 +32,19 @@ class Loop:
     lanes: int
     stores: list[Store]
 
+    @property
+    def roots(self) -> Iterator[Node]:
+        return (node for store in self.stores for node in (store.index, store.value))
+
     @cached_property
     def nodes(self) -> list[Node]:
         """Everything that the loop evaluates, operands first."""
-        return reachable(node for store in self.stores for node in (store.index, store.value))
+        return reachable(self.roots)
+
+    def rewritten(self, new: Mapping[Node, Node]) -> "Loop":
+        """The same stores, of the `new` node for each root."""
+        stores = [own._replace(index=new[own.index], value=new[own.value]) for own in self.stores]
+        return self if stores == self.stores else Loop(self.lanes, stores)
 
     def by_place(self) -> dict[tuple[Buffer, Node], list[Store]]:
         """The stores that differ only in their offsets and values."""

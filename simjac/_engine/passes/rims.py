@@ -38,7 +38,7 @@ def set_apart(nodes: Builder, kernel: Kernel) -> Kernel:
         lane = nodes.table(lanes)
         new = {node: nodes.remap(node, lane) for node in reversed(rim.nodes)}
         strict.update(new[node] for node in kernel.strict.intersection(new))
-        moved = [s._replace(index=new[s.index], value=new[s.value]) for s in rim.stores]
+        moved = rim.rewritten(new).stores
         rest = [store for store in loop.stores if store not in rare]
         loops += [Loop(loop.lanes, rest)] * bool(rest) + [Loop(len(lanes), moved)]
     return replace(kernel, loops=loops, strict=frozenset(strict))

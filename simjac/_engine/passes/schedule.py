@@ -62,8 +62,7 @@ def _with_scales_moved(nodes: Builder, kernel: Kernel) -> Kernel:
             marked.update(kernel.strict.intersection(loop.nodes))
             continue
         new = scales.moved(nodes, loop, kernel.strict)
-        stores = [s._replace(index=new[s.index], value=new[s.value]) for s in loop.stores]
-        loops.append(Loop(loop.lanes, stores))
+        loops.append(loop.rewritten(new))
         marked.update(new[node] for node in loop.nodes if node in kernel.strict)
     return replace(kernel, loops=loops, strict=frozenset(marked))
 

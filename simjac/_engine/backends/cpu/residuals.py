@@ -4,7 +4,7 @@ A backward kernel otherwise repeats its forward one, with every exponential in i
 loads the nodes on a minimum cut between what it stores and the work that it could save.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -24,10 +24,6 @@ _NEVER = 2**28
 _LANES_IN_A_VECTOR = 4
 
 
-def _roots(loop: Loop) -> Iterable[Node]:
-    return (node for store in loop.stores for node in (store.index, store.value))
-
-
 def _cycles(node: Node) -> float:
     gathering = _LANES_IN_A_VECTOR / 2 * (node.op == "load")
     return (costs.cycles(node)[1] + gathering) * bool(node.lanes)
@@ -36,7 +32,7 @@ def _cycles(node: Node) -> float:
 def _cheapest_to_load(loop: Loop, prices: Mapping[Node, float]) -> list[Node]:
     """Each node is two vertices: that it is needed, and that it is computed."""
     # What has no price is computed anyway, so only the rest is in the graph.
-    certain = reachable(_roots(loop), lambda node: () if node in prices else node.args)
+    certain = reachable(loop.roots, lambda node: () if node in prices else node.args)
     needed = [node for node in certain if node in prices]
     known = set(certain).difference(needed)
     open_ = reachable(needed, lambda node: [arg for arg in node.args if arg not in known])
@@ -65,13 +61,14 @@ class _Keeper:
         price = lambda node: tuning.RESIDUAL_CYCLES / (2 if node in self._loads else 1)
         chosen = _cheapest_to_load(loop, {n: price(n) for n in offered}) if offered else []
         fresh = [node for node in chosen if node not in self._loads]
-        size, lanes = sum(n.lanes * n.dtype.itemsize for n in fresh), self._nodes.iota(loop.lanes)
+        size = sum(n.lanes * n.dtype.itemsize for n in fresh)
         same = {node: node for node in loop.nodes}
         if not chosen or size > self._room:
             return same
+        lanes = self._nodes.iota(loop.lanes)
         new = {n: self._loads[n] for n in chosen if n in self._loads}
         new |= {n: self._nodes.load(Buffer(loop.lanes, n.dtype), lanes) for n in fresh}
-        for node in reachable(_roots(loop), lambda node: () if node in new else node.args):
+        for node in reachable(loop.roots, lambda node: () if node in new else node.args):
             if node not in new:
                 args = tuple(new[arg] for arg in node.args)
                 is_same = args == node.args
@@ -79,7 +76,7 @@ class _Keeper:
                     node if is_same else self._nodes.raw(node.op, args, node.dtype, node.data)
                 )
         signs = ((new.get(sign.value), *sign[1:]) for sign in precision.signs(loop))
-        if not precision.signs(_rewritten(loop, new)).keys() >= set(signs):
+        if not precision.signs(loop.rewritten(new)).keys() >= set(signs):
             return same
         self._room -= size
         for node in fresh:
@@ -91,7 +88,7 @@ class _Keeper:
     def reading(self, kernel: Kernel) -> Kernel:
         """It loads from the kernels that were given before it."""
         maps = [self._shortened(loop) for loop in kernel.loops]
-        loops = list(map(_rewritten, kernel.loops, maps))
+        loops = list(map(Loop.rewritten, kernel.loops, maps))
         for loop, new in zip(loops, maps):
             for old, node in new.items():
                 # A float32 partial may be held more widely than a buffer could.
@@ -111,13 +108,6 @@ class _Keeper:
         loops = [Loop(loop.lanes, loop.stores + own) for loop, own in zip(kernel.loops, added)]
         fills = kernel.fills + [-0.0] * len(buffers)
         return replace(kernel, outputs=kernel.outputs + buffers, fills=fills, loops=loops)
-
-
-def _rewritten(loop: Loop, new: Mapping[Node, Node]) -> Loop:
-    stores = [
-        store._replace(index=new[store.index], value=new[store.value]) for store in loop.stores
-    ]
-    return loop if stores == loop.stores else Loop(loop.lanes, stores)
 
 
 def with_residuals(nodes: Builder, steps: Sequence[Kernel | Call]) -> list[Kernel | Call]:
