@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from simjac import _neighbors, _periodic
-from simjac._common.operands import known
+from simjac._common.meshes import replicated
+from simjac._common.operands import folding, known
 from simjac._common.refusal import nan_where, refuse
 from simjac._common.units import cast, magnitude, require_resolved, scaled
 from simjac.quaternion._arguments import as_floats
@@ -118,7 +119,7 @@ def placed(x: Any, points: Any) -> tuple[jax.Array, jax.Array | None]:
             "An energy needs positions of shape (..., n, d), or bodies with centers of shape "
             "(..., n, 3), but found no axis for n."
         )
-    return centers, arms
+    return jax.tree.map(replicated, (centers, arms))  # since any two may be a pair
 
 
 def _first_listings(i: jax.Array, j: jax.Array) -> jax.Array:
@@ -193,9 +194,9 @@ def _wraps_within(displacement: Callable[..., jax.Array], reach: Any, like: jax.
 def _misplaced(box: Any, displacement: Any, reach: Any, centers: jax.Array) -> Any:
     """Whether more than the nearest image is within reach."""
     if displacement is not None:
-        with jax.ensure_compile_time_eval():
+        with folding(reach):
             return jax.lax.stop_gradient(_wraps_within(displacement, reach, centers))
-    with jax.ensure_compile_time_eval():
+    with folding(reach, box):
         return 2 * reach > (1 + 1e-6) * jnp.min(jnp.asarray(box))
 
 
@@ -216,7 +217,7 @@ def _current(neighbor: Any, positions: jax.Array, reach: Any, box: Any) -> tuple
             f"{positions.shape[-2]} atoms or bodies. For bodies, list the centers, not the sites."
         )
     search = _neighbors.search_of(neighbor)
-    with jax.ensure_compile_time_eval():
+    with folding(reach, box):
         too_short = refuse(
             reach is not None and reach > (1 + 1e-6) * search.radius,
             "The neighbour list does not reach as far as the energy. Give it an r_cutoff of at "
@@ -232,7 +233,7 @@ def _current(neighbor: Any, positions: jax.Array, reach: Any, box: Any) -> tuple
                 reach = reach + jnp.maximum(slip - 1e-6 * jnp.max(edges), 0)
     if (keep := _neighbors.keeper.get()) is not None:
         neighbor = keep(neighbor, positions, reach)
-    with jax.ensure_compile_time_eval():
+    with folding(neighbor):
         code = _neighbors.errors(neighbor)
         refuse(
             code & _neighbors.CELLS_TOO_SMALL,
@@ -263,7 +264,7 @@ def _in_cell(x: Any, points: Any, arms: Any, cell: Any, reach: Any, neighbor: An
         raise ValueError("With a cell, neighbor= must come from sj.crystal.neighbors.")
     centers = _periodic.as_centers(x)
     cell, too_short = _periodic.as_cell(cell, centers.dtype), np.False_
-    with jax.ensure_compile_time_eval():
+    with folding(points, reach, neighbor):
         if arms is not None:
             sites = jnp.asarray(points_and_masses(points)[0])[..., : arms.shape[-2], :]
             size = magnitude(sites)
@@ -304,7 +305,7 @@ def find_pairs(
     if isinstance(neighbor, _periodic.Neighbors) and cell is None:
         if box is None:
             raise ValueError("A list from sj.crystal needs its cell too. Pass cell=.")
-        with jax.ensure_compile_time_eval():
+        with folding(box):
             box, cell = None, cast(box, centers.dtype) * jnp.eye(3, dtype=centers.dtype)
     if cutoff is None and onset is not None:
         raise ValueError("onset= needs a cutoff=.")
@@ -318,7 +319,7 @@ def find_pairs(
     reach, invalid = contact, np.False_
     if cutoff is not None:
         onset = 0.8 * cutoff if onset is None else onset
-        with jax.ensure_compile_time_eval():
+        with folding(cutoff, onset, contact):
             invalid = ((0 <= onset) & (onset < cutoff)) ^ np.True_
             reach = (
                 magnitude(cutoff) if contact is None else jnp.minimum(contact, magnitude(cutoff))

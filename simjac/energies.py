@@ -24,6 +24,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from simjac._common.operands import folding
 from simjac._common.refusal import Fault, enforce, nan_where, refuse
 from simjac._common.units import (
     cast,
@@ -203,7 +204,7 @@ def ewald(
             f"ewald needs Python numbers with 0 < tol < 1 and room ≥ 1, but found {tol} and {room}."
         )
     as_centers(x)
-    with jax.ensure_compile_time_eval():
+    with folding(x, points, cell, charges, constant):
         centers, arms = placed(x, points)
         n, dtype, cell = len(centers), centers.dtype, as_cell(cell, centers.dtype)
         (q, charge), (factor, coupling) = (_in_unit(a, dtype) for a in (charges, constant))
@@ -282,7 +283,7 @@ def tip4p(
     sixth = (1 / square) ** 3
     terms = sixth * (_TIP4P_REPULSION * sixth - _TIP4P_DISPERSION)
     if pairs.images is not None:
-        with jax.ensure_compile_time_eval():
+        with folding(box, points):
             cell = cast(box, pairs.dtype) * np.eye(3, dtype=pairs.dtype) if cell is None else cell
             charged = jnp.asarray(points_and_masses(points)[0], pairs.dtype)[..., 1:, :]
         electric = ewald(body, cell, _TIP4P_CHARGES, _COULOMB, tol, points=charged, room=room)

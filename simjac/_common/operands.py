@@ -1,6 +1,7 @@
 """Small operations on the operands of a function, for the engine and the domain modules alike."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import jax
@@ -15,6 +16,16 @@ def replaced(items: Iterable[Any], places: Iterable[int], new: Iterable[Any]) ->
 def known(x: Any) -> Any:
     """The value of x, which `grad` and `jvp` keep, or None under `jit` and `vmap`."""
     return x.to_concrete_value() if isinstance(x, jax.core.Tracer) else x
+
+
+def folding(*operands: Any) -> AbstractContextManager[Any]:
+    """Arithmetic on constants gives constants inside it, even under `jit`.
+
+    Not if an operand varies under `shard_map`, since JAX cannot cast a constant for it then.
+    """
+    tracers = (x for x in jax.tree.leaves(operands) if isinstance(x, jax.core.Tracer))
+    varies = any(jax.typeof(x).manual_axis_type.varying for x in tracers)
+    return nullcontext() if varies else jax.ensure_compile_time_eval()
 
 
 def over_batch(fun: Callable[..., Any], ndim: int) -> Callable[..., Any]:

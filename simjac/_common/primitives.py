@@ -6,8 +6,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
-from jax.extend.core import Primitive
+from jax.extend.core import Primitive, no_effects
 from jax.interpreters import ad, batching, mlir
+
+from simjac._common import meshes
 
 Rule = Callable[..., Any]
 
@@ -31,6 +33,7 @@ def define(
     multiple_results: bool = True,
     has_effects: bool = False,
     needs_x64: bool = False,
+    takes_split_arrays: bool = False,
 ) -> Primitive:
     """A primitive with these rules, each in the form that JAX takes.
 
@@ -38,13 +41,18 @@ def define(
     some platforms, with None for all the rest. Without `jvp` the results have zero tangents.
     Without `batch` the caller registers one of JAX's general rules. JAX lowers some of its
     primitives by tracing them again, which would drop the float64 in code that `needs_x64`.
+    Unless it `takes_split_arrays`, `batch` gets whole ones on an explicit mesh.
     """
     primitive, ours = Primitive(name), standard_promotion()
     primitive.multiple_results = multiple_results
-    if has_effects:
-        primitive.def_effectful_abstract_eval(ours(abstract))
-    else:
-        primitive.def_abstract_eval(ours(abstract))
+
+    @ours
+    def typed(*avals: Any, **params: Any) -> tuple[Any, Any]:
+        found = abstract(*avals, **params)
+        results, effects = found if has_effects else (found, no_effects)
+        return jax.tree.map(lambda result: meshes.with_mesh(result, avals), results), effects
+
+    primitive.def_effectful_abstract_eval(typed)
     if evaluate:
         primitive.def_impl(ours(evaluate))
         ad.primitive_jvps[primitive] = ours(jvp or functools.partial(_frozen, primitive))
@@ -56,7 +64,8 @@ def define(
     if transpose:
         ad.primitive_transposes[primitive] = ours(transpose)
     if batch:
-        batching.primitive_batchers[primitive] = ours(batch)
+        rule = batch if takes_split_arrays else meshes.on_whole_batches(batch)
+        batching.primitive_batchers[primitive] = ours(rule)
     return primitive
 
 
@@ -66,6 +75,16 @@ def _with_x64(rule: Rule) -> Rule:
             return rule(*args, **params)
 
     return lowering
+
+
+def batch_first_rule(rule: Rule) -> Rule:
+    """A batching rule, from one that gives only its results, with the batch first in each."""
+
+    def batch(*args: Any, **params: Any) -> tuple[Any, list[int]]:
+        results = rule(*args, **params)
+        return results, [0] * len(results)
+
+    return batch
 
 
 def identity(name: str, abstract: Rule, transpose: Rule) -> Primitive:

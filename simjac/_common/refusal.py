@@ -133,6 +133,7 @@ report_p: Any = define(
     batch=lambda args, dims, **params: (report_p.bind(*args, **params), dims[0]),
     lowered={None: _compiled},
     multiple_results=False,
+    takes_split_arrays=True,
 )
 defoperator(
     report_p,

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad
 
+from simjac._common.meshes import split_alike
 from simjac._common.operands import batch_first, over_batch
 from simjac._common.primitives import define, zero_tangent
 from simjac._engine.registry import Rule, register
@@ -109,12 +110,18 @@ def _jvp(primals: Any, tangents: Any, *, definition: _Definition) -> tuple[Any, 
 
 
 def _batch(args: Any, dims: Any, *, definition: _Definition) -> tuple[Any, int]:
-    return elemental_p.bind(*batch_first(args, dims), definition=definition), 0
+    return elemental_p.bind(*split_alike(batch_first(args, dims), 1), definition=definition), 0
 
 
 # A primitive, not a custom_jvp: jax 0.10.2 loses a custom_jvp at second order inside scan.
 elemental_p = define(
-    "elemental", _evaluate, _abstract, jvp=_jvp, batch=_batch, multiple_results=False
+    "elemental",
+    _evaluate,
+    _abstract,
+    jvp=_jvp,
+    batch=_batch,
+    multiple_results=False,
+    takes_split_arrays=True,
 )
 register(
     elemental_p,
@@ -179,7 +186,7 @@ def elemental(
             _match(label, f"argument {i}", core, a.shape[split:], sizes)
         batch = jnp.broadcast_shapes(*(a.shape[:split] for a, split in zip(args, splits)))
         full = [jnp.broadcast_to(a, batch + a.shape[split:]) for a, split in zip(args, splits)]
-        out = elemental_p.bind(*full, definition=definition)
+        out = elemental_p.bind(*split_alike(full, len(batch)), definition=definition)
         _match(label, "its result", out_core, out.shape[len(batch) :], sizes)
         return out
 

@@ -63,6 +63,10 @@ class Entry:
         return self.compiled.summary.is_pure and not shards.types_in(self.function.jaxpr)
 
     @functools.cached_property
+    def _axes(self) -> shards.Axes:
+        return shards.open_axes(self.function.jaxpr)
+
+    @functools.cached_property
     def _whole(self) -> Callable[..., list[Any]]:
         def derivative(*args: Any) -> list[Any]:
             return self._finished(*args)
@@ -103,7 +107,7 @@ class Entry:
                 yield data, next(results)
 
     def _with_types(self, args: Sequence[Any]) -> list[Any]:
-        axes = shards.varying(shards.types_in(self.function.jaxpr))
+        axes = self._axes
         plain = [shards.stripped(arg, axes) for arg in args]
         summary = self.compiled.summary
         results = self._executable(*plain) if summary.is_pure else self._in_the_open(plain)
@@ -195,6 +199,7 @@ class Job(Entry):
         """
         count, last = len(self.request.passed), len(function.jaxpr.outvars) - 1
         own = Entry(function, self.request._replace(passed=(*self.request.passed, last)))
+        own._axes = self._axes  # whatever the types of what is added
         first = vars(self).setdefault("compiled", own.compiled)
         for old, new in zip(first.summary.patterns, own.compiled.summary.patterns):
             if not np.array_equal(old.constant, new.constant):

@@ -16,10 +16,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.interpreters import ad
 
-from simjac._common.primitives import define, standard_promotion, zero_tangent
+from simjac._common.primitives import batch_first_rule, define, standard_promotion, zero_tangent
 from simjac._engine import cache, disk, registry, tuning
 from simjac._engine.compiled import Compiled
-from simjac._engine.jaxpr import differentials, jaxprs, shards
+from simjac._engine.jaxpr import differentials, jaxprs
 from simjac._engine.jaxpr.fingerprint import Key, Recognisable, fingerprint, portable
 from simjac._engine.request import Request
 
@@ -269,7 +269,7 @@ class _Mapped(_Derived):
 
 
 def _abstract(*avals: Any, executable: Executable, **_: Any) -> list[Any]:
-    return [shards.plain_type(result, avals) for result in executable.results]
+    return [jax.core.ShapedArray(result.shape, result.dtype) for result in executable.results]
 
 
 def _given(items: Sequence[Any]) -> dict[int, Any]:
@@ -316,7 +316,7 @@ derivative_p = define(
     _abstract,
     jvp=_jvp,
     transpose=_transpose,
-    batch=shards.whole_batches(_batch),
+    batch=batch_first_rule(_batch),
     lowered={name: functools.partial(_lowered, name) for name in (None, "cpu", "cuda")},
 )
 registry.register(

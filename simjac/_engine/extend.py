@@ -1,6 +1,6 @@
 """The engine's door for domain modules: all that they may import of it."""
 
-from simjac._engine import cache
+from simjac._engine import cache, devices
 from simjac._engine.api import grad, hessian, jacobian, value_and_grad
 from simjac._engine.backends.llvm.host import load as load_llvm
 from simjac._engine.elemental import elemental
@@ -18,6 +18,7 @@ __all__ = [
     "cache",
     "defoperator",
     "defrestater",
+    "devices",
     "differentials",
     "elemental",
     "fingerprint",

@@ -16,7 +16,7 @@ from simjac._common.units import cast, concrete, exponent, out_of_range, restore
 from simjac._periodic import all_known, on_host
 from simjac.crystal._polar import Dipoles, lattice_size, long_range, reciprocal_lattice
 from simjac.crystal._supercell import Supercell
-from simjac.simulate._energy import in_full_precision
+from simjac.simulate._energy import entry_point
 from simjac.simulate._inertia import Weighting
 
 _ELEMENTS_AT_ONCE = 2**21
@@ -310,7 +310,7 @@ class Phonons:
             lattice, _ = on_host(reciprocal_lattice, (size,), shapes, "ignore", dynamics.cell)
         return shape, dynamics._replace(rows=nan_where(failed, dynamics.rows)), (images, lattice)
 
-    @in_full_precision
+    @entry_point
     def _at(self, what: str, q: Any, degenerate: str) -> jax.Array:
         arguments, dtype = self._arguments(), self._dynamics.rows.dtype
         if (value := concrete(q)) is not None:
@@ -345,7 +345,7 @@ class Phonons:
         """
         return self._at("vectors", q, degenerate)
 
-    @in_full_precision
+    @entry_point
     def free_energy(self, kT: Any, mesh: Any, hbar: Any = 1.0, quantum: bool = False) -> jax.Array:
         """The vibrational free energy of one cell, without the three translations at Γ.
 

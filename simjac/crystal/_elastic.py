@@ -14,7 +14,7 @@ from simjac.crystal._curvature import gradient_and_rows
 from simjac.crystal._model import Crystal, Model, Problem, motion_fault
 from simjac.crystal._polar import has_charges
 from simjac.simulate._chart import all_finite, step_shape, zero_step
-from simjac.simulate._energy import in_full_precision
+from simjac.simulate._energy import entry_point
 
 _MOST_COORDINATES = 12_000  # a dense solve of this size needs about 4 GB
 _ROWS, _COLUMNS = np.array([0, 1, 2, 1, 0, 0]), np.array([0, 1, 2, 2, 2, 1])
@@ -36,7 +36,7 @@ def slopes(model: Model, crystal: Crystal) -> tuple[jax.Array, jax.Array, jax.Ar
     return *found, all_finite(found)
 
 
-@in_full_precision
+@entry_point
 def stress(
     energy: Callable[..., jax.Array],
     x: Any,
@@ -107,7 +107,7 @@ def _constants(
     return result, all_finite((gradient, result)), faults
 
 
-@in_full_precision
+@entry_point
 def elastic_constants(
     energy: Callable[..., jax.Array],
     x: Any,

@@ -15,7 +15,7 @@ from simjac import _lattice, _periodic
 from simjac._common.operands import known, replaced
 from simjac._common.refusal import Fault, enforce
 from simjac._common.units import cast, concrete, exponent, magnitude, scaled
-from simjac._engine.extend import fingerprint
+from simjac._engine.extend import devices, fingerprint
 from simjac._periodic import Neighbors, all_known, volume
 from simjac.rigid._body import is_body
 from simjac.simulate._arguments import body_layout
@@ -158,7 +158,7 @@ class Problem:
                 crystal, params, Neighbors(pairs._i, *listed) if pairs and listed else pairs
             )
 
-        closed = jax.make_jaxpr(energy)(crystal, given, listed)
+        closed = devices.trace(self.caller, energy, crystal, given, listed)
         hoisted = [k for k, c in enumerate(closed.consts) if is_hoisted(c)]
         # A NumPy array is copied, since its owner may change it while the program is cached.
         consts = [np.array(c) if isinstance(c, np.ndarray) else c for c in closed.consts]

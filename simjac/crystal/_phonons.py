@@ -18,7 +18,7 @@ from simjac.crystal._polar import Dipoles, find_dipoles, has_charges
 from simjac.crystal._supercell import Supercell
 from simjac.simulate._arguments import System, system
 from simjac.simulate._chart import all_finite, positions, step_shape
-from simjac.simulate._energy import in_full_precision
+from simjac.simulate._energy import entry_point
 from simjac.simulate._inertia import mass_fault, massless_fault, weighting
 
 _MOST_ENTRIES = 2**27  # of the force constants: 1 GiB
@@ -154,7 +154,7 @@ def _require_room(pairs: float) -> None:
         )
 
 
-@in_full_precision
+@entry_point
 def phonons(
     energy: Callable[..., jax.Array],
     x: Any,

@@ -19,7 +19,7 @@ from simjac.crystal._model import Crystal, Model, Problem
 from simjac.rigid import RigidBody
 from simjac.simulate import ConvergenceError, minimize
 from simjac.simulate._chart import positions, step_shape, with_positions
-from simjac.simulate._energy import in_full_precision
+from simjac.simulate._energy import entry_point
 
 _SKIN = 1.3  # the radius, in cutoffs, of a list that cannot change during a search
 _MOST_GROWTHS, _MOST_ROUNDS = 2, 12
@@ -141,7 +141,7 @@ class _Search:
         return jax.tree.map(partial(nan_where, failed), found)
 
 
-@in_full_precision
+@entry_point
 def relax(
     energy: Callable[..., jax.Array],
     x: Any,

@@ -20,6 +20,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from simjac._common.refusal import or_nan, report
+from simjac._engine.extend import devices
 from simjac.linalg._clusters import separated, tolerances
 from simjac.linalg._decompose import Spectrum, decompose
 from simjac.linalg._divided import divided_differences, indicator_differences, sort_indices
@@ -99,6 +100,7 @@ def _for_each_matrix(a: Array, values: Sequence[Array]) -> list[Array]:
     return [jnp.broadcast_to(x, a.shape[:-2] + x.shape) for x in values]
 
 
+@devices.per_device
 def matrix_function(f: Callable[[Array], ArrayLike], a: ArrayLike) -> Array:
     """v f(w) v^H, with exact derivatives of every order, at repeated eigenvalues too.
 
@@ -132,6 +134,7 @@ def spectral_sum(
     return sum_over(f, given, decompose("spectral_sum", matrix, metric))
 
 
+@devices.per_device
 def sum_over(f: Callable[[Array], ArrayLike], given: Sequence[Array], frozen: Spectrum) -> Array:
     """`given` has the matrix and any metric, whose spectrum is `frozen`."""
     count = len(given)
@@ -160,6 +163,7 @@ def sum_over(f: Callable[[Array], ArrayLike], given: Sequence[Array], frozen: Sp
     return expand("spectral_sum", series, given, others, [((), dtype)], about=key)[0]
 
 
+@devices.per_device
 def product_over(
     f: Callable[[Array], ArrayLike], given: Sequence[Array], frozen: Spectrum
 ) -> Array:

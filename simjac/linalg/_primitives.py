@@ -8,8 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from simjac._common.operands import batch_first
-from simjac._common.primitives import define
-from simjac._engine.extend import shards
+from simjac._common.primitives import batch_first_rule, define
 
 
 def if_any(needed: Array, slow: Callable[[], Any], otherwise: Any, fused: bool) -> Any:
@@ -25,5 +24,5 @@ def define_on_batches(
 ) -> Any:
     """A primitive whose operands all have the same leading batch axes."""
     batch = lambda args, dims, **params: primitive.bind(*batch_first(args, dims), **params)
-    primitive: Any = define(name, evaluate, abstract, batch=shards.whole_batches(batch), **rules)
+    primitive: Any = define(name, evaluate, abstract, batch=batch_first_rule(batch), **rules)
     return primitive

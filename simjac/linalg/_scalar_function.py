@@ -10,7 +10,7 @@ from jax import Array
 from jax.core import Tracer, eval_jaxpr
 from jax.extend.core import jaxprs_in_params
 
-from simjac._engine.extend import fingerprint, jaxprs
+from simjac._engine.extend import devices, fingerprint, jaxprs
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,8 @@ def capture(
     if not callable(f):
         raise TypeError(f"{caller} takes the function first, then the matrix, but `f` is {f!r}.")
     # A new function each time: JAX would otherwise reuse a trace whose closure has changed.
-    first, out = jax.make_jaxpr(lambda x: f(x), return_shape=True)(jax.ShapeDtypeStruct((), real))
+    first = devices.trace(caller, lambda x: f(x), jax.ShapeDtypeStruct((), real))
+    out = first.shapes
     if getattr(out, "shape", None) != ():
         raise ValueError(
             f"{caller} needs an elementwise `f`, but for one eigenvalue it returned {out}. "

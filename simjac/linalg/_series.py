@@ -18,7 +18,7 @@ from jax.core import ShapedArray
 from jax.interpreters import ad
 
 from simjac._common.operands import batch_first, replaced
-from simjac._common.primitives import define
+from simjac._common.primitives import batch_first_rule, define
 from simjac._engine.extend import defoperator, shards
 
 
@@ -164,7 +164,7 @@ series_p = define(
     lambda *avals, program: program.results,
     jvp=_jvp,
     transpose=_transpose,
-    batch=shards.whole_batches(_batch),
+    batch=batch_first_rule(_batch),
 )
 defoperator(
     series_p,

@@ -12,6 +12,7 @@ from jax.extend.core import get_opaque_trace_state
 from simjac import _neighbors
 from simjac._common.operands import replaced
 from simjac._common.refusal import Fault
+from simjac._engine.extend import devices
 from simjac.simulate._arguments import Layout
 from simjac.simulate._chart import Configuration, positions
 from simjac.simulate._potential import Lists, Potential, program_for
@@ -40,6 +41,11 @@ def in_full_precision(function: F) -> F:
             return function(*args, **kwargs)
 
     return run  # type: ignore[return-value]
+
+
+def entry_point(function: F) -> F:
+    """What each public function of an energy needs round it."""
+    return devices.per_device(in_full_precision(function))
 
 
 def _split(items: Any, chosen: Callable[[Any], bool]) -> tuple[list[Any], Any]:
@@ -147,19 +153,15 @@ class Energy:
         x = self.layout.member
         met: list[Any] = []
         leaves = [[jnp.asarray(leaf) for leaf in jax.tree.leaves(a)] for a in self.lists]
-        closed = jax.make_jaxpr(partial(self._read, met))(x, self.given, leaves)
+        closed = devices.trace(self.caller, partial(self._read, met), x, self.given, leaves)
         # A list that the energy made or updated itself is its own affair.
-        found = [a for a in met if not is_opaque(a.idx) or _place(a.idx, closed.consts) is not None]
+        found = [a for a in met if not is_opaque(a.idx) or _place(a.idx, closed.held) is not None]
         if found and len(self.lists) == self.n_passed:
             self.originals += found
-            self.lists += map(_neighbors.padded, found)
+            self.lists += map(_neighbors.padded, devices.plain(found))
             return self._trace()
 
         hoisted, with_hoisted = _split(closed.consts, is_hoisted)
-        operands = jax.tree.leaves((self.layout.x, self.given, hoisted, leaves))
-        if any(jax.typeof(operand).manual_axis_type.varying for operand in operands):
-            # A force would be summed over the devices, as the gradient by a shared value is.
-            raise ValueError(f"{self.caller} needs check_vma=False to run inside shard_map.")
 
         def pure(x: Configuration, given: list[Any], hoisted: list[Any], leaves: Lists) -> Any:
             inputs = jax.tree.leaves((x, given, leaves))

@@ -18,7 +18,7 @@ from simjac._common.units import cast, exponent, out_of_range, scaled
 from simjac.quaternion._arguments import require_batches
 from simjac.simulate._arguments import system
 from simjac.simulate._determinants import Vibrations, shifted_logs, survey, vibrations
-from simjac.simulate._energy import Energy, in_full_precision
+from simjac.simulate._energy import Energy, entry_point
 from simjac.simulate._harmonic import Harmonic, analyse, ceiling, vibrational
 from simjac.simulate._matsubara import choose_poles, oscillator, weights
 from simjac.simulate._potential import Potential, jit_by_program
@@ -202,7 +202,7 @@ def _value(potential: Potential, lists: Any, x: Any) -> jax.Array:
     return potential.with_lists(lists).value_and_gradient(x)[0]
 
 
-@in_full_precision
+@entry_point
 def harmonic_free_energy(
     energy: Callable[..., jax.Array],
     x: Any,

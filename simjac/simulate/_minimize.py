@@ -8,7 +8,7 @@ import numpy as np
 
 from simjac.simulate._chart import Configuration
 from simjac.simulate._descent import Descent
-from simjac.simulate._energy import in_full_precision
+from simjac.simulate._energy import entry_point
 from simjac.simulate._host import Asking
 from simjac.simulate._implicit import Basin
 from simjac.simulate._search import Search, find, first_point, layout_for, settle
@@ -21,7 +21,7 @@ def _search(start: Configuration, budget: np.ndarray) -> Asking[Basin]:
 _SEARCH = Search("minimize", _search)
 
 
-@in_full_precision
+@entry_point
 def minimize(
     energy: Callable[..., jax.Array],
     start: Any,

@@ -16,7 +16,7 @@ from simjac._common.refusal import Fault, enforce, nan_where
 from simjac._common.units import out_of_range, restored, scaled
 from simjac.simulate._arguments import count, system
 from simjac.simulate._chart import step_shape
-from simjac.simulate._energy import Energy, in_full_precision
+from simjac.simulate._energy import Energy, entry_point
 from simjac.simulate._forecast import forecast_missing
 from simjac.simulate._harmonic import (
     Harmonic,
@@ -111,7 +111,7 @@ def _with_units(model: Harmonic, w: jax.Array, v: jax.Array) -> tuple[Any, Any, 
     return w, scaled(v, model.displacement_units), fault
 
 
-@in_full_precision
+@entry_point
 def normal_modes(
     energy: Callable[..., jax.Array],
     x: Any,

@@ -16,7 +16,7 @@ from simjac.quaternion._arguments import require_batches
 from simjac.rigid import RigidBody
 from simjac.simulate._arguments import Layout, System, count, system
 from simjac.simulate._chart import Configuration, all_finite, positions, with_positions
-from simjac.simulate._energy import Energy, in_full_precision
+from simjac.simulate._energy import Energy, entry_point
 from simjac.simulate._faults import encoded, failure_faults
 from simjac.simulate._inertia import inertia_of, mass_fault, massless_fault, reduced
 from simjac.simulate._lengths import singularity
@@ -296,7 +296,7 @@ def _momenta(caller: str, layout: Layout, momentum: Any, angular_momentum: Any) 
     return jnp.concatenate(jnp.broadcast_arrays(points, *parts)[1:], axis=-1)
 
 
-@in_full_precision
+@entry_point
 def integrate(
     caller: str,
     energy: Callable[..., jax.Array],

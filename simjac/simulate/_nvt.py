@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import jax
@@ -70,5 +69,6 @@ def nvt(
             pass a new key.
     """
     start = body, points, masses, radius, momentum, angular_momentum
-    options = record_every, progress, checkpoint, partial(_bath, kT, friction, _as_key(key))
+    bath_for = jax.tree_util.Partial(_bath, kT, friction, _as_key(key))
+    options = record_every, progress, checkpoint, bath_for
     return integrate("nvt", energy, params, start, dt, steps, *options)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from simjac.simulate._energy import in_full_precision
+from simjac.simulate._energy import entry_point
 from simjac.simulate._faults import Failure, Refusal
 from simjac.simulate._host import Asking, Point, sample
 from simjac.simulate._implicit import Basin
@@ -42,7 +42,7 @@ def _search(start: np.ndarray, budget: np.ndarray) -> Asking[Basin]:
 _SEARCH = Search("root", _search)
 
 
-@in_full_precision
+@entry_point
 def root(
     residual: Callable[..., Any],
     start: Any,

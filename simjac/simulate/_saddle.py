@@ -15,7 +15,7 @@ from simjac.rigid._body import is_body
 from simjac.simulate._arguments import Layout
 from simjac.simulate._chart import Configuration, positions, step_shape
 from simjac.simulate._climb import Climb
-from simjac.simulate._energy import in_full_precision
+from simjac.simulate._energy import entry_point
 from simjac.simulate._faults import Failure, Refusal
 from simjac.simulate._host import Asking
 from simjac.simulate._implicit import Basin
@@ -61,7 +61,7 @@ def _search(start: Configuration, budget: np.ndarray, direction: Any) -> Asking[
 _SEARCH = Search("saddle", _search)
 
 
-@in_full_precision
+@entry_point
 def saddle(
     energy: Callable[..., jax.Array],
     start: Any,

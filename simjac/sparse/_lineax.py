@@ -10,7 +10,7 @@ import lineax as lx
 from jax import Array
 
 from simjac._common.primitives import standard_promotion
-from simjac._engine.extend import jacobian
+from simjac._engine.extend import devices, jacobian
 from simjac.sparse._algebra import Demand, solve_p
 from simjac.sparse._solve import real_entries
 
@@ -77,7 +77,8 @@ class SparseSolver(lx.AbstractLinearSolver):
         frozen = jax.tree.map(lambda x: jax.lax.stop_gradient(x) if is_traced(x) else x, operator)
         product = lambda vector: _flat(frozen.mv(domain.restore(vector)))
         derive = jacobian(product, sparse=True, **dict(self.engine_options))
-        return _Matrix(real_entries(derive(jnp.zeros_like(domain.flat))), domain, image)
+        origin = devices.origin(product, domain.flat.size, domain.flat.dtype)
+        return _Matrix(real_entries(derive(origin)), domain, image)
 
     def compute(self, state: _Matrix, vector: Any, options: dict[str, Any]) -> tuple[Any, ...]:
         turned = lambda tree: jax.tree.map(jnp.conj, tree) if state.conjugate else tree

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import scipy.sparse
 
+from simjac._engine.extend import devices, shards
 from simjac.sparse._entries import Sparse, as_sparse
 from simjac.sparse._product import is_array, product
 
@@ -239,8 +240,9 @@ class _Composition(_Combination):
 
 class _Transpose(Operator):
     def matvec(self, a: Operator, y: jax.Array) -> jax.Array:
-        result, pull = jax.vjp(a._apply, jnp.zeros(a.shape[1], jnp.result_type(a.dtype, y)))
-        return pull(y.astype(result.dtype))[0]
+        origin = devices.origin(a._apply, a.shape[1], jnp.result_type(a.dtype, y), y)
+        result, pull = jax.vjp(a._apply, origin)
+        return pull(shards.varied(y.astype(result.dtype), shards.varying([jax.typeof(result)])))[0]
 
     @property
     def T(self) -> Operator:

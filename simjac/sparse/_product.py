@@ -17,7 +17,7 @@ import numpy as np
 from jax.interpreters import ad
 
 from simjac._common.primitives import define, identity
-from simjac._engine.extend import defoperator
+from simjac._engine.extend import defoperator, devices
 
 Arrays = Sequence[jax.Array]
 Axes = Sequence[int | None]
@@ -174,7 +174,8 @@ defoperator(
 
 def without_closure(fun: Callable[..., Any], *args: Any) -> tuple[Any, list[Any], Any]:
     """`fun` as a function of the values it closes over and of `args`; those values; its result."""
-    closed, out = jax.make_jaxpr(fun, return_shape=True)(*args)
+    closed = devices.trace("An Operator", fun, *args)
+    out = closed.shapes
     jaxpr, layout = closed.jaxpr, jax.tree.structure(out)
 
     def opened(closure: Arrays, *args: Any) -> Any:
@@ -247,7 +248,13 @@ def product(
 
     if pullback is None:
         return label_p.bind(applied(params, x), name=f"{label}.matvec")
+    return _with_pullback(label, applied, pullback, params, x)
 
+
+@devices.per_device
+def _with_pullback(
+    label: str, applied: Callable[..., Any], pullback: Callable[..., Any], params: Any, x: jax.Array
+) -> jax.Array:
     leaves, layout = jax.tree.flatten((params, x))
     places = [i for i, leaf in enumerate(leaves) if is_array(leaf)]
     arrays = [jnp.asarray(leaves[i]) for i in places]

@@ -10,6 +10,7 @@ from jax import Array
 
 from simjac._common.extras import optional
 from simjac._common.primitives import standard_promotion
+from simjac._engine.extend import devices
 from simjac.sparse._algebra import Demand, inverse_p, logdet_p, solve_p
 from simjac.sparse._entries import (
     Sparse,
@@ -76,6 +77,7 @@ def solve_quietly(a: Any, b: Array) -> Array:
     return _solve(None, as_sparse(a), b)
 
 
+@devices.per_device
 def solve(A: Any, b: Any, *, progress: bool = False) -> Array:
     """The x with `A @ x == b`, for a definite, indefinite or unsymmetric A.
 
@@ -97,6 +99,7 @@ def solve(A: Any, b: Any, *, progress: bool = False) -> Array:
     return over_batch(partial(_solve, "solve", progress=progress), a, b)
 
 
+@devices.per_device
 def logdet(A: Any, *, progress: bool = False) -> Array:
     """log det A, for a symmetric positive definite A.
 
@@ -114,6 +117,7 @@ def logdet(A: Any, *, progress: bool = False) -> Array:
     return over_batch(one, _square("logdet", A))
 
 
+@devices.per_device
 def selected_inverse(A: Any, *, progress: bool = False) -> Any:
     """The entries of A⁻¹ on the pattern of a symmetric positive definite A, in its format.
 

@@ -1,5 +1,9 @@
 """Comparisons that the engine's tests share."""
 
+import os
+import subprocess
+import sys
+
 import jax
 import numpy as np
 
@@ -39,3 +43,10 @@ def check_exact_pattern(f, x):
     found, expected = sj.jacobian(f, sparse=True)(x), jax.jit(jax.jacfwd(f))(x).reshape(-1, x.size)
     assert_close(summed(found), expected)
     assert found.nse == np.count_nonzero(expected)
+
+
+def run_on_devices(module, count):
+    """JAX fixes the number of devices when it starts, so this takes a process."""
+    settings = dict(PYTHONPATH=os.pathsep.join(sys.path), JAX_NUM_CPU_DEVICES=str(count))
+    settings |= dict(JAX_ENABLE_X64="1", JAX_DISABLE_MOST_OPTIMIZATIONS="1", JAX_PLATFORMS="cpu")
+    subprocess.run([sys.executable, "-m", module], env=os.environ | settings, check=True)

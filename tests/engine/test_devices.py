@@ -1,15 +1,12 @@
 """Derivatives inside and round `shard_map`, and along the named axis of a `vmap`."""
 
-import os
-import subprocess
-import sys
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from engine.checks import assert_close
+from engine.checks import assert_close, run_on_devices
 from jax import lax
 
 import simjac as sj
@@ -176,10 +173,7 @@ def check_an_explicit_mesh():
 
 
 def test_on_two_devices():
-    settings = dict(PYTHONPATH=os.pathsep.join(sys.path), JAX_NUM_CPU_DEVICES="2")
-    settings |= dict(JAX_ENABLE_X64="1", JAX_DISABLE_MOST_OPTIMIZATIONS="1", JAX_PLATFORMS="cpu")
-    environment = {**os.environ, **settings}
-    subprocess.run([sys.executable, "-m", "engine.test_devices"], env=environment, check=True)
+    run_on_devices("engine.test_devices", 2)
 
 
 def mapped(f):

@@ -185,17 +185,3 @@ def test_bad_arguments():
         minimize(cluster, np.zeros((0, 3)))
     with pytest.raises(ValueError, match="max_steps"):
         minimize(cluster, START, max_steps=0)
-
-
-def test_inside_shard_map_the_types_of_devices_are_refused():
-    mesh = jax.make_mesh((1,), ("i",), axis_types=(jax.sharding.AxisType.Auto,))
-    each = lambda **options: jax.shard_map(
-        lambda p: log_of(p[0])[None],
-        mesh=mesh,
-        in_specs=jax.P("i"),
-        out_specs=jax.P("i"),
-        **options,
-    )
-    with pytest.raises(ValueError, match="check_vma=False"):
-        each()(jnp.array([2.0]))
-    assert_allclose(jax.jit(each(check_vma=False))(jnp.array([2.0])), np.log(2))

@@ -26,7 +26,7 @@ _CALL_BODIES = {
     "simjac_twofold": "careful",
 }
 CUSTOM_CALLS = frozenset({"custom_jvp_call", "custom_vjp_call"})
-_HIGH = "call_hi_primitive"
+HIGH = "call_hi_primitive"
 
 _opened: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
@@ -58,7 +58,7 @@ class Closed:
 
 def closed(jaxpr: Any) -> Closed:
     jaxpr, consts = (jaxpr.jaxpr, jaxpr.consts) if hasattr(jaxpr, "consts") else (jaxpr, ())
-    if jaxpr.is_high and contains(jaxpr, {_HIGH}):
+    if jaxpr.is_high and contains(jaxpr, {HIGH}):
         if jaxpr not in _opened:
             _opened[jaxpr] = jaxpr.replace(eqns=list(map(_open, jaxpr.eqns)))
         jaxpr = _opened[jaxpr]
@@ -70,8 +70,8 @@ def _open(eqn: Any) -> Any:
 
     Such a primitive hides its code, and with it any loop, decomposition or registered rule.
     """
-    if eqn.primitive.name != _HIGH:
-        is_hidden = any(inner.primitive.name == _HIGH for inner in nested_equations(eqn))
+    if eqn.primitive.name != HIGH:
+        is_hidden = any(inner.primitive.name == HIGH for inner in nested_equations(eqn))
         return shards.with_axes_of(eqn, lambda: map_inner(eqn, _open)) if is_hidden else eqn
     avals = [var.aval for var in eqn.invars]
     if not all(isinstance(var.aval, jax.core.ShapedArray) for var in (*eqn.invars, *eqn.outvars)):
@@ -185,27 +185,33 @@ def all_equations(jaxpr: Any) -> Iterator[Any]:
     return (inner for eqn in jaxpr.eqns for inner in nested_equations(eqn))
 
 
-def map_inner(eqn: Any, change: Callable[[Any], Any]) -> Any:
-    """The equation, with `change` applied to each equation of the jaxprs that it calls.
+def _rebuilt(whole: Any, parts: Any, change: Callable[[Any], Any], make: Any) -> Any:
+    new = list(map(change, parts))
+    return whole if all(map(operator.is_, new, parts)) else make(new)
+
+
+def map_code(eqn: Any, change: Callable[[Any], Any]) -> Any:
+    """The equation, with `change` applied to each jaxpr that it calls.
 
     What does not change stays the same object, by which JAX remembers its work on a jaxpr.
     """
 
-    def rebuilt(whole: Any, parts: Any, fun: Callable[[Any], Any], make: Any) -> Any:
-        new = list(map(fun, parts))
-        return whole if all(map(operator.is_, new, parts)) else make(new)
-
     def mapped(value: Any) -> Any:
         if isinstance(value, core.Jaxpr):
-            return rebuilt(value, value.eqns, change, lambda new: value.replace(eqns=new))
+            return change(value)
         if isinstance(value, core.ClosedJaxpr):
-            return rebuilt(value, [value.jaxpr], mapped, lambda new: value.replace(jaxpr=new[0]))
+            return _rebuilt(value, [value.jaxpr], mapped, lambda new: value.replace(jaxpr=new[0]))
         if hasattr(value, "_make"):  # a named tuple, as a linear solve keeps its parts in
-            return rebuilt(value, value, mapped, value._make)
-        return rebuilt(value, value, mapped, tuple) if type(value) is tuple else value
+            return _rebuilt(value, value, mapped, value._make)
+        return _rebuilt(value, value, mapped, tuple) if type(value) is tuple else value
 
     with_params = lambda new: eqn.replace(params=dict(zip(eqn.params, new)))
-    return rebuilt(eqn, eqn.params.values(), mapped, with_params)
+    return _rebuilt(eqn, eqn.params.values(), mapped, with_params)
+
+
+def map_inner(eqn: Any, change: Callable[[Any], Any]) -> Any:
+    """The same, for a change to each equation of those jaxprs."""
+    return map_code(eqn, lambda j: _rebuilt(j, j.eqns, change, lambda new: j.replace(eqns=new)))
 
 
 def throughout(change: Callable[[Any], Any], eqn: Any) -> Any:

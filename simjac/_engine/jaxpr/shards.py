@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
+from simjac._common.meshes import is_split, replicated, split
 from simjac._common.primitives import identity
 from simjac._engine.jaxpr import invariants
 
@@ -30,10 +31,6 @@ _placed: WeakKeyDictionary[Any, list[Any]] = WeakKeyDictionary()
 def varying(avals: Iterable[Any]) -> Axes:
     typed = (aval for aval in avals if isinstance(aval, jax.core.ShapedArray))
     return frozenset().union(*(aval.manual_axis_type.varying for aval in typed))
-
-
-def _is_split(aval: Any) -> bool:
-    return isinstance(aval, jax.core.ShapedArray) and any(aval.sharding.spec)
 
 
 def is_placed(aval: Any) -> bool:
@@ -55,33 +52,14 @@ def types_of(eqn: Any) -> list[Any]:
     return [*own, *(aval for jaxpr in inner for aval in types_in(jaxpr))]
 
 
-def plain_type(result: Any, operands: Sequence[Any]) -> Any:
-    aval = jax.core.ShapedArray(result.shape, result.dtype)
-    meshes = [operand.sharding.mesh for operand in operands if not operand.sharding.mesh.empty]
-    if not meshes:
-        return aval
-    return aval.update(sharding=jax.NamedSharding(meshes[0], jax.P(*[None] * aval.ndim)))
-
-
-def _split(x: Any, like: Any, spec: Sequence[Any]) -> Any:
-    if not _is_split(like):
-        return x
-    return jax.sharding.reshard(x, jax.NamedSharding(like.sharding.mesh, jax.P(*spec)))
-
-
-def _replicated(x: Any) -> Any:
-    return _split(x, jax.typeof(x), ())
-
-
-def whole_batches(rule: Callable[..., Sequence[Any]]) -> Callable[..., Any]:
-    """A batching rule, from one that takes whole operands and puts the batch first in results."""
-
-    def batch(args: Sequence[Any], dims: Sequence[Any], **params: Any) -> tuple[Any, list[int]]:
-        like, dim = next((jax.typeof(arg), dim) for arg, dim in zip(args, dims) if dim is not None)
-        results = rule(list(map(_replicated, args)), dims, **params)
-        return [_split(x, like, [like.sharding.spec[dim]]) for x in results], [0] * len(results)
-
-    return batch
+def open_axes(jaxpr: Any) -> Axes:
+    """Those along which it varies, unless plain values enter and leave it only through marks."""
+    if not (axes := varying(types_in(jaxpr))):
+        return axes
+    ends = [*jaxpr.constvars, *jaxpr.invars, *jaxpr.outvars]
+    shared = invariants.shared(jaxpr.eqns)
+    is_typed = lambda var: varying([var.aval]) or isinstance(var, core.Var) and var in shared
+    return axes if any(map(is_typed, ends)) else frozenset()
 
 
 def varied(x: Any, axes: Axes) -> Any:
@@ -95,12 +73,18 @@ def retyped(x: Any, aval: Any) -> Any:
     return _mark_p.bind(x, axes=axes) if axes and axes - varying([jax.typeof(x)]) else x
 
 
+def marked(tree: Any, axes: Axes) -> Any:
+    """As varying along just `axes`. Each device keeps its own cotangent."""
+    is_so = lambda x: varying([jax.typeof(x)]) == axes
+    return jax.tree.map(lambda x: x if is_so(x) else _mark_p.bind(x, axes=axes), tree)
+
+
 def stripped(x: Any, axes: Axes) -> Any:
     """The plain value of x, in a program whose values vary along `axes`."""
     if not axes:
-        return _replicated(x)
+        return replicated(x)
     # The transpose of this cast sums, over the devices, the cotangent of a shared value.
-    return _mark_p.bind(varied(_replicated(x), axes), axes=frozenset())
+    return _mark_p.bind(varied(replicated(x), axes), axes=frozenset())
 
 
 def restored(x: Any, aval: Any, axes: Axes) -> Any:
@@ -108,7 +92,7 @@ def restored(x: Any, aval: Any, axes: Axes) -> Any:
     x = _mark_p.bind(x, axes=axes) if axes else x
     if shared := axes - varying([aval]):
         x = _agree_p.bind(x, axes=shared)
-    return _split(x, aval, aval.sharding.spec) if _is_split(aval) else x
+    return split(x, aval, aval.sharding.spec) if is_split(aval) else x
 
 
 def on_each_device(fun: Callable[..., Sequence[Any]], args: Sequence[Any], batch_ndim: int) -> Any:
@@ -118,7 +102,7 @@ def on_each_device(fun: Callable[..., Sequence[Any]], args: Sequence[Any], batch
     axes, first = varying(types), types[0]
     results = fun(*[stripped(arg, axes) for arg in args])
     marked = [_mark_p.bind(result, axes=axes) if axes else result for result in results]
-    return [_split(result, first, first.sharding.spec[:batch_ndim]) for result in marked]
+    return [split(result, first, first.sharding.spec[:batch_ndim]) for result in marked]
 
 
 def _count(axes: Axes) -> int:
@@ -139,7 +123,7 @@ def derivative(
     # The devices hold copies of one output, and each has differentiated its copy.
     if copies := (axes if exchanges else shared) - varying([output]):
         block = block / jnp.asarray(_count(copies), block.dtype)
-    return block if start is None else _split(block, leaf, [*[None] * start, *leaf.sharding.spec])
+    return block if start is None else split(block, leaf, [*[None] * start, *leaf.sharding.spec])
 
 
 def on_plain_values(
@@ -190,7 +174,7 @@ def is_collective(eqn: Any) -> bool:
 
 def is_local(eqn: Any) -> bool:
     """Whether each device runs it alone, on whole arrays."""
-    return not (is_collective(eqn) or any(map(_is_split, types_of(eqn))))
+    return not (is_collective(eqn) or any(map(is_split, types_of(eqn))))
 
 
 def names_an_outer_axis(jaxpr: Any) -> bool:
@@ -210,7 +194,7 @@ def agreement(jaxpr: Any) -> Callable[[Any], Any]:
     return lambda x: lax.pmax(x.astype(float), axes).astype(x.dtype) if axes else x
 
 
-def _marked(aval: Any, axes: Axes) -> Any:
+def varying_along(aval: Any, axes: Axes) -> Any:
     sharding = aval.sharding
     if sharding.mesh.empty:
         sharding = jax.NamedSharding(jax.sharding.get_abstract_mesh(), sharding.spec)
@@ -220,11 +204,11 @@ def _marked(aval: Any, axes: Axes) -> Any:
 
 
 _mark_p: Any = identity(
-    "simjac_mark", _marked, lambda ct, x, axes: [_mark_p.bind(ct, axes=varying([x.aval]))]
+    "simjac_mark", varying_along, lambda ct, x, axes: [_mark_p.bind(ct, axes=varying([x.aval]))]
 )
 # For a value that is the same along `axes`. Each device's copy takes a share of its cotangent.
 _agree_p = identity(
     "simjac_agree",
-    lambda aval, axes: _marked(aval, varying([aval]) - axes),
+    lambda aval, axes: varying_along(aval, varying([aval]) - axes),
     lambda ct, x, axes: [lax.pcast(ct / _count(axes), tuple(axes), to="varying")],
 )

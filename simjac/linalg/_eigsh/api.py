@@ -12,13 +12,16 @@ import scipy.sparse
 from jax import Array
 from jax.experimental.sparse import JAXSparse
 
+from simjac._common.operands import over_batch
 from simjac._common.refusal import check_mode
+from simjac._engine.extend import defoperator, devices
 from simjac.linalg._clusters import same_cluster, tolerances
 from simjac.linalg._decompose import Spectrum, settle_basis
 from simjac.linalg._eigsh.matrices import take_apart
 from simjac.linalg._eigsh.primitives import Request, pairs_p
 from simjac.linalg._eigsh.series import series
 from simjac.linalg._matrices import adjoint, matmul
+from simjac.linalg._primitives import define_on_batches
 from simjac.linalg._series import expand
 from simjac.linalg._signs import fix_signs, generic_matrix
 from simjac.sparse._entries import as_sparse, with_buffers
@@ -99,6 +102,15 @@ def _in_convention(w: Array, v: Array, dual: Array, scale: Array, cut: Array) ->
     return w, fix_signs(matmul(v, rotation)), jnp.any(cluster & cut, axis=1)
 
 
+# A primitive, since JAX cannot map a branch or a QR over an axis of an explicit mesh.
+_convention_p = define_on_batches(
+    "eigsh_convention",
+    lambda w, *others: over_batch(_in_convention, w.ndim - 1)(w, *others),
+    lambda w, v, dual, scale, cut: [w, v, cut],
+)
+defoperator(_convention_p, lambda: None)
+
+
 def _one_problem(
     request: Request, mode: str, dtype: Any, others: list[Array], *matrices: Any
 ) -> tuple[Array, Array]:
@@ -106,7 +118,7 @@ def _one_problem(
     arrays = [x for group in groups for x in group]
     frozen = jax.lax.stop_gradient([*arrays, *others])
     w, v, dual, scale, cut, shifts = pairs_p.bind(*frozen, forms=forms, request=request, axes=())
-    w, v, cut = _in_convention(w, v, dual, scale, cut)
+    w, v, cut = _convention_p.bind(w, v, dual, scale, cut)
     results = [(x.shape, x.dtype) for x in (w, v)]
     # v goes first because `expand` reads the batch axes, of which there are none, from it.
     w, v = expand(
@@ -134,6 +146,7 @@ def _over_batch(solve: Any, matrices: list[Any]) -> tuple[Array, Array]:
     return jax.vmap(lambda parts: _over_batch(solve, list(map(member, matrices, parts))))(mapped)
 
 
+@devices.per_device
 def eigsh(
     A: Any,
     k: int = 6,

@@ -16,7 +16,7 @@ from jax import Array, lax
 from jax.interpreters import ad
 
 from simjac._common.operands import replaced
-from simjac._common.primitives import define, zero_tangent
+from simjac._common.primitives import batch_first_rule, define, zero_tangent
 from simjac._common.refusal import nan_where, report
 from simjac._engine.extend import Job, defoperator, jaxprs, shards
 from simjac.linalg._limit.accuracy import Accuracy, Knobs, Survey, merged
@@ -132,7 +132,7 @@ class _Program:
 
     def _devices(self, args: Sequence[Any]) -> _Devices:
         traced = jax.make_jaxpr(self._unmoved)(*args).jaxpr
-        return _Devices(shards.varying(shards.types_in(traced)), shards.agreement(traced))
+        return _Devices(shards.open_axes(traced), shards.agreement(traced))
 
     @cached_property
     def usual(self) -> Callable[..., Any]:
@@ -264,7 +264,7 @@ limit_p: Any = define(
     jax.disable_jit(False)(_abstract),
     jvp=_jvp,
     transpose=_transpose,
-    batch=shards.whole_batches(_batch),
+    batch=batch_first_rule(_batch),
     lowered={None: jax.disable_jit(False)(_lowered)},
     has_effects=True,
 )

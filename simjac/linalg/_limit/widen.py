@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.core import ShapedArray
 
 from simjac._common.operands import batch_first
-from simjac._common.primitives import define
+from simjac._common.primitives import batch_first_rule, define
 from simjac._engine.extend import defoperator, shards
 from simjac.linalg._clusters import tolerances
 from simjac.linalg._decompose import solve
@@ -198,7 +198,7 @@ def _fused(knobs: Any, w: Any, scale: Any, v: Any, *rest: Any, form: Form) -> An
     )
 
 
-widen_p: Any = define("widen_gaps", _evaluate, _abstract, batch=shards.whole_batches(_batch))
+widen_p: Any = define("widen_gaps", _evaluate, _abstract, batch=batch_first_rule(_batch))
 defoperator(widen_p, lambda form: None, expand=_fused)
 
 
