@@ -286,20 +286,20 @@ class Floor:
             return
         rows = own.rows[part.counts > 0]
         columns = np.flatnonzero(np.bincount(part.table.indices))
-        used = own.colours[rows if own.route.reverse else start + columns]
+        is_reverse = own.route.reverse
+        used = own.colours[rows if is_reverse else start + columns]
         is_full = part.size == len(rows) * len(columns) or not self._request.sparse
         if is_full and not local and len(used) == np.count_nonzero(own.colours >= 0) == own.total:
-            ends = start + columns if own.route.reverse else rows
-            block = Dense(rows, columns, self._cut(buffer, own.total, ends, used))
-            matrix.dense.append(block._replace(by_columns=own.route.reverse))
+            cut = (self._width, used, start + columns) if is_reverse else (own.total, rows, used)
+            matrix.dense.append(Dense(rows, columns, self._cut(buffer, *cut)))
             return
         storage.check(part.size)
         entries = part.table.sorted_indices()[part.ids]
         rows, columns = own.rows.astype(INDEX).repeat(part.counts), entries.indices
         if local:
             at = local.places(rows, start + columns)
-        elif own.route.reverse:
-            at = (start + columns) * own.total + own.colours[rows]
+        elif is_reverse:
+            at = own.colours[rows] * self._width + start + columns
         else:
             at = rows * own.total + own.colours[start + columns]
         self._list(matrix, rows, columns, buffer, at)
@@ -318,7 +318,7 @@ class Floor:
 
     def _cut(self, buffer: Buffer, width: int, rows: np.ndarray, columns: np.ndarray) -> Buffer:
         size = len(rows) * len(columns)
-        if size == buffer.size and (np.diff(columns) == 1).all():
+        if size == buffer.size and all((np.diff(own) == 1).all() for own in (rows, columns)):
             return buffer
         cut = lambda flat: dense.take(dense.take(flat.reshape(-1, width), rows), columns, 1)
         return self._storage.program.compute(cut, [buffer], size, buffer.dtype)

@@ -39,7 +39,10 @@ def in_chunks(
     is_native: bool,
     *args: Any,
 ) -> list[Any]:
-    """The ends' derivative in each colour of the starts, by rows. `args` are the route's needs."""
+    """The ends' derivative in each colour of the starts. `args` are the route's needs.
+
+    It lies as the matrix does, with a row for each colour in reverse, and otherwise a column.
+    """
     sweep = _along(route, dict(zip(route.needs, args)), is_native)
     total, dtype = int(colours.max()) + 1, route.graph.storage.algebra.dtype
     # XLA would sweep constant seeds while it compiles, and slowly.
@@ -51,10 +54,11 @@ def in_chunks(
         seeds = [jnp.where(own[:, None] == wanted, 1, dtype.type(-0.0)) for own in pieces]
         found = sweep(dict(zip(starts, seeds)), careful)
         columns = [found.get(end, _masked(end.size, chunk, dtype)) for end in ends]
-        return jnp.concatenate(columns)[:, :total]
+        whole = jnp.concatenate(columns)[:, :total]
+        return whole.T if route.reverse else whole  # while it is in the cache
 
     def put(result: Any, columns: Any, first: Any) -> Any:
-        return lax.dynamic_update_slice_in_dim(result, columns, first, 1)
+        return lax.dynamic_update_slice_in_dim(result, columns, first, 0 if route.reverse else 1)
 
     def attempt(state: Any) -> Any:
         result, done, careful = state
@@ -66,7 +70,8 @@ def in_chunks(
         is_sound = careful | jnp.isfinite(columns.sum())
         return put(result, columns, first), done + is_sound * INDEX.type(chunk), careful | ~is_sound
 
-    result = jnp.zeros((sum(end.size for end in ends), total), dtype)
+    shape = sum(end.size for end in ends), total
+    result = jnp.zeros(shape[::-1] if route.reverse else shape, dtype)
     if is_native:
         start = result, INDEX.type(0), np.False_
         return [lax.while_loop(lambda state: state[1] < total, attempt, start)[0].reshape(-1)]
