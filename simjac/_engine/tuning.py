@@ -108,6 +108,7 @@ CACHED_ENTRIES, CACHED_TOTAL = 2**17, 2**20  # in JAX's own products: of one arr
 # Of all that the products with a whole function hold: in a chunk, and if they are taken at once.
 # From 32 MiB, each call pays for fresh pages.
 CACHED_BYTES, UNCHUNKED_BYTES = 6e6, 2**24
+IN_PLACE_SHARE = 1 / 16  # of a dense result, up to which XLA adds sparse entries to it one by one
 LEAST_EXAMPLES = 8  # rows that must share each backward pass, for their examples to be kept apart
 MAX_PARTS = 16  # rows that read one of those examples, as through a stencil
 TURNED_COLUMNS = 8  # with more, the transposes round each operation miss the cache

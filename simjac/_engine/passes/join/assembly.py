@@ -1,5 +1,6 @@
 """Writes the final matrix in the form that the user gets."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -62,6 +63,23 @@ def by_rows(storage: Storage, groups: Sequence[Group], columns: int) -> tuple[Bu
     return values, pattern.sorted_indices()
 
 
+def _added_in_place(
+    storage: Storage, matrix: Matrix, rows: np.ndarray, columns: np.ndarray, dtype: np.dtype
+) -> Buffer:
+    """A static matrix with dense blocks, on these rows and columns, by rows."""
+    block = dense.total(storage, dense.merged(storage, matrix.dense), rows, columns)
+    inputs, places = [block.buffer], None
+    if stored := storage.static(Matrix(matrix.shape, matrix.groups)):
+        inputs.append(stored.buffer)
+        places = np.divmod(dense.places(stored, rows, columns).astype(INDEX), len(columns))
+
+    def add(flat: Any, *entries: Any) -> Any:
+        whole = block.view(flat)  # XLA would copy it to make it flat first
+        return whole.at[places].add(*entries, unique_indices=True) if entries else whole
+
+    return storage.program.compute(add, inputs, len(rows) * len(columns), dtype)
+
+
 def _one_block(storage: Storage, matrix: Matrix, dtype: np.dtype) -> Coordinates | None:
     """A matrix that lies within one of its dense blocks needs no tables."""
     if not (matrix.dense and matrix.is_static):
@@ -70,20 +88,11 @@ def _one_block(storage: Storage, matrix: Matrix, dtype: np.dtype) -> Coordinates
     if (size := len(rows) * len(columns)) > max(block.buffer.size for block in matrix.dense):
         return None
     storage.check(size, dtype.itemsize + 2 * INDEX.itemsize, "The result")
-    block = dense.total(storage, dense.merged(storage, matrix.dense), rows, columns)
-    inputs, places = [block.buffer], None
-    if stored := storage.static(Matrix(matrix.shape, matrix.groups)):
-        inputs.append(stored.buffer)
-        places = dense.places(stored, rows, columns).astype(INDEX)
-
-    def flat(whole: Any, *entries: Any) -> Any:
-        whole = block.view(whole).reshape(-1)
-        return whole.at[places].add(*entries, unique_indices=True) if entries else whole
-
     indices = np.empty((len(rows), len(columns), 2), INDEX)
     indices[..., 0], indices[..., 1] = rows[:, None], columns
-    data = storage.program.compute(flat, inputs, size, dtype)
-    return Coordinates(data, indices.reshape(-1, 2), None)
+    return Coordinates(
+        _added_in_place(storage, matrix, rows, columns, dtype), indices.reshape(-1, 2), None
+    )
 
 
 def sparse(storage: Storage, matrix: Matrix, dtype: np.dtype) -> Coordinates:
@@ -127,10 +136,14 @@ def blocks(
 ) -> list[list[Buffer]]:
     """The dense matrix, cut at the leaves of the result and of the argument."""
     parts, algebra = dense.merged(storage, matrix.dense), storage.algebra
-    if matrix.groups:
-        terms = storage.row_major_terms(matrix.groups, matrix.shape[1], algebra.value)
-        whole = storage.program.add_sum(matrix.shape[0] * matrix.shape[1], algebra.dtype, terms)
-        parts = [Dense(np.arange(matrix.shape[0]), np.arange(matrix.shape[1]), whole), *parts]
+    size, (rows, columns) = math.prod(matrix.shape), map(np.arange, matrix.shape)
+    if parts and matrix.is_static and 0 < count(matrix.groups) <= tuning.IN_PLACE_SHARE * size:
+        matrix = Matrix(matrix.shape, matrix.groups, parts)
+        whole = _added_in_place(storage, matrix, rows, columns, algebra.dtype)
+        parts = [Dense(rows, columns, whole)]
+    elif matrix.groups:
+        terms = storage.row_major_terms(matrix.groups, len(columns), algebra.value)
+        parts = [Dense(rows, columns, storage.program.add_sum(size, algebra.dtype, terms)), *parts]
 
     def cut(top: int, height: int, left: int, width: int) -> Buffer:
         spans = [

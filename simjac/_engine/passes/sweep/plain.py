@@ -187,7 +187,8 @@ class _Products:
         if time > most_time or not self._fits(2 * min(most, count) * column.bytes, count * listed):
             return None
         sizes = self._widths if reverse else self._heights
-        make = lambda fun, point: stacks.by_colours(fun, point, sizes, reverse, colours, most)
+        options = sizes, reverse, colours, most, stacks.are_turned(colours, reverse, pattern)
+        make = lambda fun, point: stacks.by_colours(fun, point, *options)
         return _Way(self._code(make, colours, reverse), time)
 
     def by_examples(self, most_time: float) -> _Way | None:

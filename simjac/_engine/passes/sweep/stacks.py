@@ -14,6 +14,8 @@ from simjac._engine.ir.nodes import INDEX
 from simjac._engine.passes.sweep import colouring
 from simjac._engine.request import Pattern
 
+_CACHE_LINE = 8  # in entries
+
 
 def by_colours(
     fun: Callable[..., Sequence[Any]],
@@ -22,10 +24,12 @@ def by_colours(
     reverse: bool,
     colours: np.ndarray,
     most: float,
+    will_turn: bool,
 ) -> list[Any]:
     """The product for each colour of the arguments' entries, or in reverse of the results'.
 
-    `sizes` are those of the arrays that one product gives.
+    `sizes` are those of the arrays that one product gives. If the caller `will_turn` the stacks, each
+    chunk is turned while it is in the cache, and XLA cancels the two transposes of the whole.
     """
     results, pullback = jax.vjp(fun, *primals) if reverse else (None, None)
     sources, total = results or primals, int(colours.max()) + 1
@@ -44,14 +48,18 @@ def by_colours(
         # XLA would push constant seeds through while it compiles, and slowly.
         return jax.vmap(column)(lax.optimization_barrier(start + jnp.arange(size, dtype=INDEX)))
 
+    axis = int(will_turn and size >= _CACHE_LINE)
+    turned = lambda stack: stack.T if axis else stack
+
     def fill(i: Any, wholes: list[Any]) -> list[Any]:
         start = jnp.minimum(i * size, total - size)
-        put = lambda whole, part: lax.dynamic_update_slice_in_dim(whole, part, start, 0)
+        put = lambda whole, part: lax.dynamic_update_slice_in_dim(whole, turned(part), start, axis)
         return list(map(put, wholes, chunk(start)))
 
     if count == 1:
         return chunk(0)
-    return lax.fori_loop(0, count, fill, [jnp.zeros((total, n), primals[0].dtype) for n in sizes])
+    empty = [turned(jnp.zeros((total, n), primals[0].dtype)) for n in sizes]
+    return list(map(turned, lax.fori_loop(0, count, fill, empty)))
 
 
 def blocks(stacks: Sequence[Any], sources: Sequence[int], reverse: bool) -> list[Any]:
@@ -60,12 +68,20 @@ def blocks(stacks: Sequence[Any], sources: Sequence[int], reverse: bool) -> list
     return [x if reverse else x.T for row in (zip(*table) if reverse else table) for x in row]
 
 
+def are_turned(colours: np.ndarray, reverse: bool, pattern: Pattern | None) -> bool:
+    """Whether the result takes much of the stacks, and across the way that they lie."""
+    is_crowded = not pattern or 4 * len(pattern.constant) > pattern.shape[0] * (colours.max() + 1)
+    return bool(is_crowded and not reverse)
+
+
 def listed(stacks: Sequence[Any], colours: np.ndarray, reverse: bool, pattern: Pattern) -> Any:
     """The entries of a sparse result, from `by_colours`."""
     whole = jnp.hstack(stacks)
     if len(pattern.constant) == math.prod(pattern.shape):
         return (whole if reverse else whole.T).ravel()
     down, across = pattern.constant.T[:: 1 if reverse else -1]
+    if are_turned(colours, reverse, pattern):
+        return whole.T.ravel()[across * len(whole) + colours[down]]
     return whole.ravel()[colours[down] * whole.shape[1] + across]
 
 
