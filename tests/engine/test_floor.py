@@ -115,6 +115,15 @@ def test_a_large_scan_is_swept_either_way_with_its_masks(route):
     assert_close(found, jax.jit(jax.jacrev(functools.partial(f, safe_root)))(x))
 
 
+@needs_cpu
+@pytest.mark.parametrize("route", ["rows"], indirect=True)
+def test_a_reverse_sweep_holds_its_result_once(route):
+    f, x = lambda x: jnp.sin(x * jnp.sum(x**2) / 400), jnp.asarray(normal(400))
+    compiled = jax.jit(sj.jacobian(f)).lower(x).compile()
+    assert_close(compiled(x), jax.jit(jax.jacfwd(f))(x))
+    assert compiled.memory_analysis().temp_size_in_bytes < x.size * x.nbytes / 2
+
+
 def test_a_swept_matrix_can_be_differentiated_and_mapped():
     f, x = stepped(diffuse), jnp.asarray(normal(2, 130))
     ours = jax.value_and_grad(lambda x: jnp.sum(sj.jacobian(f, sparse=True)(x).data ** 2))

@@ -66,6 +66,18 @@ def test_blocks_share_their_products(used, rows):
     assert_close(summed(found), jax.jit(jax.jacfwd(f))(X))
 
 
+@pytest.mark.parametrize("sparse", [False, True])
+def test_chunks_of_columns_are_written_where_they_belong(used, monkeypatch, sparse):
+    monkeypatch.setattr(plain, "_chunk", lambda *_: 16)
+    x = np.linspace(0.5, 2, 200)
+    f = lambda x: jnp.append(spectrum(x), x[:3] ** 2)
+    derivative = sj.jacobian(f, sparse=sparse)
+    compiled = jax.jit(derivative).lower(x).compile()
+    assert any(used)
+    assert_close(summed(compiled(x)) if sparse else compiled(x), jax.jit(jax.jacfwd(f))(x))
+    assert sparse or compiled.memory_analysis().temp_size_in_bytes < x.size * x.nbytes * 2 / 3
+
+
 def test_other_values_pass_through(used):
     aux = lambda x: (np.arange(3), 1.5, x > 1, jax.random.key(0), x.reshape(3, 4) * 1j)
     found, passed = sj.jacobian(lambda x: (jnp.tile(spectrum(x), 2), aux(x)), has_aux=True)(X)

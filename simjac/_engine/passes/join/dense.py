@@ -165,19 +165,34 @@ def _static_times(storage: Storage, a: Matrix, b: Dense, source: np.ndarray) -> 
     rows, target = np.unique(row[used], return_inverse=True)
     masked, known = stored.masked or b.masked, stored.buffer.constant
     copies = known is not None and (known == 1).all()
+    zero, turn = -0.0 if masked else 0.0, np.arange(len(used)) - np.searchsorted(target, target)
+    is_short = turn.max() < min(tuning.MAX_UNROLLED_ROW, 2 * len(used) / len(rows))
+    axis = int(b.by_columns and is_short)  # along which the rows lie, here and in `b`
+
+    def terms(data: Any, flat: Any, entries: np.ndarray) -> Any:
+        found = take(b.view(flat).T if axis else b.view(flat), source[column[entries]], axis)
+        if copies and masked == b.masked:
+            return found
+        factors = jnp.expand_dims(take(data, at[entries]), 1 - axis)
+        return times(factors, stored.masked, found, b.masked)
+
+    def in_turns(*args: Any) -> Any:
+        """The first entry of each row, then the second, and so on. XLA makes one loop of this."""
+        chosen = (turn == k for k in range(turn.max() + 1))
+        parts = [
+            spread(terms(*args, used[own]), target[own], len(rows), axis, zero) for own in chosen
+        ]
+        return sum(parts[1:], parts[0])
+
+    def scattered(*args: Any) -> Any:
+        found = terms(*args, used)
+        empty = jnp.full((len(rows), len(b.columns)), zero, found.dtype)
+        return empty.at[target.astype(INDEX)].add(found, indices_are_sorted=True)
+
     storage.check(len(used) * len(b.columns), storage.algebra.dtype.itemsize)
-
-    def multiply(data: Any, flat: Any) -> Any:
-        terms = take(b.view(flat), source[column[used]])
-        if not copies or masked != b.masked:
-            terms = times(take(data, at[used])[:, None], stored.masked, terms, b.masked)
-        if len(rows) == len(used):
-            return terms
-        empty = jnp.full((len(rows), len(b.columns)), -0.0 if masked else 0.0, terms.dtype)
-        return empty.at[target.astype(INDEX)].add(terms, indices_are_sorted=True)
-
-    depth = len(used) / len(rows) - 0.5
-    return [_block(storage, rows, b.columns, multiply, [stored.buffer, b.buffer], masked, depth)]
+    fun, depth = in_turns if is_short else scattered, len(used) / len(rows) - 0.5
+    block = _block(storage, rows, b.columns, fun, [stored.buffer, b.buffer], masked, depth)
+    return [block._replace(by_columns=bool(axis))]
 
 
 def _traced_times(storage: Storage, a: Matrix, b: Dense, source: np.ndarray) -> list[Dense]:

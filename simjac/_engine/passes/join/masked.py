@@ -59,7 +59,7 @@ def contracted(axes: Sequence[str], a: Any, a_masked: bool, b: Any, b_masked: bo
     return jnp.where(hidden, -0.0, unsigned(result * jnp.where(spoilt, np.nan, 1).astype(a.dtype)))
 
 
-def _axes(eqn: Any) -> list[str]:
+def axes_of(eqn: Any) -> list[str]:
     """A letter for each axis of a `dot_general`'s factors and result."""
     (summed, batch), letters = eqn.params["dimension_numbers"], iter(string.ascii_letters[1:])
     left, right = ([next(letters) for _ in var.aval.shape] for var in eqn.invars)
@@ -80,7 +80,7 @@ def of_product(
     """Of the factors and the result, any two give the third. Vectors are stacked along `axis`."""
     assert (equation := about.call.equation)
     eqn, (ins, outs) = equation.eqn, equation.ends
-    axes, shapes = _axes(eqn), [var.aval.shape for var in (*eqn.invars, *eqn.outvars)]
+    axes, shapes = axes_of(eqn), [var.aval.shape for var in (*eqn.invars, *eqn.outvars)]
     given = (n for n, buffer in zip(ins, about.call.inputs) if not buffer.linear)
     arrays = {n: x for n, x in enumerate(equation.constants) if x is not None}
     arrays |= dict(zip(given, known))

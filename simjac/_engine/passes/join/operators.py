@@ -16,7 +16,7 @@ from simjac._engine import tuning
 from simjac._engine.ir.nodes import INDEX, Buffer
 from simjac._engine.ir.program import Call, Linearisation
 from simjac._engine.passes.eliminate.labels import unsigned
-from simjac._engine.passes.join import applications, calls, dense, masked
+from simjac._engine.passes.join import applications, calls, dense, layers, masked
 from simjac._engine.passes.join.matrix import Dense, Entry, Matrix, add, collect, identity
 from simjac._engine.passes.join.products import multiply
 from simjac._engine.passes.join.storage import Storage
@@ -169,6 +169,8 @@ class Operator:
     def times(self, matrices: Sequence[Matrix]) -> list[Matrix]:
         """Takes a matrix with the rows of each source, and gives one with those of each target."""
         storage = self._storage
+        if edge := layers.edge(storage, self._about, self._reverse, matrices[0]):
+            return [multiply(storage, edge, matrices[0])]
         supported = calls.directions(self._about)
         here, opposite = supported[::-1] if self._reverse else supported
         costs = [

@@ -28,8 +28,8 @@ def by_colours(
 ) -> list[Any]:
     """The product for each colour of the arguments' entries, or in reverse of the results'.
 
-    `sizes` are those of the arrays that one product gives. If the caller `will_turn` the stacks, each
-    chunk is turned while it is in the cache, and XLA cancels the two transposes of the whole.
+    `sizes` are those of the arrays that one product gives. If the caller `will_turn` the stacks,
+    each chunk is turned while it is in the cache, and XLA cancels the two transposes of the whole.
     """
     results, pullback = jax.vjp(fun, *primals) if reverse else (None, None)
     sources, total = results or primals, int(colours.max()) + 1

@@ -1,0 +1,79 @@
+"""A dense matrix takes no more arithmetic or memory than it needs. Values come from JAX's own."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from engine.checks import assert_close, summed
+from platforms import needs_cpu
+
+import simjac as sj
+from simjac._engine import tuning
+
+RNG = np.random.default_rng(8)
+N = 120
+A, X = RNG.normal(size=(N, N)) / 11, RNG.normal(size=N)
+THIRD = A[: N // 3, : N // 3]
+
+
+def energy_of_spins(x, couplings):
+    spins = jnp.sin(x.reshape(-1, 3))
+    return jnp.sum(spins * (couplings @ spins))
+
+
+def with_a_branch(x, a):
+    y = a @ jnp.sin(x)
+    return jnp.where(y > 0, jnp.sqrt(y), x)
+
+
+LAYERS = {
+    "quadratic form": (lambda x, a: jnp.tanh(x) @ a @ jnp.tanh(x), A),
+    "three vectors": (energy_of_spins, THIRD),
+    "between stencils": (lambda x, a: jnp.diff(a @ jnp.sin(x - jnp.roll(x, 1))) * x[1:], A),
+    "wide, from the left": (lambda x, a: jnp.exp(x**2 @ a[:, : N - 9] / 9), A),
+    "three axes": (lambda x, a: jnp.einsum("ikj,ji->k", a, jnp.cos(x).reshape(8, 15)) ** 2,
+                   A.reshape(15, N, 8)),
+}  # fmt: skip
+
+
+def derivatives(f, a):
+    if jax.eval_shape(f, X, a).ndim:
+        return sj.jacobian, jax.jacrev
+    return sj.hessian, jax.hessian
+
+
+@pytest.fixture
+def whole_layers(monkeypatch):
+    """So small a matrix would be written out."""
+    small = {kind: own._replace(weighted=0) for kind, own in tuning.BUDGETS.items()}
+    monkeypatch.setattr(tuning, "BUDGETS", small)
+
+
+@needs_cpu
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_fixed_matrix_is_not_multiplied_by_a_sparse_one_as_if_dense(whole_layers, name):
+    f, a = LAYERS[name]
+    ours, theirs = derivatives(f, a)
+    expected, lowered = jax.jit(theirs(f))(X, a), jax.jit(ours(f)).lower(X, a)
+    assert_close((compiled := lowered.compile())(X, a), expected)
+    assert compiled.cost_analysis()["flops"] < N**3 / 4
+    assert "while" not in lowered.as_text()  # whose steps would not be counted
+    assert_close(summed(ours(lambda x: f(x, a), sparse=True)(X)), expected)
+
+
+def test_a_fixed_matrix_passes_masks_and_further_derivatives(whole_layers):
+    def safe(x, a):
+        y = a @ jnp.sin(x)
+        return jnp.where(y > 0, jnp.sqrt(jnp.where(y > 0, y, 1)), x)
+
+    loss = lambda derivative, f: lambda x, a: jnp.vdot(A, derivative(f)(x, a))
+    both = lambda *args: jax.jit(jax.value_and_grad(loss(*args), (0, 1)))(X, A)
+    jax.tree.map(assert_close, both(sj.jacobian, with_a_branch), both(jax.jacfwd, safe))
+
+
+@needs_cpu
+def test_a_few_entries_are_added_to_a_block_in_place():
+    x, f = RNG.normal(size=400), jax.nn.softmax
+    compiled = jax.jit(sj.jacobian(f)).lower(x).compile()
+    assert_close(compiled(x), np.diag(f(x)) - np.outer(f(x), f(x)))
+    assert compiled.memory_analysis().temp_size_in_bytes < x.size * x.nbytes / 4
