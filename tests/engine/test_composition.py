@@ -73,6 +73,23 @@ def test_a_custom_vjp_is_kept_by_an_outer_gradient():
     assert_close(jax.grad(loss(sj.grad))(X), jax.grad(loss(jax.grad))(X))
 
 
+@pytest.mark.parametrize("kind", ["jvp", "vjp", "elemental"])
+def test_a_constant_may_have_a_rule(kind):
+    """As a model has that gives forces and no energy. Its slope is the cosine."""
+    value = lambda x: jnp.zeros_like(x)
+    ruled = sj.elemental(value, lambda x: (jnp.cos(x),))
+    if kind == "jvp":
+        (ruled := jax.custom_jvp(value)).defjvps(lambda t, _, x: t * jnp.cos(x))
+    elif kind == "vjp":
+        (ruled := jax.custom_vjp(value)).defvjp(
+            lambda x: (ruled(x), x), lambda x, g: (g * jnp.cos(x),)
+        )
+    energy = lambda x: jnp.sum(ruled(x) * x**2)
+    of = lambda i: jax.grad(lambda x: sj.value_and_grad(energy)(x)[i].sum())(X)
+    assert_close(of(0), X**2 * np.cos(X))
+    assert_close(of(1), 4 * X * np.cos(X) - X**2 * np.sin(X))
+
+
 def test_a_loss_on_a_sparse_hessian():
     f = lambda x: jnp.sum(jnp.cosh(x[2:] * x[:-2]))
     loss = lambda hessian: lambda x: jnp.sum(jnp.sin(hessian(x)) * X)

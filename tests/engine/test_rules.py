@@ -281,6 +281,15 @@ def test_a_backward_pass_keeps_its_constant_term(backward):
     assert_close(sj.grad(f)(X), backward(X, jnp.full_like(X, 1.5)))
 
 
+@pytest.mark.parametrize("weight", [0, 1])
+def test_a_constant_term_needs_no_cotangent(weight):
+    """A weight decay reaches the rows that are not looked up."""
+    decayed = jax.custom_vjp(lambda x: x)
+    decayed.defvjp(lambda x: (x, x), lambda x, g: (g + 0.1 * x,))
+    found = sj.grad(lambda x: weight * decayed(x)[1].sum())(X)
+    assert_close(found, (0.1 * X).at[1].add(weight))
+
+
 @pytest.mark.parametrize(
     "backward",
     [

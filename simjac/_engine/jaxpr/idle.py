@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import jaxprs_in_params
 
-from simjac._engine.jaxpr import jaxprs, parameters, walk, work
+from simjac._engine.jaxpr import differentials, jaxprs, parameters, walk, work
 
 _LOOPS = "scan", "while"
 
@@ -38,7 +38,8 @@ def without_branches(function: jaxprs.Closed, *args: Any) -> list[Any]:
         is_cheap = not any(e.primitive.name in _LOOPS or work.is_unfused(e) for e in inner)
         is_choice = eqn.primitive.name == "cond" and parameters.are_understood(eqn)
         with jaxprs.as_written(eqn):
-            if not (is_choice and is_cheap):
+            # The backward pass of an idle branch might add a term of its own.
+            if not (is_choice and is_cheap) or differentials.needs_cotangents(eqn):
                 return jaxprs.as_function(eqn)(*own)
             results = [walk.propagate(code, own[1:], equation) for code in eqn.params["branches"]]
             return [lax.select_n(own[0], *cases) for cases in zip(*results)]

@@ -16,7 +16,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import jaxprs_in_params
 
 from simjac._engine import tuning
-from simjac._engine.jaxpr import differentials, idle, jaxprs, walk, windows
+from simjac._engine.jaxpr import differentials, idle, jaxprs, mapping, walk, windows
 
 Rewrite = Callable[..., Any] | None
 STORED = "simjac_stored"  # the name of an array at which a kernel should end
@@ -38,8 +38,10 @@ def mapped_scan(eqn: Any, most: float = math.inf) -> Rewrite:
         one = functools.partial(idle.guarded, body, None)
     elif jaxprs.contains(body.jaxpr, {"cond"}):
         one = functools.partial(idle.without_branches, body)
-    mapped = jax.vmap(one, [None] * consts + [0] * (len(eqn.invars) - consts))
+    mapped = jax.vmap(one, axes := [None] * consts + [0] * (len(eqn.invars) - consts))
     try:
+        if not mapping.keeps_rules(body, axes, mapped):
+            return None
         jaxpr = differentials.attempt(mapped, [var.aval for var in eqn.invars]).jaxpr
         # A backward pass is mapped only when it is called for.
         for call in jaxprs.all_equations(jaxpr):

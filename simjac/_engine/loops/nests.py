@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from simjac._engine import tuning
-from simjac._engine.jaxpr import jaxprs, parameters, walk
+from simjac._engine.jaxpr import differentials, jaxprs, parameters, walk
 from simjac._engine.loops import counters
 
 
@@ -35,9 +35,11 @@ def _inner_loop(eqn: Any) -> Any:
     uses = Counter(walk.variables([*jaxpr.outvars, *(v for own in jaxpr.eqns for v in own.invars)]))
     ids = lambda own: sorted(tuple(map(id, pair)) for pair in own)
     is_handed = ids(state) == ids(outer) and all(uses[var] == 1 for pair in outer for var in pair)
-    # The rest of the body will run in every step.
-    sizes = (var.aval.size for own in jaxpr.eqns if own is not inner for var in own.outvars)
-    return inner if is_handed and max(sizes, default=0) <= tuning.SHORT else None
+    # The rest of the body will run in every step, and get only that step's cotangents.
+    rest = [own for own in jaxpr.eqns if own is not inner]
+    is_small = all(var.aval.size <= tuning.SHORT for own in rest for var in own.outvars)
+    is_sound = is_handed and is_small and not any(map(differentials.needs_cotangents, rest))
+    return inner if is_sound else None
 
 
 def _one_step(eqn: Any, number: Any, args: Sequence[Any], equation: Any = None) -> list[Any]:

@@ -11,7 +11,7 @@ from typing import Any
 from jax import lax
 
 from simjac._engine import tuning
-from simjac._engine.jaxpr import jaxprs, shards, walk
+from simjac._engine.jaxpr import differentials, jaxprs, shards, walk
 from simjac._engine.loops import counters
 
 # What a value depends on, as bits.
@@ -104,6 +104,8 @@ def _in_two(eqn: Any, tags: Sequence[int], *args: Any) -> list[Any]:
 def drawn_first(eqn: Any, moving: Sequence[int]) -> jaxprs.Closed | None:
     """None unless the last loop is left with fewer draws."""
     if eqn.effects or not shards.is_local(eqn) or not _draws(eqn):
+        return None
+    if differentials.needs_cotangents(eqn):  # both loops might call it, each with a share of those
         return None
     avals = [var.aval for var in eqn.invars]
     found = jaxprs.pruned(jaxprs.trace(partial(_in_two, eqn, _tags(eqn, moving)), avals))

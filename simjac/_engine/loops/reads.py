@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from simjac._engine import tuning
-from simjac._engine.jaxpr import differentials, jaxprs, walk
+from simjac._engine.jaxpr import differentials, jaxprs, mapping, walk
 from simjac._engine.loops import counters
 from simjac._engine.loops.drafts import is_worth_stacking
 from simjac._engine.loops.writes import READS
@@ -67,11 +67,15 @@ def _early(eqn: Any, moving: Sequence[int]) -> jaxprs.Closed:
     return jaxprs.pruned(jaxprs.trace(collect, avals))
 
 
+def _axes(eqn: Any) -> list[int | None]:
+    whole = sum(jaxprs.scan_groups(eqn))
+    return [None if i < whole else 0 for i in range(len(eqn.invars))]
+
+
 def _after(early: jaxprs.Closed, eqn: Any, moving: Sequence[int], *args: Any) -> list[Any]:
     consts, carried = jaxprs.scan_groups(eqn)
     fixed, carry, stacks = args[:consts], list(args[consts:][:carried]), args[consts + carried :]
-    axes = [None] * (consts + carried) + [0] * len(stacks)
-    before, passed = jax.vmap(early, axes, axis_size=eqn.params["length"])(*args), {}
+    before, passed = jax.vmap(early, _axes(eqn), axis_size=eqn.params["length"])(*args), {}
 
     def step(carry: list[Any], rows: Any) -> tuple[list[Any], list[Any]]:
         given, wholes = iter(rows[1]), dict(zip(map(id, rows[1]), before))
@@ -91,6 +95,10 @@ def hoisted(eqn: Any, moving: Sequence[int]) -> jaxprs.Closed | None:
     if not early.jaxpr.outvars or jaxprs.contains(early.jaxpr, _UNMAPPABLE):
         return None
     try:
+        if 0 in (axes := _axes(eqn)) and not mapping.keeps_rules(
+            early, axes, jax.vmap(early, axes)
+        ):
+            return None
         found = jaxprs.pruned(differentials.attempt(partial(_after, early, eqn, moving), avals))
     except differentials.NoRule:
         return None

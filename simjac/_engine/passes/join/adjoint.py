@@ -4,9 +4,10 @@ The result is more stages of the same program, so a Hessian is just the Jacobian
 """
 
 import functools
+import math
 from collections.abc import Sequence
 
-from simjac._engine.ir.nodes import INDEX, Buffer, reachable
+from simjac._engine.ir.nodes import INDEX, Buffer, Node, reachable
 from simjac._engine.ir.program import Call, Linearisation, Program, Term
 from simjac._engine.passes.eliminate.eliminator import Eliminator
 from simjac._engine.passes.eliminate.labels import ONE
@@ -75,6 +76,10 @@ class Adjoints(Sweep):
             self._shares.setdefault(buffer, []).append(share)
 
     def _through_call(self, call: Call) -> None:
+        # A user's backward pass may add a term of its own, as a weight decay, even to zeros.
+        may_add = call.needs_cotangents and call.has_rules
+        if may_add and not any(buffer in self._shares for buffer in call.outputs):
+            self._shares |= {buffer: [] for buffer in call.outputs if buffer.active}
         kept = [i for i, buffer in enumerate(call.outputs) if buffer in self._shares]
         about = Linearisation(call, call.differentiated_inputs(), kept)
         if not kept or not about.moving:
@@ -94,4 +99,12 @@ class Adjoints(Sweep):
             is_fine = masked is not None
             masks = self._reached(outputs, len(pulled), lambda: calls.layouts(about)[::-1])
         for i, buffer, mask in zip(about.moving, pulled, masks):
+            if mask and may_add:
+                mask = program.nodes.apply("or", mask, self._is_nonzero_number(buffer))
             self._add_whole(call.inputs[i], buffer, mask, is_fine)
+
+    def _is_nonzero_number(self, buffer: Buffer) -> Node:
+        nodes = self._program.nodes
+        size = nodes.apply("abs", self._program.whole(buffer))
+        low, high = (nodes.const(bound, buffer.dtype) for bound in (0, math.inf))
+        return nodes.apply("and", nodes.apply("gt", size, low), nodes.apply("lt", size, high))

@@ -169,7 +169,7 @@ def _static_times(storage: Storage, a: Matrix, b: Dense, source: np.ndarray) -> 
     is_short = turn.max() < min(tuning.MAX_UNROLLED_ROW, 2 * len(used) / len(rows))
     axis = int(b.by_columns and is_short)  # along which the rows lie, here and in `b`
 
-    def terms(data: Any, flat: Any, entries: np.ndarray) -> Any:
+    def terms(entries: np.ndarray, data: Any, flat: Any) -> Any:
         found = take(b.view(flat).T if axis else b.view(flat), source[column[entries]], axis)
         if copies and masked == b.masked:
             return found
@@ -180,12 +180,12 @@ def _static_times(storage: Storage, a: Matrix, b: Dense, source: np.ndarray) -> 
         """The first entry of each row, then the second, and so on. XLA makes one loop of this."""
         chosen = (turn == k for k in range(turn.max() + 1))
         parts = [
-            spread(terms(*args, used[own]), target[own], len(rows), axis, zero) for own in chosen
+            spread(terms(used[own], *args), target[own], len(rows), axis, zero) for own in chosen
         ]
         return sum(parts[1:], parts[0])
 
     def scattered(*args: Any) -> Any:
-        found = terms(*args, used)
+        found = terms(used, *args)
         empty = jnp.full((len(rows), len(b.columns)), zero, found.dtype)
         return empty.at[target.astype(INDEX)].add(found, indices_are_sorted=True)
 

@@ -139,7 +139,8 @@ class Interpreter:
             self.program.collective = opaque.describe(eqn)
         wanted = bool(moving) and not linear and level <= self.order
         if not (wanted or linear or level == VALUES_ONLY) and _has_own_derivative(eqn, rule):
-            return self._with_spare(eqn, args, self._equation(eqn, args, VALUES_ONLY, jaxpr))
+            inlined = self._equation(eqn, args, VALUES_ONLY, jaxpr)
+            return self._with_spare(eqn, args, inlined, rule is None or rule.exact(**eqn.params))
         if name == "custom_jvp_call" and (results := small_algebra.determinant(self.s, eqn, args)):
             return results
         if name == "custom_jvp_call" and (plain := rewrites.softmax(eqn)):
@@ -224,19 +225,25 @@ class Interpreter:
             return None
         if (exact and not (rule and rule.frozen)) or linear or level == VALUES_ONLY:
             return self._inline(body, eqn, args, max(level, self.order + 1))
-        return self._with_spare(eqn, args, self._inline(body, eqn, args, VALUES_ONLY))
+        return self._with_spare(eqn, args, self._inline(body, eqn, args, VALUES_ONLY), exact)
 
     def _with_spare(
-        self, eqn: Any, args: Sequence[Value], inlined: Sequence[Value]
+        self, eqn: Any, args: Sequence[Value], inlined: Sequence[Value], exact: bool
     ) -> Sequence[Value]:
-        """The same values, with the whole equation kept for a further derivative to see."""
+        """The same values, with the whole equation kept for a further derivative to see.
+
+        Unless its rule is `exact`, even a constant may have a derivative.
+        """
         if eqn.effects:
             return inlined
-        pair = lambda a, b: a if a.is_static else self.s.nodes.raw("ruled", (a, b), a.dtype)
+        nodes = self.s.nodes
+        pair = lambda a, b: a if exact and a.is_static else nodes.raw("ruled", (a, b), a.dtype)
         spare = opaque.call(self.s, eqn, args, is_spare=True)
         return [
             values.map_parts(self.s, pair, mine, kept)
-            if jaxprs.is_inexact(var.aval) and not values.is_constant(mine)
+            if jaxprs.is_inexact(var.aval)
+            and var.aval.size
+            and not (exact and values.is_constant(mine))
             else mine
             for var, mine, kept in zip(eqn.outvars, inlined, spare)
         ]
