@@ -112,6 +112,21 @@ def test_a_huge_value_that_is_made_small_again(name, backend):
         assert_close(sj.hessian(f, backend=backend)(x, *rest), expected, 1e-4)
 
 
+@pytest.mark.parametrize("size", [1e22, 1e-22])
+@pytest.mark.parametrize("backend", [FUSED, "xla"])
+def test_a_quadratic_of_a_stored_value_in_any_units(size, backend):
+    """Its gradient is linear, and only its Hessian holds the square of the array."""
+    i, j = np.random.default_rng(0).integers(0, 40, (2, 200))
+    counts, weights = np.zeros((40, 40)), np.linspace(1, 2, 40)
+    np.add.at(counts, (i, j), 1)
+    f = lambda x, w: jnp.sum((w * jnp.zeros(40).at[i].add(size * x[j])) ** 2)
+    with jax.enable_x64(False):
+        found = sj.hessian(f, backend=backend)(
+            np.float32(PLACES[:, 0]), jnp.float32(weights / size)
+        )
+    assert_close(found, 2 * counts.T @ (weights[:, None] ** 2 * counts), 1e-5)
+
+
 # The size of each stored value says nothing, or is so small that its inverse square overflows.
 UNSIZED = {
     "zero, in a kernel": lambda x: (1e23 * jnp.sin(x - PLACES[:, 0])).reshape(2, 20).sum(1) / 1e23,

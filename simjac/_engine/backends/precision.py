@@ -12,7 +12,16 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from simjac._engine.ir.kernel import Loop
-from simjac._engine.ir.nodes import FREE, HARMLESS, LARGE, NARROW, SMALL, Node, scaling_parameter
+from simjac._engine.ir.nodes import (
+    FREE,
+    HARMLESS,
+    LARGE,
+    NARROW,
+    SMALL,
+    UNIT,
+    Node,
+    scaling_parameter,
+)
 
 
 class Sign(NamedTuple):
@@ -59,6 +68,9 @@ def _find_signs(loop: Loop) -> dict[Sign, Node]:
 
 def _signs_of(node: Node, squared: Container[Node]) -> Iterator[Sign]:
     """The slope of a root, a logarithm or a negative power is a quotient too."""
+    if node.op == "mul":
+        for unit in (arg for arg in node.args if arg.data is UNIT):
+            yield from (Sign(unit, LARGE), Sign(unit, SMALL, overflows=True))
     if node.op == "div" and node.args[1].op != "const":
         yield Sign(node.args[1], LARGE)
         if node.data is not HARMLESS:

@@ -42,6 +42,8 @@ DROP = -(2**31)
 # The `data` of a comparison that may go either way at its boundary; see `passes.strict`. Also
 # of a quotient whose tiny divisor makes no partial overflow; see `backends.precision`.
 HARMLESS = "harmless"
+# The data of the select that gives a stored value's unit, which is 1 unless that is extreme.
+UNIT = "unit"
 ONCE = "once"
 # The `data` of arithmetic on partials, which `passes.scales` and `backends.precision` may change.
 FREE = "free"

@@ -14,6 +14,7 @@ from simjac._engine.ir.nodes import (
     HARMLESS,
     LARGE,
     NARROW,
+    UNIT,
     Buffer,
     Node,
     reachable,
@@ -117,7 +118,8 @@ class Units:
             terms = [(own.output, term.value) for own in sums for term in differentiated_terms(own)]
             nodes = partials.under((value for _, value in terms), differentiation)
             tops = [node for node in nodes if not _is_linear(node)]
-            tops += [value for buffer, value in terms if buffer in before_nonlinear]
+            # A gradient that is linear is that of a function that is not.
+            tops += [y for buffer, y in terms if buffer in before_nonlinear or differentiation > 1]
             curved = partials.under(tops, differentiation)
             before_nonlinear.update(node.data[0] for node in curved if node.op == "load")
             roots = [node for node in curved if node.data is not FREE and reduces(node)]
@@ -167,7 +169,7 @@ class Units:
             both = apply("select", is_tiny, const(_TINY), usual), usual
             usual = self._algebra.nodes.raw("ruled", both, NARROW)
         is_large = apply("gt", size, const(LARGE), data=HARMLESS)
-        return apply("select", is_large, apply("min", size, const(_LARGEST_UNIT)), usual)
+        return apply("select", is_large, apply("min", size, const(_LARGEST_UNIT)), usual, data=UNIT)
 
     def _product(self, label: Label, factor: Node) -> Label:
         converted = self._algebra.nodes.convert(factor, self._algebra.dtype)
