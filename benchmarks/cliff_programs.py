@@ -363,3 +363,37 @@ def registration(n: int = 64) -> Workload:
         return jnp.sum((map_coordinates(moving, list(places), 1, "nearest") - fixed) ** 2)
 
     return Workload(f, jnp.asarray(normal(2, 12, 12)), 2)
+
+
+def spin_glass(n: int = 1000) -> Workload:
+    """Statistical physics: the mean-field free energy of spins that all act on each other."""
+    coupling = normal(n, n) / n**0.5
+
+    def f(fields):
+        spins = jnp.tanh(fields)
+        return jnp.sum(spins * fields - jnp.log(jnp.cosh(fields))) - spins @ coupling @ spins / 2
+
+    return Workload(f, jnp.asarray(normal(n)), 2)
+
+
+def _grounded_ring(weights):
+    """Its Laplacian as a dense matrix, with every node also tied to the ground."""
+    i = np.arange(len(weights))
+    j = np.roll(i, 1)
+    return (
+        jnp.eye(len(i))
+        .at[np.r_[i, j, i, j], np.r_[i, j, j, i]]
+        .add(jnp.concatenate([weights, weights, -weights, -weights]))
+    )
+
+
+def truss(n: int = 300) -> Workload:
+    """Structural design: the displacements from a dense solve, by the section of each bar."""
+    f = lambda sections: jnp.sum(jnp.linalg.solve(_grounded_ring(sections**2), normal(n)) ** 2)
+    return Workload(f, jnp.linspace(0.5, 1.5, n), 2)
+
+
+def spanning_trees(n: int = 200) -> Workload:
+    """Graphical models: the covariance of the edges of a random spanning tree."""
+    f = lambda scores: jnp.linalg.slogdet(_grounded_ring(jnp.exp(scores)))[1]
+    return Workload(f, jnp.asarray(normal(n)), 2)

@@ -41,6 +41,9 @@ SIZES = {
     "conjugate_gradients": (200, 632),
     "collocation": (1000, 10_000),
     "registration": (64, 202),
+    "spin_glass": (1000, 3162),
+    "truss": (300, 949),
+    "spanning_trees": (200, 632),
 }
 TRAINING = {"message_training": (6, 13), "descriptor_training": (8, 17)}
 

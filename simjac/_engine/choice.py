@@ -82,6 +82,8 @@ class _Choice:
         is_compiled = backend != "xla"
         self._function, self._request, self._is_compiled = function, request, is_compiled
         given: Any = dict(copies_functions=not is_compiled, is_sparse=request.sparse)
+        if request.is_matrix:
+            given["columns"] = sum(function.jaxpr.invars[i].aval.size for i in request.leaves)
         given["is_native"] = backend == "native"
         self._budget = _fused_budget(function, request, is_compiled)._replace(**given)
         self._small = tuning.FINE._replace(**given)

@@ -24,6 +24,8 @@ MAX_GROUPED_PRODUCTS = 2**22  # in all, of one with many small filters
 MAX_IDLE_SHARE = 0.25  # of a `cond` that runs every branch: unfused work, over its longest branch
 MAX_MOVING_FILTER = 16  # entries, in a Hessian by them
 MAX_DENSITY = 0.2  # of a constant matrix that is treated as sparse
+# Of an edge that drops the entries which never move: the fewest lanes, and the most that are left.
+LEAST_THIN_EDGE, THIN_SHARE = 4096, 1 / 16
 LEAST_THINNED = 1024  # lanes of a sum, from which those that a constant rules out are set aside
 MAX_SPREAD_PRODUCT = 2**24  # multiplications in a matrix product that has a lane for each
 MAX_FAN_IN = 0.25  # the share of all inputs that one entry of such a product may read
@@ -31,6 +33,9 @@ MAX_UNKNOWNS = 12  # of a system that is solved in a lane
 MAX_NARROW_UNKNOWNS = 3  # of one that needs no wider budget than other code
 # Below these many systems the time to compile is not won back: for a matrix, and for a vector.
 MIN_SOLVED_BATCH = {True: 16, False: 64}
+# The least for a solve to become a series: entries of its matrices, and columns of the result.
+LEAST_EXPANDED, EXPANDED_COLUMNS = 32 * 32, 8
+EXPANDED_PAIR = 32  # what a pair of moving entries costs such a series, in multiplications
 MANY_SOLVES = 4  # single systems in one function, which as calls would cut it into many stages
 SHORT = 16  # the longest axis that is unrolled by choice
 MAX_POSITIONS = 100  # nodes that one operation may make
@@ -170,6 +175,7 @@ class Budget(NamedTuple):
     solved_batch: float = math.inf  # the fewest small linear systems that are written out
     shared: int = 4  # the longest axis that is always unrolled where its elements share a producer
     spreads: bool = False  # whether a product of two matrices may have a lane for each term
+    columns: int = 0  # of the result, if it is a matrix
     few_lanes_weight: int = FEW_LANES_WEIGHT
     depth: float = math.inf  # the most earlier steps whose writes a loop carries, unless sparse
     is_sparse: bool = False  # whether the result is, so that it matters what a call hides

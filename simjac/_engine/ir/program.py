@@ -109,6 +109,7 @@ class Call:
         work: roughly the nanoseconds that one run takes, with all the steps of a loop.
         native: the same as `fun`, with native kernels.
         scratch: the bytes that it holds while it runs.
+        is_linear: in the inputs that move, so its pullback does not read them.
         ignored: inputs whose values make no difference.
         is_one_operation: it holds no code of its own, as a loop does.
         is_collective: it exchanges floats with other members of a mapped axis.
@@ -136,6 +137,7 @@ class Call:
     work: float = 0.0
     native: Callable[..., Sequence[Any]] | None = None
     scratch: int = 0
+    is_linear: bool = False
     ignored: Sequence[int] = ()
     is_one_operation: bool = False
     is_collective: bool = False

@@ -29,7 +29,8 @@ class Zeros:
         self._apply = functools.cache(nodes.apply)
         self._nonzero: dict[Node, Node] = {}
         self._varying: dict[Node, Node] = {}
-        self._written: dict[Buffer, np.ndarray | None] = {}
+        self._moving: dict[Node, Node] = {}
+        self._written: dict[tuple[Buffer, Callable[..., Node]], np.ndarray | None] = {}
         self.has_shut_out = False
 
     def both(self, a: Node, b: Node) -> Node:
@@ -60,7 +61,7 @@ class Zeros:
         if not depth:
             return self._all
         if op == "load":
-            return self._of_load(node, depth - 1)
+            return self._of_load(node, self.nonzero, depth - 1)
         is_quotient = op == "div" and node.dtype.kind == "f"
         if op in _KEEPS_ZERO or is_quotient or op == "integer_pow" and node.data > 0:
             return below(args[0])
@@ -86,17 +87,19 @@ class Zeros:
         is_chosen = depth and node.op == "select" and node.args[0].is_static
         return self._selected(below, node) if is_chosen else self._none
 
-    def _of_load(self, load: Node, depth: int) -> Node:
+    def _of_load(self, load: Node, find: Callable[..., Node], depth: int) -> Node:
         (buffer, offset), (index,) = load.data, load.args
         if not index.is_static or buffer not in self._producer:
             return self._all
-        if buffer not in self._written:
-            self._written[buffer] = self._find_written(self._producer[buffer], depth)
-        if (written := self._written[buffer]) is None:
+        if (buffer, find) not in self._written:
+            self._written[buffer, find] = self._find_written(self._producer[buffer], find, depth)
+        if (written := self._written[buffer, find]) is None:
             return self._all
         return self.nodes.table(written.take(index.data + offset, mode="clip"))
 
-    def _find_written(self, stage: Stage, depth: int) -> np.ndarray | None:
+    def _find_written(
+        self, stage: Stage, find: Callable[..., Node], depth: int
+    ) -> np.ndarray | None:
         if not isinstance(stage, Sum) or stage.base or stage.fill:
             return None
         if not all(term.index.is_static for term in stage.terms):
@@ -104,7 +107,7 @@ class Zeros:
         written = np.zeros(stage.output.size, bool)
         for index, offset, value, lanes, _ in stage.terms:
             at = np.broadcast_to(index.data, lanes)
-            written[at[(at >= 0) & self.nonzero(value, depth).data] + offset] = True
+            written[at[(at >= 0) & find(value, depth).data] + offset] = True
         return None if written.all() else written
 
     def varying(self, node: Node, depth: int = _MAX_DEPTH) -> Node:
@@ -122,3 +125,19 @@ class Zeros:
         is_chosen = node.op == "select" and node.args[0].is_static
         found = self._selected(below, node) if is_chosen else self.either(below, node.args)
         return self.both(found, self.nonzero(node))
+
+    def moving(self, node: Node, depth: int = _MAX_DEPTH) -> Node:
+        """Where it may have a derivative."""
+        if node not in self._moving:
+            found = self._find_moving(unpaired(node), depth) if node.active else self._none
+            self._moving[node] = self.both(found, self.nonzero(node))
+        return self._moving[node]
+
+    def _find_moving(self, node: Node, depth: int) -> Node:
+        below = functools.partial(self.moving, depth=depth - 1)
+        if not depth or node.op in ("carry", "ruled", "tangent"):
+            return self._all
+        if node.op == "load":
+            return self._of_load(node, self.moving, depth - 1)
+        is_chosen = node.op == "select" and node.args[0].is_static
+        return self._selected(below, node) if is_chosen else self.either(below, node.args)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from simjac._engine import tuning
 from simjac._engine.ir.builder import Builder, equals
 from simjac._engine.ir.nodes import FREE, Node
 from simjac._engine.ir.zeros import Zeros
@@ -151,6 +152,13 @@ class Algebra:
         masks = [self._zeros.nonzero(node) for node in (label.node, label.mask) if node]
         lanes = self._zeros.both(masks[0], masks[-1]).data if masks else None
         return None if lanes is None or lanes.all() else lanes
+
+    def where_moving(self, label: Label, load: Node) -> Label | None:
+        """An edge from `load`, cut down to the entries that have a derivative, if those are few."""
+        if load.lanes < tuning.LEAST_THIN_EDGE:
+            return label
+        moving = self._zeros.moving(load)
+        return self.restrict(label, moving) if moving.data.mean() <= tuning.THIN_SHARE else label
 
     def in_range(self, index: Node) -> Node | None:
         """Where an index is not dropped, or None if it never is."""

@@ -15,8 +15,6 @@ from simjac._engine.ir.program import Call, Layout, Linearisation, Program, Term
 from simjac._engine.jaxpr import differentials
 from simjac._engine.passes.eliminate.labels import encoded, is_masked, unsigned
 
-_PRODUCTS = "dot_general", "conv_general_dilated"
-
 
 def _spec(buffer: Buffer) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct((buffer.size,), buffer.dtype)
@@ -204,8 +202,7 @@ def pullback(
         given = [n for n, buffer in zip(ins, call.inputs) if not buffer.linear]
         ends = given + [outs[i] for i in about.kept], [ins[i] for i in about.moving]
         equation = equation._replace(ends=ends, is_pulled=True)
-    is_linear = len(about.moving) == 1 and equation and equation.eqn.primitive.name in _PRODUCTS
-    passes = 1 if is_linear else 3 if reversible else sum(buffer.size for buffer in outputs)
+    passes = 1 if call.is_linear else 3 if reversible else sum(buffer.size for buffer in outputs)
     shares = reversible and not call.fusable and len(known) == len(call.inputs)
     return Call(
         pull,
@@ -218,7 +215,7 @@ def pullback(
         call.fusable,
         forward=about if shares else None,
         equation=equation,
-        ignored=about.moving if is_linear and len(known) == len(call.inputs) else (),
+        ignored=about.moving if call.is_linear and len(known) == len(call.inputs) else (),
         work=call.work * passes,
         is_one_operation=call.is_one_operation,
         has_fine_masks=call.has_fine_masks,

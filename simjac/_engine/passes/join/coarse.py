@@ -109,8 +109,10 @@ class CoarseGraph:
         entries: dict[tuple[Buffer, Buffer], list[Entry]] = {}
         for loop in by_lanes(wave):
             for target, term, row in eliminator.jacobian(loop, differentiation):
-                for load, label in row.items():
+                for load, whole in row.items():
                     buffer, offset = load.data
+                    if not (label := self._algebra.where_moving(whole, load)):
+                        continue
                     if self._in_units.get(target) is target:
                         label = self._units.over(label, target, term.index, term.offset)
                     if buffer in self._in_units:

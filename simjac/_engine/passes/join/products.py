@@ -168,8 +168,18 @@ def _flipped(entries: Iterator[Entry]) -> Iterator[Entry]:
     return (Entry(e.lanes, e.columns, e.column, e.rows, e.row, e.label) for e in entries)
 
 
+def _is_thin(a: Matrix, b: Matrix) -> bool:
+    """Whether both leave most of a long inner axis empty, which a table of it would not repay."""
+    if not (a.is_static and b.is_static) or a.shape[1] < tuning.LEAST_THIN_EDGE:
+        return False
+    return max(a.T.row_counts.sum(), b.row_counts.sum()) <= tuning.THIN_SHARE * a.shape[1]
+
+
 def _sparse_entries(storage: Storage, a: Matrix, b: Matrix) -> Iterator[Entry]:
     inner = a.shape[1]
+    if _is_thin(a, b) and (first := storage.static(a)) and (second := storage.static(b)):
+        yield from _static_join(storage, first, second, inner)
+        return
     if _relabels(b.T) and (not _relabels(a) or count(b.groups) < count(a.groups)):
         yield from _flipped(_sparse_entries(storage, b.T, a.T))
         return

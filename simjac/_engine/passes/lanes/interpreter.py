@@ -28,6 +28,7 @@ from simjac._engine.jaxpr import (
 )
 from simjac._engine.limits import TooBroad
 from simjac._engine.passes.lanes import (
+    expansions,
     folding,
     kernels,
     opaque,
@@ -143,6 +144,8 @@ class Interpreter:
             return self._with_spare(eqn, args, inlined, rule is None or rule.exact(**eqn.params))
         if name == "custom_jvp_call" and (results := small_algebra.determinant(self.s, eqn, args)):
             return results
+        if wanted and rule is None and (series := self._expanded(eqn, args, level)):
+            return series
         if name == "custom_jvp_call" and (plain := rewrites.softmax(eqn)):
             return self._inline(plain, eqn, args, level)
         if rule is not None or name in jaxprs.CUSTOM_CALLS:
@@ -182,6 +185,10 @@ class Interpreter:
                 return opaque.call(self.s, eqn, args)
             return self._carried(linearized, eqn, args, moving, level)
         return opaque.call(self.s, eqn, args)
+
+    def _expanded(self, eqn: Any, args: Sequence[Value], level: float) -> list[Value] | None:
+        series = expansions.of(self.s, eqn, args, int(self.order - level) + 1)
+        return series and self.run(*series, level)
 
     def _ruled(
         self,

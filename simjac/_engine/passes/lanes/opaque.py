@@ -63,6 +63,24 @@ def _decides(eqn: Any) -> bool:
     return jaxprs.holds_code(eqn) or not all(jaxprs.is_inexact(var.aval) for var in eqn.outvars)
 
 
+def _is_linear(eqn: Any, moving: Sequence[int]) -> bool:
+    name = eqn.primitive.name
+    if not moving or parameters.has_new_names(eqn):
+        return False
+    if name == "custom_linear_solve":
+        given = sum(eqn.params["const_lengths"])
+        return min(moving) >= given and len(eqn.outvars) == len(eqn.invars) - given
+    return name in ("conv_general_dilated", "dot_general") and len(moving) == 1
+
+
+def _work(eqn: Any, is_linear: bool) -> float:
+    """With a fixed matrix, a solve runs only one of its four functions."""
+    if is_linear and eqn.primitive.name == "custom_linear_solve":
+        solve = jaxprs.closed(eqn.params["jaxprs"].solve).jaxpr
+        return sum(work.time(own, True) for own in solve.eqns)
+    return work.time(eqn)
+
+
 def _layouts(eqn: Any, moving: Sequence[int], counts: Sequence[int]) -> list[Layout]:
     """`counts` says how many buffers each operand, then each result, has."""
     found = batch_axes.independent_axes(eqn, moving, _has_rules(eqn))
@@ -124,6 +142,10 @@ def call(
 
     is_plain = results is None and not needs_cotangents and _is_structured(eqn, moving)
     ends = [i for i, own in enumerate(operands) if own], [len(args) + i for i in range(len(avals))]
+    differentials = [i for i, own in enumerate(operands) if any(buffer.linear for buffer in own)]
+    is_linear = (
+        results is None and not needs_cotangents and _is_linear(eqn, differentials or moving)
+    )
     counts = [len(own) for own in operands + outputs]
     s.program.has_scans |= jaxprs.has_scan(eqn)
     s.program.may_underflow |= extremes.is_at_risk(eqn)
@@ -141,7 +163,8 @@ def call(
         not is_spare and _decides(eqn),
         factors(eqn) if eqn.primitive.name == "dot_general" and counts == [1, 1, 1] else (),
         equation=Equation(eqn, constants, moving, ends) if is_plain else None,
-        work=work.time(eqn),
+        work=_work(eqn, is_linear),
+        is_linear=is_linear,
         is_one_operation=not jaxprs.holds_code(eqn),
         is_collective=shards.exchanges_floats(eqn),
     )

@@ -2,31 +2,46 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from simjac._engine.ir.nodes import Buffer, Node, reachable
 from simjac._engine.ir.program import Call
 from simjac._engine.ir.zeros import Zeros
+from simjac._engine.passes.lanes import values
 from simjac._engine.passes.lanes.grid import Grid
 from simjac._engine.passes.lanes.scalariser import Scalariser
-from simjac._engine.passes.lanes.values import Value
+from simjac._engine.passes.lanes.values import Complex, Value
 
 _MAX_STAGES = 6
 
 
-def support(s: Scalariser, grid: Value, summed: Sequence[int] = ()) -> np.ndarray | None:
+def _marks(s: Scalariser, value: Value, find: Callable[[Node], Node]) -> np.ndarray | None:
+    """The elements for which a static mask holds in either part, or None if it does for all."""
+    parts = []
+    for grid in values.parts(s, value):
+        found = {node: own for node in s.distinct(grid) if not (own := find(node).data).all()}
+        if not found:
+            return None
+        parts.append(np.ones(grid.shape, bool))
+        for node, own in found.items():
+            parts[-1] &= (grid.serials != node.serial) | np.take(own, grid.lanes, mode="clip")
+    return functools.reduce(np.logical_or, parts)
+
+
+def moving(s: Scalariser, value: Value) -> np.ndarray | None:
+    """Which elements may have a derivative, or None if all may."""
+    return _marks(s, value, Zeros(s.nodes, s.program.producer).moving)
+
+
+def support(s: Scalariser, value: Value, summed: Sequence[int] = ()) -> np.ndarray | None:
     """Which elements of a factor may be other than a constant zero, or None if all may."""
-    if not isinstance(grid, Grid):
-        return grid != 0 if isinstance(grid, np.ndarray) else None
+    if not isinstance(value, Grid | Complex):
+        return value != 0 if isinstance(value, np.ndarray) else None
     zeros = Zeros(s.nodes, s.program.producer)
-    found = {node: own for node in s.distinct(grid) if not (own := zeros.nonzero(node).data).all()}
-    if not found:
+    if (marks := _marks(s, value, zeros.nonzero)) is None:
         return None
-    marks = np.ones(grid.shape, bool)
-    for node, own in found.items():
-        marks &= (grid.serials != node.serial) | np.take(own, grid.lanes, mode="clip")
     # A softmax with every score shut out is NaN, and must stay so.
     return None if zeros.has_shut_out and not marks.any(tuple(summed)).all() else marks
 
