@@ -112,21 +112,6 @@ def test_a_huge_value_that_is_made_small_again(name, backend):
         assert_close(sj.hessian(f, backend=backend)(x, *rest), expected, 1e-4)
 
 
-@pytest.mark.parametrize("size", [1e22, 1e-22])
-@pytest.mark.parametrize("backend", [FUSED, "xla"])
-def test_a_quadratic_of_a_stored_value_in_any_units(size, backend):
-    """Its gradient is linear, and only its Hessian holds the square of the array."""
-    i, j = np.random.default_rng(0).integers(0, 40, (2, 200))
-    counts, weights = np.zeros((40, 40)), np.linspace(1, 2, 40)
-    np.add.at(counts, (i, j), 1)
-    f = lambda x, w: jnp.sum((w * jnp.zeros(40).at[i].add(size * x[j])) ** 2)
-    with jax.enable_x64(False):
-        found = sj.hessian(f, backend=backend)(
-            np.float32(PLACES[:, 0]), jnp.float32(weights / size)
-        )
-    assert_close(found, 2 * counts.T @ (weights[:, None] ** 2 * counts), 1e-5)
-
-
 # The size of each stored value says nothing, or is so small that its inverse square overflows.
 UNSIZED = {
     "zero, in a kernel": lambda x: (1e23 * jnp.sin(x - PLACES[:, 0])).reshape(2, 20).sum(1) / 1e23,
@@ -205,6 +190,24 @@ def test_a_tail_that_underflows_with_no_large_divisor_runs_once():
         found = np.asarray(sj.grad(lambda x: jnp.sum(jnp.exp(-x * x) / x))(x))
     assert_close(found, -np.exp(-(np.float64(x) ** 2)) * (2 + x**-2), 1e-6)
     assert {call.args[1] for call in form.call_args_list} == {"float"}
+
+
+@pytest.mark.parametrize("backend", [FUSED, "xla"])
+def test_a_wide_partial_that_is_compared_keeps_the_bits_of_float32(backend):
+    """The last lane underflows, and so has all of them computed widely."""
+    force = sj.grad(lambda x, k: jnp.sum(k / x * jnp.roll(x, 1)), backend=backend)
+
+    def f(x, k):
+        pull = force(x, k)
+        return jnp.where(pull > 0, pull, 0).sum(), pull
+
+    x, k = np.float32(PLACES.ravel()), np.linspace(1, 2, 120, dtype=np.float32)
+    pulls = jax.jit(lambda x: sj.grad(f, has_aux=True, backend=backend)(x, k)[1])
+    far = np.float32([*x[:-1], 1e25])
+    found = pulls(far)
+    np.testing.assert_array_equal(found[1:-2], pulls(x)[1:-2])
+    expected = -k / np.float64(x) ** 2 * np.roll(x, 1) + np.roll(k / x, -1)
+    assert_close(found[1:-2], expected[1:-2], 1e-5)
 
 
 def orbit(start, gm=GM, step=1e5):

@@ -68,9 +68,12 @@ def _find_signs(loop: Loop) -> dict[Sign, Node]:
 
 def _signs_of(node: Node, squared: Container[Node]) -> Iterator[Sign]:
     """The slope of a root, a logarithm or a negative power is a quotient too."""
-    if node.op == "mul":
-        for unit in (arg for arg in node.args if arg.data is UNIT):
-            yield from (Sign(unit, LARGE), Sign(unit, SMALL, overflows=True))
+    for factor in node.args if node.op == "mul" else ():
+        if factor.data is UNIT:
+            yield from (Sign(factor, LARGE), Sign(factor, SMALL))
+        elif factor.op == "load" and not factor.active and factor in squared:
+            # The huge value that it reduces need not be in this loop.
+            yield from (Sign(factor, LARGE**-2), Sign(factor, LARGE**2, overflows=True))
     if node.op == "div" and node.args[1].op != "const":
         yield Sign(node.args[1], LARGE)
         if node.data is not HARMLESS:
@@ -88,10 +91,11 @@ def _signs_of(node: Node, squared: Container[Node]) -> Iterator[Sign]:
                 yield Sign(factor, LARGE**2, overflows=True)
 
 
-def wide(loop: Loop, strict: Collection[Node]) -> set[Node]:
+def wide(loop: Loop) -> set[Node]:
+    """A strict one must keep the digits of float32, so that it agrees with its narrow copies."""
     found = set[Node]()
     for node in loop.nodes if signs(loop) else ():
         passes_on = node.op == "select" and not found.isdisjoint(node.args)
-        if (node.data is FREE or passes_on) and node.dtype == NARROW and node not in strict:
+        if (node.data is FREE or passes_on) and node.dtype == NARROW:
             found.add(node)
     return found

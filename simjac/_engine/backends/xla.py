@@ -45,6 +45,10 @@ def _sealed(x: Any) -> Any:
     return lax.select(lax.eq(x, x), x, lax.add(x, x.dtype.type(1)))
 
 
+def _with_short_digits(x: Any) -> Any:
+    return lax.reduce_precision(x, np.finfo(np.float64).nexp, np.finfo(np.float32).nmant)
+
+
 def _quotient(a: Any, b: Any) -> Any:
     """XLA would multiply by the reciprocal of a divisor that it knows, but not of one it loads."""
     a, b = _same_shape(a, b)
@@ -140,7 +144,8 @@ class _Emitter:
             if node not in known:
                 known[node] = self.evaluate(node, known)
                 if node in kernel.strict and node.op not in _EXACT:
-                    known[node] = _sealed(known[node])
+                    settle = _with_short_digits if node in self.wide else _sealed
+                    known[node] = settle(known[node])
         return known
 
     def __call__(self, inputs: Sequence[jax.Array]) -> list[jax.Array]:
@@ -211,7 +216,7 @@ def _written(buffer: Buffer, start: float, runs: Sequence[_Run], base: Any) -> j
 
 def compile_kernel(kernel: Kernel) -> Callable[[Sequence[jax.Array]], list[jax.Array]]:
     """A function from flat arrays for `kernel.inputs` to flat arrays for `kernel.outputs`."""
-    wide = {node for loop in kernel.loops for node in precision.wide(loop, kernel.strict)}
+    wide = {node for loop in kernel.loops for node in precision.wide(loop)}
     if len(wide) <= _MAX_ALWAYS_WIDE:
         return _Emitter(kernel, wide)
     signs = [sign for loop in kernel.loops for sign in precision.signs(loop)]

@@ -44,6 +44,8 @@ DROP = -(2**31)
 HARMLESS = "harmless"
 # The data of the select that gives a stored value's unit, which is 1 unless that is extreme.
 UNIT = "unit"
+# Of a pair: a value, and what takes its place wherever a further derivative is taken.
+FINAL = "final"
 ONCE = "once"
 # The `data` of arithmetic on partials, which `passes.scales` and `backends.precision` may change.
 FREE = "free"

@@ -188,6 +188,7 @@ class Program:
     exact: bool = True
     has_copies: bool = False  # whether a long expression is computed again by each of many readers
     has_scans: bool = False  # in its calls
+    holds_derivative: bool = False  # whether the function's own values include another plan's
     may_underflow: bool = False  # in a call; see `jaxpr.extremes`
     collective: str = ""  # where differentiated values cross an outer mapped axis, if they do
     # What a further differentiation sees of a call with rules; see `join.calls.restate`.

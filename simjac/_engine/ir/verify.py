@@ -8,7 +8,7 @@ import numpy as np
 
 from simjac._engine.ir import nodes
 from simjac._engine.ir.kernel import Kernel, Loop, Store
-from simjac._engine.ir.nodes import BOOL, INDEX, Buffer, Node
+from simjac._engine.ir.nodes import BOOL, FINAL, INDEX, Buffer, Node
 from simjac._engine.ir.program import Call, Stage, Sum
 from simjac._engine.ir.text import show
 
@@ -76,7 +76,8 @@ def _as_kernel(stage: Sum) -> Kernel:
 
 def _ready_to_emit(kernel: Kernel) -> None:
     for node in (node for loop in kernel.loops for node in loop.nodes):
-        _require(node.op not in _MARKERS and not node.linear, node, "has reached a back end")
+        is_marker = node.op in _MARKERS and node.data is not FINAL  # a further plan reads that
+        _require(not (is_marker or node.linear), node, "has reached a back end")
     for node in kernel.strict:
         floats = (arg for arg in node.args if arg.dtype.kind == "f")
         _require(kernel.strict.issuperset(floats), node, "is strict, but an operand is not")

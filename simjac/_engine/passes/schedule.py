@@ -7,7 +7,7 @@ from simjac._engine import tuning
 from simjac._engine.ir import verify
 from simjac._engine.ir.builder import Builder
 from simjac._engine.ir.kernel import Kernel, Loop, Store
-from simjac._engine.ir.nodes import LEAVES, ONCE, Buffer, Node, reachable
+from simjac._engine.ir.nodes import FINAL, LEAVES, ONCE, Buffer, Node, reachable
 from simjac._engine.ir.program import Call, Program, Stage, Sum
 from simjac._engine.passes import rims, scales, strict
 
@@ -21,8 +21,13 @@ class _Evaluator:
         self._nodes, self._keep_rules, self._stored = nodes, keep_rules, stored
         self._plain: dict[Node, Node] = {}
 
+    def _is_dropped(self, node: Node) -> bool:
+        if self._keep_rules and (node.op == "stop" and node.data is not ONCE or node.data is FINAL):
+            return False
+        return node.op in ("carry", "ruled", "stop")
+
     def _operands(self, node: Node) -> Sequence[Node]:
-        if node.op == "ruled":
+        if node.op == "ruled" and self._is_dropped(node):
             return [node.args[node in self._stored if node.data is ONCE else self._keep_rules]]
         return node.args[:1] if node.op == "carry" else node.args
 
@@ -33,8 +38,7 @@ class _Evaluator:
                 [root], lambda n: [a for a in self._operands(n) if a not in plain]
             ):
                 args = tuple(plain[arg] for arg in self._operands(node))
-                is_kept = self._keep_rules and node.data is not ONCE
-                if node.op in ("carry", "ruled") or (node.op == "stop" and not is_kept):
+                if self._is_dropped(node):
                     plain[node] = args[0]
                 else:
                     plain[node] = node if args == node.args else self._nodes.rebuild(node, args)

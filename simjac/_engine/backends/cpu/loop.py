@@ -49,7 +49,7 @@ def write_loop(
     sums = Sums(block, layout, views)
     strict = kernel.strict_in(loop)
     operations = Operations(loop.nodes, strict)
-    watch = Watch(block, loop, strict, None if alarm is None else frames.result(frame, alarm))
+    watch = Watch(block, loop, None if alarm is None else frames.result(frame, alarm))
     sinks = [*rows.sinks(), *columns, *(own.sink() for own in segments), *sums.sinks()]
     plan, staged = layout.stages, layout.stages.items(sinks, rows.last_sink())
     scalars = {node: watch.scalar(node, stored(node.dtype)) for node in plan.kept}

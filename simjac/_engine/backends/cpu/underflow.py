@@ -8,7 +8,6 @@ showed one of the `precision.signs`. An overflow is rare, and always counts.
 """
 
 import platform
-from collections.abc import Collection
 
 import numpy as np
 
@@ -26,21 +25,19 @@ _EITHER = _FE_UNDERFLOW | _FE_OVERFLOW
 
 
 def is_possible(loop: Loop) -> bool:
-    return bool(precision.wide(loop, ()))
+    return bool(precision.wide(loop))
 
 
 class Watch:
     """Made before a loop. It sets `alarm`, if it has one, and otherwise does nothing."""
 
-    def __init__(
-        self, block: Block, loop: Loop, strict: Collection[Node], alarm: Value | None
-    ) -> None:
+    def __init__(self, block: Block, loop: Loop, alarm: Value | None) -> None:
         self._block, self._alarm = block, alarm if is_possible(loop) else None
         self.flexible, self._seen = set[Node](), list[Value]()
         self._signs = dict[Node, list[precision.Sign]]()
         if self._alarm is None:
             return
-        self.flexible = precision.wide(loop, strict)
+        self.flexible = precision.wide(loop)
         for sign, reader in precision.signs(loop).items():
             if not sign.overflows:
                 self._signs.setdefault(reader, []).append(sign)

@@ -219,7 +219,7 @@ def write_loop(thread: Thread, kernel: Kernel, loop: Loop, runs: Sequence[Run]) 
     sizes = [(len(own) | 1) * own[0].entry_bytes for own in tiles if len(own) > 1]
     strict = kernel.strict_in(loop)
     writer = partial(_Writer, thread, loop, strict, row_bytes=max(sizes, default=0))
-    narrow, wide = writer(frozenset()), precision.wide(loop, strict)
+    narrow, wide = writer(frozenset()), precision.wide(loop)
     if not wide:
         return narrow.write_all(tiles)
     is_needed = thread.any_in_warp(narrow.shows_any(precision.signs(loop)))

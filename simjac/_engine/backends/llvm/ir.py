@@ -11,8 +11,18 @@ SCALARS = {"bool": "i1", "int32": "i32", "int64": "i64", "float32": "float", "fl
 FLEXIBLE = "FLEXIBLE"  # a float32 that may be held as a float64; see `at_precision`
 BYTES = {"i8": 1, "i32": 4, "i64": 8, "float": 4, "double": 8, "ptr": 8, FLEXIBLE: 8}
 _SUFFIXES = {"float": "f32", "double": "f64", FLEXIBLE: FLEXIBLE}
+# Words for what differs between the two precisions of a FLEXIBLE.
+_BY_PRECISION = {
+    FLEXIBLE: ("float", "double"),
+    "WIDEN": ("bitcast", "fpext"),
+    "NARROW": ("bitcast", "fptrunc"),
+    "TO_DOUBLE": ("fpext", "bitcast"),
+    "FROM_DOUBLE": ("fptrunc", "bitcast"),
+    "IS_DOUBLE": ("false", "true"),
+}
 _FLOAT_TESTS = {"eq": "oeq", "ne": "une", "lt": "olt", "le": "ole", "gt": "ogt", "ge": "oge"}
 _LONGEST_BLOCK = 300
+_SPARE_DIGITS = int(np.finfo(np.float64).nmant - np.finfo(np.float32).nmant)
 # Tuning for a particular processor adds a slow scheduling pass, and no speed.
 _ATTRIBUTES = (
     'attributes #0 = { nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512" '
@@ -28,8 +38,9 @@ def stored(dtype: Any) -> str:
 
 def at_precision(source: str, scalar: str) -> str:
     """With `FLEXIBLE` made "float" or "double"."""
-    up, down = ("fpext", "fptrunc") if scalar == "double" else ("bitcast", "bitcast")
-    return source.replace("WIDEN", up).replace("NARROW", down).replace(FLEXIBLE, scalar)
+    for word, (narrow, wide) in _BY_PRECISION.items():
+        source = source.replace(word, wide if scalar == "double" else narrow)
+    return source
 
 
 def type_of(scalar: str, width: int) -> str:
@@ -150,6 +161,16 @@ class Value:
 
     def settled(self) -> "Value":
         return self.cast("NARROW", "float") if self.scalar == FLEXIBLE else self
+
+    def with_short_digits(self) -> "Value":
+        """Rounded as a float32 would be, but with the range that it has."""
+        if self.scalar == FLEXIBLE:
+            short = self.cast("TO_DOUBLE", "double").with_short_digits()
+            text = f"select i1 IS_DOUBLE, {short.cast('FROM_DOUBLE', FLEXIBLE)}, {self}"
+            return self.code.pure(text, FLEXIBLE, self.width)
+        bits, last = self.bits(), 1 << _SPARE_DIGITS
+        raised = bits + (last // 2 - 1) + (bits >> _SPARE_DIGITS & 1)  # a tie goes to even
+        return (raised & -last).cast("bitcast", "double")
 
     def opaque(self) -> "Value":
         """Hides a counter from LLVM's strength reduction, which is slow and gains nothing here."""

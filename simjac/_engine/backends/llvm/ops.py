@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 
 from simjac._engine.backends.llvm import functions
 from simjac._engine.backends.llvm.ir import BYTES, SCALARS, Function, Value
-from simjac._engine.ir.nodes import COMPARISONS, Node
+from simjac._engine.ir.nodes import COMPARISONS, NARROW, Node
 
 # A function used more often than this in one loop is called, which keeps compilation quick.
 _MOST_INLINED = 32
@@ -89,7 +89,9 @@ class Operations:
         code.is_strict = node in self._strict
         value = self._write(node, args)
         code.is_strict = False
-        return value
+        is_wide = node.dtype == NARROW and value.scalar != "float"
+        is_rounded = is_wide and node in self._strict and node.op not in ("neg", "select")
+        return value.with_short_digits() if is_rounded else value
 
     def _write(self, node: Node, args: list[Value]) -> Value:
         op, x = node.op, args[0]

@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Collection, Container, Iterable, Iterator, Sequence
 
 from simjac._engine.ir.nodes import (
+    FINAL,
     FREE,
     HARMLESS,
     LARGE,
@@ -27,7 +28,7 @@ from simjac._engine.passes.join.probe import Probe
 from simjac._engine.passes.join.waves import differentiated_terms
 
 _LARGEST_UNIT = 2.0**120  # whose reciprocal is not subnormal
-_TINY = 2.0**-40  # the unit of anything smaller
+_TINY, _SMALLEST_UNIT = 2.0**-40, 2.0**-100  # the first is also the unit of a flat zero
 _SLIGHT = 16  # constant factors up to this change no scale
 _MOST_SHARING = 8  # buffers with one unit, each of which costs a load
 _DIVIDE_IN_THEIR_SLOPE = frozenset({"log", "log1p", "pow", "rsqrt", "sqrt"})
@@ -97,7 +98,8 @@ class Units:
     """Of the stored divisors in some waves, and of the stored values that those are made of.
 
     A value that a parameter reduces may be as large. It counts if a nonlinear step follows. In a
-    matrix any factor counts as a parameter, since the edges on both sides of that step hold it.
+    matrix any factor counts as a parameter, since the edges on both sides of that step hold it;
+    and a second factor counts as such a step, as in the gradient of a quadratic.
     Buffers that are only ever added together share their units, so that their adjoints stay equal.
     """
 
@@ -110,6 +112,7 @@ class Units:
         is_matrix: bool = False,
     ) -> None:
         reduces = _may_scale if is_matrix else lambda node: scaling_parameter(node, 1 / LARGE)
+        is_own = lambda node: node.data is not FREE or is_matrix and program.holds_derivative
         self._algebra, self._sharers = algebra, dict[Buffer, list[Buffer]]()
         self._changes = dict[Buffer, Buffer]()
         before_nonlinear = set[Buffer]()
@@ -118,11 +121,12 @@ class Units:
             terms = [(own.output, term.value) for own in sums for term in differentiated_terms(own)]
             nodes = partials.under((value for _, value in terms), differentiation)
             tops = [node for node in nodes if not _is_linear(node)]
-            # A gradient that is linear is that of a function that is not.
-            tops += [y for buffer, y in terms if buffer in before_nonlinear or differentiation > 1]
+            tops += [value for buffer, value in terms if buffer in before_nonlinear]
+            if is_matrix:
+                tops += [arg for node in filter(reduces, nodes) for arg in node.args if arg.active]
             curved = partials.under(tops, differentiation)
             before_nonlinear.update(node.data[0] for node in curved if node.op == "load")
-            roots = [node for node in curved if node.data is not FREE and reduces(node)]
+            roots = [node for node in curved if is_own(node) and reduces(node)]
             roots += [*filter(None, map(_divisor, nodes)), *(y for b, y in terms if b in self)]
             roots = list(filter(_is_narrow, roots))
             for buffers in _added_together(roots):
@@ -166,8 +170,10 @@ class Units:
             size = apply("add", size, apply("select", apply("is_finite", change), change, usual))
             is_tiny = apply("lt", size, const(_TINY), data=HARMLESS)
             # A flat zero may have a curvature, whose terms a further derivative must not lose.
-            both = apply("select", is_tiny, const(_TINY), usual), usual
-            usual = self._algebra.nodes.raw("ruled", both, NARROW)
+            flat = self._algebra.nodes.raw("ruled", (const(_TINY), usual), NARROW, FINAL)
+            is_flat = apply("eq", size, const(0), data=HARMLESS)
+            tiny = apply("select", is_flat, flat, apply("max", size, const(_SMALLEST_UNIT)))
+            usual = apply("select", is_tiny, tiny, usual)
         is_large = apply("gt", size, const(LARGE), data=HARMLESS)
         return apply("select", is_large, apply("min", size, const(_LARGEST_UNIT)), usual, data=UNIT)
 

@@ -121,7 +121,7 @@ class Interpreter:
         if name in shards.CASTS:
             return args
         if eqn.primitive is kernels.kernel_p:
-            return kernels.splice(self.s, eqn, args)
+            return kernels.splice(self.s, eqn, args, level == VALUES_ONLY)
         rule, understood = registry.rule_for(eqn.primitive), parameters.are_understood(eqn)
         if understood and rule is None and (select := self._booleans.rewrite(eqn, args)):
             return self._inline(select, eqn, args, level)

@@ -16,7 +16,7 @@ from simjac._common.primitives import define
 from simjac._engine import tuning
 from simjac._engine.ir.builder import Builder
 from simjac._engine.ir.kernel import Kernel, Loop, Store
-from simjac._engine.ir.nodes import BOOL, DROP, INDEX, Buffer, Node
+from simjac._engine.ir.nodes import BOOL, DROP, FINAL, INDEX, Buffer, Node
 from simjac._engine.ir.program import Term, constant_buffer
 from simjac._engine.passes.lanes import values
 from simjac._engine.passes.lanes.grid import Grid, rearranged
@@ -61,7 +61,10 @@ class _Splicer:
     A small one is written out lane by lane, and so fuses with what comes before and after it.
     """
 
-    def __init__(self, s: Scalariser, kernel: Kernel, members: int, args: Sequence[Any]) -> None:
+    def __init__(
+        self, s: Scalariser, kernel: Kernel, members: int, args: Sequence[Any], is_final: bool
+    ) -> None:
+        self._is_final = is_final
         self._s, self._nodes, self._kernel, self._members = s, s.nodes, kernel, members
         self._given = dict(zip((b for b in kernel.inputs if b.constant is None), args))
         self._stored = functools.cache(self._store)
@@ -101,6 +104,8 @@ class _Splicer:
                 copies[node] = nodes.table(own)
             elif node.op == "load":
                 copies[node] = self._load(node.data[0], args[0], node.data[1], member)
+            elif node.data is FINAL:
+                copies[node] = args[not self._is_final]
             elif node.op == "is_masked" and args[0].linear:
                 # A differential has no value to look at. Its own edges have masks.
                 copies[node] = nodes.const(False, BOOL)
@@ -154,5 +159,7 @@ def _copying(output: Buffer, base: Buffer) -> Loop:
     return Loop(base.size, [Store(output, everywhere, 0, nodes.load(base, everywhere))])
 
 
-def splice(s: Scalariser, eqn: Any, args: Sequence[Any]) -> list[Grid]:
-    return _Splicer(s, eqn.params["kernel"](), eqn.params["members"], args).results()
+def splice(s: Scalariser, eqn: Any, args: Sequence[Any], is_final: bool) -> list[Grid]:
+    """`is_final` says that only its values are wanted."""
+    s.program.holds_derivative = True
+    return _Splicer(s, eqn.params["kernel"](), eqn.params["members"], args, is_final).results()
