@@ -57,7 +57,7 @@ STACKS = {
 }
 
 
-def compare(inner, size, scale, store, outer, stack, backend="auto"):
+def both(inner, size, scale, store, outer, stack, backend="auto"):
     def f(x, up, down):
         stored = STORES[store](SCALES[scale](INNER[inner](x), size, *up))
         return OUTER[outer](SCALES[scale](stored, 1 / size, *down)).sum()
@@ -68,14 +68,17 @@ def compare(inner, size, scale, store, outer, stack, backend="auto"):
     library = {name: functools.partial(getattr(sj, name), backend=backend) for name in names}
     with jax.enable_x64(False):
         found = jax.jit(STACKS[stack](types.SimpleNamespace(**library), f))(*given)
-    if not (size < 1 and stack == "hessian of grad" and not np.isfinite(found).all()):
-        assert_close(found, expected, 1e-3, floor=1)
+    return found, expected
 
 
 def check(seed):
     rng = np.random.default_rng(seed)
     choices = INNER, [1e22, 1e-22, 1e30, 1e-30], SCALES, STORES, OUTER, STACKS, ["auto", "xla"]
-    compare(*(list(own)[rng.integers(len(own))] for own in choices))
+    case = [list(own)[rng.integers(len(own))] for own in choices]
+    found, expected = both(*case)
+    # The gradient of a tiny value is huge, and may overflow in a further one; see docs/limits.md.
+    if np.isfinite(found).all() or case[1] > 1 or not case[5].endswith("grad"):
+        assert_close(found, expected, 1e-3, floor=1)
 
 
 @pytest.mark.parametrize(
@@ -96,7 +99,7 @@ def check(seed):
     ids=lambda case: "-".join(map(str, case)),
 )
 def test_a_stored_value_in_any_units(case):
-    compare(*case)
+    assert_close(*both(*case), 1e-3, floor=1)
 
 
 if __name__ == "__main__":
