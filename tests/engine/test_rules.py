@@ -351,3 +351,19 @@ def test_a_gradient_through_odeint_is_differentiated_again():
     end = lambda k: odeint(lambda y, _: -y @ k, jnp.ones(1), jnp.linspace(0, 2, 20))[-1, 0]
     found = jax.grad(lambda k: sj.grad(end)(k).sum())(jnp.full((1, 1), 0.5))
     assert_close(found, np.full((1, 1), 4 / np.e), 1e-5)
+
+
+def test_rules_that_a_traced_vmap_loses_are_left_to_jax():
+    forces_only = jax.custom_jvp(lambda x: 0.0)
+    forces_only.defjvps(lambda change, _, x: change * jnp.cos(x))
+    shared = jax.custom_gradient(lambda x: (x, lambda g: lax.psum(g, "members")))
+    x = X.ravel()
+    for ruled, expected, remedy in (
+        (forces_only, np.cos(x), "Add 0"),
+        (shared, x.size, "custom_vjp"),
+    ):
+        f = lambda x, ruled=ruled: jax.vmap(ruled, axis_name="members")(x).sum()
+        with pytest.warns(UserWarning, match=remedy):
+            assert_close(sj.grad(f)(x), expected + 0 * x)
+        with pytest.raises(TypeError, match=remedy):
+            sj.hessian(f, sparse=True)(x)

@@ -15,6 +15,16 @@ from simjac._engine.jaxpr import jaxprs, linearity, shards
 
 Function = Callable[..., Sequence[Any]]
 
+# JAX loses these when it traces a `vmap`, so its own gradient fails too if the function is jitted.
+_LOST_AXIS = (
+    "A rule names an axis that is not bound where it runs, as in a custom_gradient under vmap. "
+    "Write it as a custom_vjp."
+)
+_LOST_BATCH = (
+    "Under vmap, the value of a custom_jvp reads nothing that is mapped, but its rule does. "
+    "Add 0 * x to the value, where x is the mapped operand."
+)
+
 
 class NoRule(TypeError):
     """A primitive lacks a rule, or its rule cannot run in the direction asked for."""
@@ -106,7 +116,15 @@ def linearized(eqn: Any, moving: Sequence[int], differential: Function | None) -
             _, pushforward, results = linearize(part, [primals[i] for i in moving], by_transpose)
             return [*results, *pushforward(*tangents)]
 
-        return attempt(both, avals + [avals[i] for i in moving])
+        try:
+            found = attempt(both, avals + [avals[i] for i in moving])
+        except NameError as error:
+            if "unbound axis name" not in str(error):
+                raise
+            raise jaxprs.Unplannable(_LOST_AXIS) from error
+        if any(a.aval.shape != b.aval.shape for a, b in zip(eqn.outvars, found.jaxpr.outvars)):
+            raise jaxprs.Unplannable(_LOST_BATCH)
+        return found
 
     if eqn.primitive.name == "custom_vjp_call":
         return traced(True)
