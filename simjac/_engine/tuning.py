@@ -113,8 +113,11 @@ CACHED_ENTRIES, CACHED_TOTAL = 2**17, 2**20  # in JAX's own products: of one arr
 # Of all that the products with a whole function hold: in a chunk, and if they are taken at once.
 # From 32 MiB, each call pays for fresh pages.
 CACHED_BYTES, UNCHUNKED_BYTES = 6e6, 2**24
+CONVOLVED_COLUMNS = 64  # in a chunk of those, through a convolution
 IN_PLACE_SHARE = 1 / 16  # of a dense result, up to which XLA adds sparse entries to it one by one
 MAX_LAYER_COPIES = 6  # vectors that one matrix acts on, for it to be a block of the edge for each
+# The result's shorter side: its least ratio to a narrow vertex, and a layer's greatest ratio to it.
+NARROW_RATIO, LAYER_SPAN = 16, 2
 MAX_UNROLLED_ROW = 9  # entries of a sparse row, up to which its product with a block is no scatter
 LEAST_EXAMPLES = 8  # rows that must share each backward pass, for their examples to be kept apart
 MAX_PARTS = 16  # rows that read one of those examples, as through a stencil

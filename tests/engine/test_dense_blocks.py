@@ -31,6 +31,8 @@ LAYERS = {
     "three vectors": (energy_of_spins, THIRD),
     "between stencils": (lambda x, a: jnp.diff(a @ jnp.sin(x - jnp.roll(x, 1))) * x[1:], A),
     "wide, from the left": (lambda x, a: jnp.exp(x**2 @ a[:, : N - 9] / 9), A),
+    "Rayleigh quotient": (lambda x, a: x @ a @ x / (x @ x), A),
+    "between softmaxes": (lambda x, a: jax.nn.softmax(a[:-9] @ jax.nn.softmax(x)), A),
     "three axes": (lambda x, a: jnp.einsum("ikj,ji->k", a, jnp.cos(x).reshape(8, 15)) ** 2,
                    A.reshape(15, N, 8)),
 }  # fmt: skip
@@ -44,7 +46,8 @@ def derivatives(f, a):
 
 @pytest.fixture
 def whole_layers(monkeypatch):
-    """So small a matrix would be written out."""
+    """So small a matrix would be written out, or left to JAX's products."""
+    monkeypatch.setattr(tuning, "LEAST_REPLACED_NS", np.inf)
     small = {kind: own._replace(weighted=0) for kind, own in tuning.BUDGETS.items()}
     monkeypatch.setattr(tuning, "BUDGETS", small)
 
@@ -59,6 +62,15 @@ def test_a_fixed_matrix_is_not_multiplied_by_a_sparse_one_as_if_dense(whole_laye
     assert compiled.cost_analysis()["flops"] < N**3 / 4
     assert "while" not in lowered.as_text()  # whose steps would not be counted
     assert_close(summed(ours(lambda x: f(x, a), sparse=True)(X)), expected)
+
+
+@needs_cpu
+def test_xla_does_not_multiply_fixed_matrices_while_it_compiles():
+    """That takes it seconds at a side of 500."""
+    d, u = RNG.normal(size=(300, 300)), RNG.normal(size=300)
+    compiled = jax.jit(sj.jacobian(lambda u: d @ (d @ u) + u**3)).lower(u).compile()
+    assert_close(compiled(u), d @ d + np.diag(3 * u**2))
+    assert compiled.cost_analysis()["flops"] > 3 * len(u) ** 3  # the spare plan has two
 
 
 def test_a_fixed_matrix_passes_masks_and_further_derivatives(whole_layers):

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from engine.checks import assert_close, summed
+from jax import lax
 from jax.scipy import linalg
 
 import simjac as sj
@@ -32,6 +33,12 @@ SOLVES = {
     "complex": lambda x: abs(jnp.linalg.solve(M + jnp.diag(jnp.exp(1j * x) + 2), B + 1j * x)),
     "batch": lambda x: jax.vmap(lambda s: jnp.linalg.solve(matrix(s * x), B))(X[:2]),
     "twice": lambda x: jnp.linalg.solve(matrix(jnp.linalg.solve(matrix(x), B)), x),
+    "triangular": lambda x: linalg.solve_triangular(matrix(x), B * x, trans="T"),
+    "unit, on the right": lambda x: abs(
+        lax.linalg.triangular_solve(
+            matrix(x).T * 1j, B[None] + 0j, lower=True, conjugate_a=True, unit_diagonal=True
+        )
+    ),
     "pinned": lambda x: jnp.linalg.solve(matrix(x).at[3, 3].add(np.inf), B),
 }
 

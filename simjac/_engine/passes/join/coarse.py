@@ -6,11 +6,12 @@ from collections.abc import Container, Sequence
 
 import numpy as np
 
+from simjac._engine import tuning
 from simjac._engine.ir.nodes import Buffer
 from simjac._engine.ir.program import Call, Linearisation, Stage, Sum
 from simjac._engine.passes.eliminate.eliminator import Eliminator
 from simjac._engine.passes.eliminate.labels import ONE
-from simjac._engine.passes.join import calls
+from simjac._engine.passes.join import calls, layers
 from simjac._engine.passes.join.matrix import Entry, Matrix, add, collect, identity
 from simjac._engine.passes.join.operators import Operator
 from simjac._engine.passes.join.products import multiply
@@ -227,14 +228,41 @@ class CoarseGraph:
             return backward
         return self.sink.size < sum(source.size for source in self.sources)
 
+    def _eliminate_narrow_last(self) -> bool:
+        """If every call is a fixed matrix, and there is a narrow vertex, such as a norm.
+
+        A sweep would fill all columns there, and each matrix after it would cost a whole product.
+        """
+        width = min(self.sink.size, sum(source.size for source in self.sources))
+        inner = [step for step in self.steps if isinstance(step, Buffer) and step in self._read]
+        inner = [vertex for vertex in inner if vertex not in (self.sink, *self.sources)]
+        narrow = [vertex for vertex in inner if vertex.size * tuning.NARROW_RATIO <= width]
+        if not 0 < len(narrow) <= tuning.SHORT or sum(vertex.size for vertex in narrow) * 4 > width:
+            return False
+        found = [layers.find(self.linearisation(call)) for call in self.calls]
+        if not all(layer and layer.rank <= tuning.LAYER_SPAN * width for layer in found):
+            return False
+        for layer in filter(None, found):
+            call, (moving,), (kept,) = layer.about
+            self._connect(call.inputs[moving], call.outputs[kept], layer.edge(self.storage))
+        for vertex in inner[:: -1 if self._prefers_reverse("auto") else 1]:
+            if vertex.size * tuning.NARROW_RATIO > width:
+                self._eliminate(vertex)
+        self._eliminate_cheapest_first(narrow)
+        return True
+
     def jacobians(self, order: object) -> list[Matrix]:
         zero = lambda source: Matrix((self.sink.size, source.size))
-        if not self.calls and order not in ("forward", "reverse"):
+        left = lambda: [self._into.get(self.sink, {}).get(s) or zero(s) for s in self.sources]
+        is_free = order not in ("forward", "reverse")
+        if is_free and not self.calls:
             inner = [
                 s.output for s in self._stages if isinstance(s, Sum) and s.output is not self.sink
             ]
             self._eliminate_cheapest_first(inner)
-            return [self._into.get(self.sink, {}).get(s) or zero(s) for s in self.sources]
+            return left()
+        if is_free and self._eliminate_narrow_last():
+            return left()
         if self._prefers_reverse(order):
             reached = self._sweep(self.sink, reverse=True)
             return [reached[s].T if s in reached else zero(s) for s in self.sources]

@@ -169,8 +169,9 @@ class Operator:
     def times(self, matrices: Sequence[Matrix]) -> list[Matrix]:
         """Takes a matrix with the rows of each source, and gives one with those of each target."""
         storage = self._storage
-        if edge := layers.edge(storage, self._about, self._reverse, matrices[0]):
-            return [multiply(storage, edge, matrices[0])]
+        layer = layers.find(self._about, self._reverse)
+        if layer and layer.is_quicker_for(matrices[0]):
+            return [multiply(storage, layer.edge(storage), matrices[0])]
         supported = calls.directions(self._about)
         here, opposite = supported[::-1] if self._reverse else supported
         costs = [

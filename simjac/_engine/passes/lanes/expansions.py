@@ -5,7 +5,7 @@ copy that this plan takes for a constant, so the calls see only vectors, and D i
 has the orders that the plan reads. An outer derivative sees A₀ move, and D stay zero.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -19,6 +19,8 @@ from simjac._engine.jaxpr import determinants, jaxprs, parameters, shards
 from simjac._engine.passes.lanes import structure, values
 from simjac._engine.passes.lanes.scalariser import Scalariser
 from simjac._engine.passes.lanes.values import Value
+
+Product = Callable[[Any, Any], Any]  # of a solve's matrix with its solution
 
 _MOVES = frozenset("broadcast_in_dim jit reduce_sum reshape squeeze transpose".split())
 _PAIR_BYTES = 128  # with room to spare, for each pair of moving entries of a determinant
@@ -57,24 +59,42 @@ def _few_moving(s: Scalariser, matrix: Value, aval: Any) -> np.ndarray | None:
     return moves if moves is not None and 0 < moves.mean() <= tuning.MAX_DENSITY else None
 
 
-def _is_direct_solve(eqn: Any, args: Sequence[Value]) -> bool:
-    """Whether it has one right-hand side and no iteration, and its first operand is the matrix."""
+def _direct_product(eqn: Any, args: Sequence[Value]) -> Product | None:
+    """Of a solve with one right-hand side and no iteration, whose first operand is the matrix."""
     parts, counts = eqn.params["jaxprs"], eqn.params["const_lengths"]
     if (counts.matvec, counts.vecmat, len(eqn.outvars)) != (1, 1, 1) or args[0] is not args[1]:
-        return False
-    inner = jaxprs.all_equations(jaxprs.closed(parts.matvec).jaxpr)
-    arithmetic = [own.primitive.name for own in inner if own.primitive.name not in _MOVES]
+        return None
+    product = jaxprs.closed(parts.matvec)
+    names = [own.primitive.name for own in jaxprs.all_equations(product.jaxpr)]
     iterates = jaxprs.contains(jaxprs.closed(parts.solve).jaxpr, {"while", "scan"})
-    return arithmetic == ["dot_general"] and not iterates
+    is_plain = [name for name in names if name not in _MOVES] == ["dot_general"] and not iterates
+    return (lambda a, x: product(a, x)[0]) if is_plain else None
+
+
+def _triangular_product(eqn: Any, args: Sequence[Value]) -> Product:
+    params = eqn.params
+    is_read = np.tri(eqn.invars[0].aval.shape[-1], k=-params["unit_diagonal"], dtype=bool)
+
+    def product(a: Any, x: Any) -> Any:
+        a = jnp.where(np.broadcast_to(is_read if params["lower"] else is_read.T, a.shape), a, 0)
+        a = a.mT if params["transpose_a"] else a
+        a = a.conj() if params["conjugate_a"] else a
+        return jnp.matmul(*(a, x)[:: 1 if params["left_side"] else -1], precision="highest")
+
+    return product
+
+
+_PRODUCTS = {"custom_linear_solve": _direct_product, "triangular_solve": _triangular_product}
 
 
 def _of_solve(s: Scalariser, eqn: Any, args: Sequence[Value], order: int) -> Expansion | None:
-    if s.budget.columns < tuning.EXPANDED_COLUMNS or not _is_direct_solve(eqn, args):
-        return None
-    avals, product = [var.aval for var in eqn.invars], jaxprs.closed(eqn.params["jaxprs"].matvec)
+    avals = [var.aval for var in eqn.invars]
     # With a small matrix or many right-hand sides, a column costs about as much as the matrix.
     is_wide = avals[-1].size * tuning.MAX_UNKNOWNS >= avals[0].size
-    if is_wide or (moves := _few_moving(s, args[0], avals[0])) is None:
+    if is_wide or s.budget.columns < tuning.EXPANDED_COLUMNS:
+        return None
+    product = _PRODUCTS[eqn.primitive.name](eqn, args)
+    if not product or (moves := _few_moving(s, args[0], avals[0])) is None:
         return None
 
     def series(a: Any, b: Any, *fixed: Any) -> list[Any]:
@@ -82,7 +102,7 @@ def _of_solve(s: Scalariser, eqn: Any, args: Sequence[Value], order: int) -> Exp
         change = jnp.where(moves, _change(a, fixed[0]), 0)
         x = value = solve(fixed[-1])
         for _ in range(order):
-            x = _valued(value, solve(b - product(change, x)[0]))
+            x = _valued(value, solve(b - product(change, x)))
         return [x]
 
     matrix = values.of_buffers(s, values.to_buffers(s, args[0]), avals[0])
@@ -131,7 +151,7 @@ def _of_log_determinant(s: Scalariser, eqn: Any, matrix: Value) -> Expansion | N
 
 def of(s: Scalariser, eqn: Any, args: Sequence[Value], order: int) -> Expansion | None:
     """None where JAX's rules are as good. `order` derivatives will be taken."""
-    is_solve = eqn.primitive.name == "custom_linear_solve"
+    is_solve = eqn.primitive.name in _PRODUCTS
     if not s.budget.columns or not (is_solve or order > 1 and _is_log_determinant(eqn)):
         return None
     if eqn.effects or shards.types_of(eqn) or is_solve and not parameters.are_understood(eqn):

@@ -217,6 +217,8 @@ def rows(fun: Callable[..., Sequence[Any]], primals: Sequence[Any]) -> list[Any]
     total, seeds = 0, [_Cotangent() for _ in results]
     for seed, y in zip(seeds, results):
         own = np.arange(total, total := total + math.prod(y.shape), dtype=INDEX)
-        seed.add(_Part(jnp.ones((1, *y.shape), y.dtype), own.reshape(1, *y.shape)))
+        # XLA would take constant seeds through fixed layers while it compiles, and slowly.
+        ones = lax.optimization_barrier(jnp.ones((1, *y.shape), y.dtype))
+        seed.add(_Part(ones, own.reshape(1, *y.shape)))
     pulled = _Pass(total).run(jaxprs.closed(jax.make_jaxpr(pullback)(results)), seeds)
     return [_assembled(cotangent, x, total) for cotangent, x in zip(pulled, primals)]

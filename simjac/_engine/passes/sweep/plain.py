@@ -94,10 +94,12 @@ def _may_stand_in(function: jaxprs.Closed, request: Request) -> bool:
 
 def _chunk(column: work.Column, count: int, jaxpr: Any) -> float:
     """The most columns at a time. Each chunk runs a function's loops again."""
+    # XLA's convolutions slow down on a wide batch.
+    most = tuning.CONVOLVED_COLUMNS if jaxprs.contains(jaxpr, {"conv_general_dilated"}) else count
     if count * column.bytes <= tuning.UNCHUNKED_BYTES:
-        return count
+        return most
     least = tuning.LEAST_COLUMNS if jaxprs.contains(jaxpr, _LOOPS) else 1
-    return max(tuning.CACHED_BYTES // column.bytes, least)
+    return min(max(tuning.CACHED_BYTES // column.bytes, least), most)
 
 
 class _Way(NamedTuple):
