@@ -185,7 +185,8 @@ def adjoints(p: Planned) -> Planned:
 def join(p: Planned) -> Planned:
     """The Jacobian of the sink by each argument, assembled."""
     request, program = p.request, p.program.forked()
-    storage = Storage(program, p.eliminator.algebra if p.eliminator else _algebra(p.program))
+    algebra = p.eliminator.algebra if p.eliminator else _algebra(p.program)
+    storage = Storage(program, algebra, request.sparse)
     eliminator = Eliminator(storage.algebra, request.order, p.budget)
     eliminator.edge_products = p.eliminator.edge_products if p.eliminator else 0
     arguments = list(map(p.buffers, request.arguments))

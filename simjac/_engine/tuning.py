@@ -29,6 +29,7 @@ LEAST_THIN_EDGE, THIN_SHARE = 4096, 1 / 16
 LEAST_THINNED = 1024  # lanes of a sum, from which those that a constant rules out are set aside
 MAX_SPREAD_PRODUCT = 2**24  # multiplications in a matrix product that has a lane for each
 MAX_FAN_IN = 0.25  # the share of all inputs that one entry of such a product may read
+MAX_MOMENTS = 4  # rows and columns of a product that is written out however long its sums
 MAX_UNKNOWNS = 12  # of a system that is solved in a lane
 MAX_NARROW_UNKNOWNS = 3  # of one that needs no wider budget than other code
 # Below these many systems the time to compile is not won back: for a matrix, and for a vector.

@@ -89,3 +89,33 @@ def test_a_few_entries_are_added_to_a_block_in_place():
     compiled = jax.jit(sj.jacobian(f)).lower(x).compile()
     assert_close(compiled(x), np.diag(f(x)) - np.outer(f(x), f(x)))
     assert compiled.memory_analysis().temp_size_in_bytes < x.size * x.nbytes / 4
+
+
+def gyration(x):
+    centred = x.reshape(-1, 3) - x.reshape(-1, 3).mean(0)
+    return centred.T @ centred / len(centred)
+
+
+def misfit(x):
+    """Kabsch's least squared distance to a structure, over rotations and reflections."""
+    centred = x.reshape(-1, 3) - x.reshape(-1, 3).mean(0)
+    covariance = centred.T @ A[:, :3]
+    return jnp.sum(centred**2) - 2 * jnp.linalg.svd(covariance, compute_uv=False).sum()
+
+
+@needs_cpu
+def test_a_small_tensor_of_long_sums_is_written_out():
+    x = RNG.normal(size=3 * N)
+    f = lambda x: jnp.sum(gyration(jnp.where(x > 0, jnp.sqrt(x), x)) ** 2)
+    safe = lambda x: jnp.sum(gyration(jnp.where(x > 0, jnp.sqrt(abs(x)), x)) ** 2)
+    assert "dot_general" not in jax.jit(sj.grad(f)).lower(x).as_text()
+    assert_close(sj.hessian(f)(x), jax.jit(jax.hessian(safe))(x))
+
+
+@needs_cpu
+def test_thin_blocks_are_joined_before_they_are_multiplied(monkeypatch):
+    monkeypatch.setattr(tuning, "LEAST_REPLACED_NS", np.inf)
+    x = RNG.normal(size=3 * N)
+    lowered = jax.jit(sj.hessian(misfit)).lower(x)
+    assert_close(lowered.compile()(x), jax.jit(jax.hessian(misfit))(x))
+    assert lowered.as_text().count("dot_general") < 24  # 39, pair by pair

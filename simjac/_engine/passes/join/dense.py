@@ -1,5 +1,6 @@
 """Products and sums that involve a dense block. They are plain JAX code."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -83,6 +84,26 @@ def merged(storage: Storage, blocks: Sequence[Dense]) -> list[Dense]:
         key = (block.rows.astype(INDEX).tobytes(), block.columns.astype(INDEX).tobytes())
         places.setdefault(key, []).append(block)
     return [total(storage, same, same[0].rows, same[0].columns) for same in places.values()]
+
+
+def pairs(
+    storage: Storage, lefts: Sequence[Dense], rights: Sequence[Dense]
+) -> list[tuple[Dense, Dense]]:
+    """The blocks to multiply. Thin ones that all meet are joined first, which gives one block."""
+    found = list(itertools.product(lefts, rights))
+    meet_thinly = (
+        max(len(a.columns), len(b.rows)) <= tuning.SHORT and np.isin(a.columns, b.rows).any()
+        for a, b in found
+    )
+    if len(found) < 2 or not all(meet_thinly):
+        return found
+
+    def joined(blocks: Sequence[Dense]) -> Dense:
+        rows = np.unique(np.concatenate([block.rows for block in blocks]))
+        columns = np.unique(np.concatenate([block.columns for block in blocks]))
+        return total(storage, blocks, rows, columns)
+
+    return [(joined(lefts), joined(rights))]
 
 
 def places(stored: Stored, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:

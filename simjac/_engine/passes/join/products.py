@@ -224,7 +224,10 @@ def _fills_in(storage: Storage, a: Matrix, b: Matrix) -> bool:
     across = np.bincount(right.tiles(1, 1)[0], minlength=a.shape[1]).astype(float)
     rows, columns = np.count_nonzero(a.row_counts), np.count_nonzero(b.T.row_counts)
     work = down * across
-    crowded = work.sum() >= max(8 * rows * columns, np.count_nonzero(work) * (rows + columns))
+    inner = np.count_nonzero(work)
+    # A block may hold zeros, which only a sparse result must then list.
+    depth = 8 if storage.is_sparse else min(max(inner / tuning.MATMUL_SPEEDUP, 0.5), 8)
+    crowded = work.sum() >= max(depth * rows * columns, inner * (rows + columns))
     return bool(work.max() == rows * columns or (crowded and work.sum() > 100_000))
 
 
@@ -245,8 +248,8 @@ def multiply(storage: Storage, a: Matrix, b: Matrix) -> Matrix:
             result = collect(storage.algebra, shape, _sparse_entries(storage, sparse_a, sparse_b))
     for right in b.dense:
         result.dense += dense.sparse_times_dense(storage, sparse_a, right)
-        for left in a.dense:
-            result.dense += dense.dense_times_dense(storage, left, right)
+    for left, right in dense.pairs(storage, a.dense, b.dense):
+        result.dense += dense.dense_times_dense(storage, left, right)
     for left in a.dense:
         flipped = dense.sparse_times_dense(storage, sparse_b.T, left.transposed())
         result.dense += [block.transposed() for block in flipped]

@@ -57,14 +57,16 @@ class Storage:
     """It keeps count of what has been planned, and calls `watch` before anything large is.
 
     Attributes:
+        is_sparse: whether the result is.
         keeps_masks: whether the gaps in a dense block are masked, as they must be if any edge is.
         time: roughly the nanoseconds that the planned products take to run.
         table_bytes: of their index tables, which stay in memory for as long as the plan does.
         culprit: finds the operation that fills the matrix in, if there is one.
     """
 
-    def __init__(self, program: Program, algebra: Algebra) -> None:
+    def __init__(self, program: Program, algebra: Algebra, is_sparse: bool = True) -> None:
         self.program, self.algebra, self.nodes = program, algebra, program.nodes
+        self.is_sparse = is_sparse
         self._stored: dict[Matrix, Stored | None] = {}
         self._traced: dict[Matrix, list[Group]] = {}
         self.keeps_masks, self.time, self.table_bytes = False, 0.0, 0

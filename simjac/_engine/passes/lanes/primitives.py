@@ -129,7 +129,7 @@ def is_small_product(s: Scalariser, eqn: Any) -> bool:
     narrowest = min(rows, columns)
     small = rows * columns * length <= tuning.SHORT**3 and narrowest == 1
     short = length <= 4 or (length <= tuning.SHORT and length * narrowest <= s.budget.product)
-    return rows * columns == 1 or small or short
+    return max(rows, columns) <= tuning.MAX_MOMENTS or small or short
 
 
 def _dot_general(s: Scalariser, eqn: Any, args: Sequence[Any]) -> Results:
