@@ -79,3 +79,41 @@ def test_a_rule_beside_random_numbers_gets_all_of_its_cotangent():
 
     slope = lambda library: jax.jit(jax.grad(lambda w: library.value_and_grad(loss)(Z[0], w)[0]))
     assert_close(slope(sj)(0.5), slope(jax)(0.5))
+
+
+@jax.custom_vjp
+def wave(x, k):
+    """The array that it makes is what jax 0.10.2 takes for `x`, in a scan at second order."""
+    return jnp.sin(x) * k + jnp.zeros(2)
+
+
+wave.defvjp(
+    lambda x, k: (wave(x, k), (x, k)),
+    lambda kept, g: (g * jnp.cos(kept[0]) * kept[1], g * jnp.sin(kept[0])),
+)
+
+
+def relaxed(wave):
+    step = lambda w: lambda u, _: (0.8 * u + 0.3 * jnp.sin(wave(u * w, w) + u[::-1]), None)
+    return lambda w: jnp.sum(lax.scan(step(w), w, length=N)[0] ** 2)
+
+
+RULED, PLAIN = relaxed(wave), relaxed(lambda x, k: jnp.sin(x) * k)
+
+
+@pytest.mark.parametrize(
+    "second", [sj.hessian(RULED), jax.jacrev(sj.grad(RULED)), sj.jacobian(jax.grad(RULED))]
+)
+def test_a_backward_pass_gets_its_arguments_at_second_order(second):
+    assert_close(second(Z[:2]), jax.hessian(PLAIN)(Z[:2]))
+
+
+def test_a_mapped_gradient_of_jaxs_own_is_right_or_refused():
+    mapped = lambda grad: lambda w: jax.vmap(grad)(jnp.stack([w, 2 * w]))
+    expected = jax.jacfwd(mapped(jax.grad(PLAIN)))(Z[:2])
+    try:
+        found = sj.jacobian(mapped(jax.grad(RULED)))(Z[:2])
+    except TypeError as error:
+        assert "Take that inner gradient with sj.grad" in str(error)
+        found = sj.jacobian(mapped(sj.grad(RULED)))(Z[:2])
+    assert_close(found, expected)

@@ -11,7 +11,7 @@ from jax.interpreters import ad
 
 from simjac._common.primitives import zero_tangent
 from simjac._engine import registry
-from simjac._engine.jaxpr import jaxprs, linearity, shards
+from simjac._engine.jaxpr import forwarded, jaxprs, linearity, shards
 
 Function = Callable[..., Sequence[Any]]
 
@@ -51,7 +51,8 @@ def attempt(fun: Callable[..., Any], avals: Sequence[Any], typed: bool = False) 
                 raise
             raise NoRule(str(error)) from error
 
-    return jaxprs.closed(jax.make_jaxpr(guarded)(*avals)) if typed else jaxprs.trace(guarded, avals)
+    given = avals if typed else map(jaxprs.spec, avals)
+    return forwarded.mended(jaxprs.closed(jax.make_jaxpr(guarded)(*given)))
 
 
 def restricted(

@@ -109,16 +109,19 @@ def call_body(eqn: Any) -> Closed | None:
     return None if key is None else closed(eqn.params[key])
 
 
-def ruled_operands(eqn: Any) -> list[int]:
-    """Those that the rule of a custom call covers. What the function closed over comes before them.
+def closed_over(eqn: Any) -> int:
+    """How many operands of a custom call come before the arguments that its rule covers.
 
     Once a `custom_vjp` has been bound again, as by `vmap`, only its arguments' names tell these
     apart. Trying is no way to find out: a forward pass that fails spoils the call for JAX.
     """
-    start, count = eqn.params["num_consts"], len(eqn.invars)
     if (forward := eqn.params.get("fwd_jaxpr_thunk")) and forward.debug_info.arg_names:
-        start = max(start, count - len(forward.debug_info.arg_names))
-    return [i for i in range(start, count) if is_inexact(eqn.invars[i].aval)]
+        return max(eqn.params["num_consts"], len(eqn.invars) - len(forward.debug_info.arg_names))
+    return eqn.params["num_consts"]
+
+
+def ruled_operands(eqn: Any) -> list[int]:
+    return [i for i in range(closed_over(eqn), len(eqn.invars)) if is_inexact(eqn.invars[i].aval)]
 
 
 @contextlib.contextmanager

@@ -1,7 +1,8 @@
-"""Keeps a `custom_jvp` inside a loop in force at second order.
+"""Keeps a custom rule inside a loop in force at second order.
 
 When jax 0.10.2 linearises a `scan`, it replaces each `custom_jvp` in the value by the function's
-body, and a second derivative then misses the rule. It cannot open a primitive of ours.
+body, and a second derivative then misses the rule. It spoils a `custom_vjp` too; see `forwarded`.
+It cannot open a primitive of ours.
 """
 
 import functools
@@ -22,10 +23,10 @@ def in_scans(eqn: Any) -> Any:
 
 
 def _seal(eqn: Any) -> Any:
-    """The same equation, with every `custom_jvp` in it wrapped in the primitive."""
+    """The same equation, with every custom call in it wrapped in the primitive."""
     if eqn.primitive is _sealed_p:
         return eqn
-    if eqn.primitive.name != "custom_jvp_call":
+    if eqn.primitive.name not in jaxprs.CUSTOM_CALLS:
         return jaxprs.map_inner(eqn, _seal)
     inner = jaxprs.closed(eqn.params["call_jaxpr"]).jaxpr
     outvars = [Var(var.aval) for var in eqn.outvars]
@@ -41,7 +42,7 @@ def _run_sealed(fun: Callable[..., Any], primals: Any, tangents: Any = ()) -> An
     def seal(eqn: Any) -> Any:
         if any(isinstance(var, Var) and var in linear for var in eqn.invars):
             linear.update(eqn.outvars)
-            if eqn.primitive.name == "custom_jvp_call" and len(eqn.outvars) > 1:
+            if eqn.primitive.name in jaxprs.CUSTOM_CALLS and len(eqn.outvars) > 1:
                 return eqn
         return _seal(eqn)
 
