@@ -19,7 +19,7 @@ from jax.interpreters import ad
 from simjac._common.primitives import batch_first_rule, define, standard_promotion, zero_tangent
 from simjac._engine import cache, disk, registry, tuning
 from simjac._engine.compiled import Compiled
-from simjac._engine.jaxpr import differentials, jaxprs
+from simjac._engine.jaxpr import backward, differentials, jaxprs
 from simjac._engine.jaxpr.fingerprint import Key, Recognisable, fingerprint, portable
 from simjac._engine.request import Request
 
@@ -241,8 +241,9 @@ class _Mapped(_Derived):
 
     @functools.cached_property
     def differentiable(self) -> jaxprs.Closed:
+        mapped = jax.vmap(self.base.differentiable, self._axes)
         with standard_promotion():
-            return jaxprs.trace(jax.vmap(self.base.differentiable, self._axes), self.operands)
+            return backward.mended(jaxprs.trace(mapped, self.operands))
 
     def _plan(self) -> Compiled:
         if self._loops:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.sparse import JAXSparse
 
-from simjac._engine.jaxpr import forwarded, jaxprs, seams
+from simjac._engine.jaxpr import backward, jaxprs, seams
 
 NEEDS_VALUES = (
     jax.errors.ConcretizationTypeError,
@@ -150,7 +150,7 @@ def _trace(
         return outputs + [extra for i, extra in enumerate(extras) if i not in constants]
 
     function = jaxprs.closed(jax.make_jaxpr(flat)(*[call.leaves[i] for i in traced]))
-    return Traced(seams.mended(forwarded.mended(function)), traced, call.differentiated, *seen)
+    return Traced(seams.mended(backward.mended(function)), traced, call.differentiated, *seen)
 
 
 def trace(

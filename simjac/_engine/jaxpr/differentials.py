@@ -11,7 +11,7 @@ from jax.interpreters import ad
 
 from simjac._common.primitives import zero_tangent
 from simjac._engine import registry
-from simjac._engine.jaxpr import forwarded, jaxprs, linearity, shards
+from simjac._engine.jaxpr import backward, jaxprs, linearity, shards
 
 Function = Callable[..., Sequence[Any]]
 
@@ -52,7 +52,7 @@ def attempt(fun: Callable[..., Any], avals: Sequence[Any], typed: bool = False) 
             raise NoRule(str(error)) from error
 
     given = avals if typed else map(jaxprs.spec, avals)
-    return forwarded.mended(jaxprs.closed(jax.make_jaxpr(guarded)(*given)))
+    return backward.mended(jaxprs.closed(jax.make_jaxpr(guarded)(*given)))
 
 
 def restricted(

@@ -1,7 +1,7 @@
 """Keeps a custom rule inside a loop in force at second order.
 
 When jax 0.10.2 linearises a `scan`, it replaces each `custom_jvp` in the value by the function's
-body, and a second derivative then misses the rule. It spoils a `custom_vjp` too; see `forwarded`.
+body, and a second derivative then misses the rule. It spoils a `custom_vjp` too; see `backward`.
 It cannot open a primitive of ours.
 """
 
@@ -14,7 +14,7 @@ from jax.extend.core import Var
 from jax.interpreters import ad
 
 from simjac._common.primitives import define
-from simjac._engine.jaxpr import differentials, jaxprs, slopes
+from simjac._engine.jaxpr import backward, differentials, jaxprs, slopes
 
 
 def in_scans(eqn: Any) -> Any:
@@ -46,7 +46,7 @@ def _run_sealed(fun: Callable[..., Any], primals: Any, tangents: Any = ()) -> An
                 return eqn
         return _seal(eqn)
 
-    rule = jaxprs.closed(traced).mapped(slopes.mended).mapped(seal)
+    rule = backward.mended(jaxprs.closed(traced)).mapped(slopes.mended).mapped(seal)
     results = rule.typed(*primals, *jax.tree.leaves(tangents))
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
 

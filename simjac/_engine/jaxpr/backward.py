@@ -1,0 +1,126 @@
+"""Mends two ways in which JAX before 0.12 calls a `custom_vjp`'s backward pass wrongly.
+
+- A residual that is just an argument is kept as that argument's number. To linearise a `scan`, JAX
+  moves the function's constants out of the loop, passes them in ahead of the arguments, and does
+  not renumber. A second derivative then takes a constant for the argument.
+- Under `vmap`, a result that all members share has one cotangent. Every member gets it, and their
+  shares are summed.
+
+JAX keeps what is needed only in its closures. One that has an unknown form is left as it is.
+"""
+
+import functools
+import inspect
+import types
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import linear_util
+
+from simjac._engine.jaxpr import jaxprs
+
+Function = Callable[..., Any]
+
+_MAPPED = {"axis_data", "bwd", "in_dims", "out_dim_dests", "tag"}
+_BEYOND_MENDING = (
+    "JAX has mixed up the residuals of a custom_vjp in a scan, as jax 0.10.2 does in a gradient "
+    "under vmap or through nested loops. Take that inner gradient with sj.grad, or upgrade JAX."
+)
+
+
+def _held(function: Any) -> Any:
+    return inspect.getclosurevars(function).nonlocals if inspect.isfunction(function) else {}
+
+
+def _holding(function: Any, **values: Any) -> Function:
+    """A copy that closes over other values."""
+    held, code = _held(function) | values, function.__code__
+    cells = tuple(types.CellType(held[name]) for name in code.co_freevars)
+    return types.FunctionType(code, function.__globals__, closure=cells)
+
+
+def _counted(out_trees: Function) -> int | None:
+    """The leading operands that the numbers allow for."""
+    if (held := _held(out_trees)).keys() != {"out_trees", "num_consts"}:
+        return 0 if held.keys() == {"out_store"} else None
+    inner = _counted(held["out_trees"])
+    return None if inner is None else inner + held["num_consts"]
+
+
+def _shifted(out_trees: Function, num_consts: int) -> Function:
+    """It closes over the same names as JAX's own, so that `_counted` can read both."""
+
+    def shifted() -> Any:
+        *trees, numbers = out_trees()
+        return *trees, [None if number is None else number + num_consts for number in numbers]
+
+    return shifted
+
+
+def _refusing(out_trees: Function) -> Function:
+    """Only a derivative asks for the numbers."""
+
+    def checked() -> Any:
+        if any(number is not None for number in out_trees()[-1]):
+            raise TypeError(_BEYOND_MENDING)
+        return out_trees()
+
+    return checked
+
+
+def _renumbered(eqn: Any) -> Function:
+    out_trees, leading = eqn.params["out_trees"], jaxprs.closed_over(eqn)
+    if not leading or (counted := _counted(out_trees)) is None or counted >= leading:
+        return out_trees
+    # Once it is bound again, `vmap` may have built the wrong numbers into its backward pass.
+    is_fresh = (missing := leading - counted) == eqn.params["num_consts"]
+    return _shifted(out_trees, missing) if is_fresh else _refusing(out_trees)
+
+
+def _shared_with_the_first(mapped: Function, results: int) -> Function:
+    """Only the first member gets the cotangent of a shared result."""
+
+    def backward(*given: Any) -> Any:
+        held = _held(mapped)
+        args, axes, size = list(given), list(held["in_dims"]()), held["axis_data"].size
+        for k in range(-results, 0):
+            if axes[k] is None and isinstance(args[k], jax.Array) and jaxprs.is_inexact(args[k]):
+                is_first = (jnp.arange(size) == 0).reshape(size, *[1] * args[k].ndim)
+                args[k], axes[k] = jnp.where(is_first, args[k], 0), 0
+        return _holding(mapped, in_dims=axes)(*args)
+
+    return backward
+
+
+def _summed_once(bwd: Any, results: int) -> Any:
+    """JAX wraps a backward pass once for each `vmap`, and once more where it drops results."""
+    held = _held(bwd.f)
+    is_mapped = held.keys() == _MAPPED and results > 1
+    if not (is_mapped or "used_outs" in held):
+        return bwd
+    inner = _summed_once(held["bwd"], results if is_mapped else len(held["used_outs"]))
+    function = bwd.f if inner is held["bwd"] else _holding(bwd.f, bwd=inner)
+    if is_mapped and None in held["out_dim_dests"]:
+        function = _shared_with_the_first(function, results)
+    if function is bwd.f:
+        return bwd
+    wrapped = linear_util.wrap_init(function, debug_info=bwd.debug_info)
+    for transform, settings in reversed(bwd.transforms):
+        wrapped = wrapped.wrap(transform, settings, None)
+    return wrapped
+
+
+def _mended(eqn: Any) -> Any:
+    if eqn.primitive.name != "custom_vjp_call":
+        return eqn
+    new = {"out_trees": _renumbered(eqn), "bwd": _summed_once(eqn.params["bwd"], len(eqn.outvars))}
+    is_same = all(value is eqn.params[name] for name, value in new.items())
+    return eqn if is_same else eqn.replace(params=eqn.params | new)
+
+
+def mended(function: jaxprs.Closed) -> jaxprs.Closed:
+    if not jaxprs.contains(function.jaxpr, {"custom_vjp_call"}):
+        return function
+    return function.mapped(functools.partial(jaxprs.throughout, _mended))
