@@ -97,3 +97,24 @@ def test_steps_that_each_read_every_entry_are_not_copied_into_each_other():
     # A step has four operations for each message, and forward mode three for each, in each column.
     assert sj.explain(beliefs, x, derivative="jacobian").flops < 12 * steps * size**3
     assert_close(sj.jacobian(beliefs)(x), jax.jit(jax.jacfwd(beliefs))(x))
+
+
+def scanned_frames(step, start, count):
+    return lax.scan(lambda u, _: (step(u),) * 2, start, length=count)[1]
+
+
+def indexed_frames(step, start, count):
+    frames = jnp.zeros((count + 1, len(start))).at[0].set(start)
+    return lax.fori_loop(0, count, lambda i, us: us.at[i + 1].set(step(us[i])), frames)
+
+
+@pytest.mark.parametrize("frames, counts", [(scanned_frames, (4, 12)), (indexed_frames, (17, 30))])
+def test_a_few_frames_of_many_steps_share_one_loop(frames, counts):
+    def path(count):
+        steps = lambda k: lambda u: scanned(lambda u: u + 0.01 * jnp.sin(k * u[::-1]), u, 20)
+        return lambda k: frames(steps(k), PHASES[:3], count)
+
+    k = PHASES[3:6]
+    lowered = [jax.jit(sj.jacobian(path(count), backend="xla")).lower(k) for count in counts]
+    assert len({own.as_text().count("stablehlo.while") for own in lowered}) == 1
+    assert_close(lowered[0].compile()(k), jax.jacfwd(path(counts[0]))(k))

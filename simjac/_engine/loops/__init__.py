@@ -17,8 +17,8 @@ fission    which of these to do
 A scan that is left with no carry is mapped by `jaxpr.rewrites`.
 """
 
-from simjac._engine.loops.fission import restated
+from simjac._engine.loops.fission import restated, state_size
 from simjac._engine.loops.noise import drawn_first
 from simjac._engine.loops.whiles import as_scan, without_gauges
 
-__all__ = ["as_scan", "drawn_first", "restated", "without_gauges"]
+__all__ = ["as_scan", "drawn_first", "restated", "state_size", "without_gauges"]

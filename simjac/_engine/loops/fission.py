@@ -108,10 +108,19 @@ def _traced(eqn: Any, drafts: Collection[int], groups: Any, kept: Any) -> jaxprs
     return jaxprs.pruned(jaxprs.trace(partial(_drafted, eqn, drafts, groups, kept), _avals(eqn)))
 
 
-def _without_loops(eqn: Any, survey: _Survey, places: Places) -> jaxprs.Closed | None:
+def _repeats_a_loop(eqn: Any, groups: Sequence[np.ndarray]) -> bool:
+    """Whether no steps would run together, and each would have its own copy of an inner loop."""
+    is_serial = len(groups) == eqn.params["length"] > tuning.MAX_COPIED_LOOPS
+    return is_serial and jaxprs.contains(eqn.params["jaxpr"], {"scan", "while"})
+
+
+def _without_loops(eqn: Any, survey: _Survey, places: Places, depth: float) -> jaxprs.Closed | None:
     groups = _groups(eqn, survey.drafts, places) if places else None
     if survey.read and groups is None:
         return None
+    if groups and _repeats_a_loop(eqn, groups):
+        if survey.read <= _recent(survey, places, depth).keys():
+            return None
     found = _traced(eqn, survey.drafts, groups, {})
     scans = [own for own in found.jaxpr.eqns if own.primitive.name == "scan"]
     # A loop of large steps is about as quick as it stands, and far sooner planned.
@@ -163,8 +172,9 @@ def restated(
     others = set(range(carried)) - set(counted)
     survey = _survey(eqn, candidates(eqn) & others)
     places = _places(eqn, survey, known)
-    if carried and others == set(survey.drafts) and (found := _without_loops(eqn, survey, places)):
-        return found
+    if carried and others == set(survey.drafts):
+        if found := _without_loops(eqn, survey, places, depth):
+            return found
     if others - survey.drafts.keys() and (found := _flattened(eqn, known, depth)):
         return found
     kept = _recent(survey, places, depth)

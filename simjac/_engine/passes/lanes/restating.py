@@ -85,7 +85,7 @@ def _scan(s: Scalariser, eqn: Any, known: Sequence[Any], moving: Sequence[int]) 
         return in_two
     if not s.budget.batched_loops and batch_axes.has_small_blocks(eqn, moving):
         return None
-    if short := rewrites.REWRITES["scan"](eqn):
+    if not _would_repeat_a_loop(s, eqn) and (short := rewrites.REWRITES["scan"](eqn)):
         return short
     if _fits_in_a_lane(s, eqn, moving):
         s.widen()
@@ -93,6 +93,25 @@ def _scan(s: Scalariser, eqn: Any, known: Sequence[Any], moving: Sequence[int]) 
     if s.budget.is_sparse:
         return loops.restated(eqn, known, moving, math.inf) or rewrites.scan_by_parts(eqn)
     return loops.restated(eqn, known, moving, s.budget.depth)
+
+
+def _would_repeat_a_loop(s: Scalariser, eqn: Any) -> bool:
+    """Whether each unrolled step would hold its own copy of a long loop, with nothing to fuse.
+
+    One with a large state gains all the same, as a sweep enters only the outermost loop.
+    """
+
+    def stays_whole(inner: Any) -> bool:
+        if inner.primitive.name != "scan" or inner.params["length"] <= tuning.MAX_UNROLLED_STEPS:
+            return False
+        consts, carried = jaxprs.scan_groups(inner)
+        state = [consts + k for k in range(carried) if jaxprs.is_inexact(inner.outvars[k].aval)]
+        is_small = state and 0 < loops.state_size(inner) < tuning.MIN_SWEPT_BODY
+        return bool(is_small) and not _fits_in_a_lane(s, inner, state)
+
+    is_short = tuning.MAX_COPIED_LOOPS < eqn.params["length"] <= tuning.MAX_UNROLLED_STEPS
+    body = jaxprs.all_equations(jaxprs.closed(eqn.params["jaxpr"]).jaxpr)
+    return bool(is_short and jaxprs.scan_groups(eqn)[1]) and any(map(stays_whole, body))
 
 
 def _fits_in_a_lane(s: Scalariser, eqn: Any, moving: Sequence[int]) -> bool:
