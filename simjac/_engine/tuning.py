@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 MAX_UNROLLED_STEPS = 16  # of an unrolled scan or cumulative operation
 CUMULATIVE_BLOCK = 4  # of a longer one
 MAX_TRIANGLE = 2048  # the longest cumulative sum that is written out for its pattern
-MAX_COPIED_LOOPS = 2  # those steps, if each holds a long loop
+MAX_COPIED_LOOPS, MAX_COPIED_DECOMPOSITIONS = 2, 4  # those steps, if each holds a large one
 MAX_UNROLLED_EQUATIONS, MAX_UNROLLED_NEST = 2000, 12_000  # of one loop, and with those inside it
 MAX_EQUATIONS_IN_A_LANE, MAX_LANE_SIDE = 8000, 512  # of a batch of scans, and the operands of one
 MAX_MAPPED_SIZE = 2**24  # elements of one array

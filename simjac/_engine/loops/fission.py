@@ -1,6 +1,7 @@
 """Chooses how to restate a scan."""
 
 import itertools
+import math
 from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -114,12 +115,15 @@ def _repeats_a_loop(eqn: Any, groups: Sequence[np.ndarray]) -> bool:
     return is_serial and jaxprs.contains(eqn.params["jaxpr"], {"scan", "while"})
 
 
-def _without_loops(eqn: Any, survey: _Survey, places: Places, depth: float) -> jaxprs.Closed | None:
+def _without_loops(
+    eqn: Any, survey: _Survey, places: Places, is_sparse: bool
+) -> jaxprs.Closed | None:
     groups = _groups(eqn, survey.drafts, places) if places else None
     if survey.read and groups is None:
         return None
     if groups and _repeats_a_loop(eqn, groups):
-        if survey.read <= _recent(survey, places, depth).keys():
+        # Only the pattern of a loop that reads far back is worth so much code.
+        if not is_sparse or survey.read <= _recent(survey, places, math.inf).keys():
             return None
     found = _traced(eqn, survey.drafts, groups, {})
     scans = [own for own in found.jaxpr.eqns if own.primitive.name == "scan"]
@@ -159,12 +163,13 @@ def state_size(eqn: Any) -> int:
 
 
 def restated(
-    eqn: Any, known: Sequence[Any], moving: Sequence[int], depth: float
+    eqn: Any, known: Sequence[Any], moving: Sequence[int], is_sparse: bool, depth: float
 ) -> jaxprs.Closed | None:
     """`known` has each operand that is constant, and None for the others.
 
-    The writes of at most `depth` steps may be carried in place of an array.
+    Unless the result `is_sparse`, the writes of at most `depth` steps may stand for an array.
     """
+    depth = math.inf if is_sparse else depth
     (consts, carried), length = jaxprs.scan_groups(eqn), eqn.params["length"]
     if eqn.effects or not shards.is_local(eqn) or not 0 < length <= tuning.MAX_MAPPED_SIZE:
         return None
@@ -173,7 +178,7 @@ def restated(
     survey = _survey(eqn, candidates(eqn) & others)
     places = _places(eqn, survey, known)
     if carried and others == set(survey.drafts):
-        if found := _without_loops(eqn, survey, places, depth):
+        if found := _without_loops(eqn, survey, places, is_sparse):
             return found
     if others - survey.drafts.keys() and (found := _flattened(eqn, known, depth)):
         return found

@@ -22,6 +22,8 @@ from simjac._engine.passes.lanes import layers, primitives, structure, values
 from simjac._engine.passes.lanes.scalariser import Scalariser
 from simjac._engine.passes.lanes.values import Value
 
+_DECOMPOSITIONS = frozenset({"eig", "eigh", "qr", "schur", "svd"})
+
 
 def rewrite(
     s: Scalariser, eqn: Any, args: Sequence[Value], moving: Sequence[int], jaxpr: Any
@@ -85,33 +87,39 @@ def _scan(s: Scalariser, eqn: Any, known: Sequence[Any], moving: Sequence[int]) 
         return in_two
     if not s.budget.batched_loops and batch_axes.has_small_blocks(eqn, moving):
         return None
-    if not _would_repeat_a_loop(s, eqn) and (short := rewrites.REWRITES["scan"](eqn)):
+    if not _gains_nothing_unrolled(s, eqn) and (short := rewrites.REWRITES["scan"](eqn)):
         return short
     if _fits_in_a_lane(s, eqn, moving):
         s.widen()
         return rewrites.unrolled_scan(eqn)
-    if s.budget.is_sparse:
-        return loops.restated(eqn, known, moving, math.inf) or rewrites.scan_by_parts(eqn)
-    return loops.restated(eqn, known, moving, s.budget.depth)
+    found = loops.restated(eqn, known, moving, s.budget.is_sparse, s.budget.depth)
+    return found or (rewrites.scan_by_parts(eqn) if s.budget.is_sparse else None)
 
 
-def _would_repeat_a_loop(s: Scalariser, eqn: Any) -> bool:
-    """Whether each unrolled step would hold its own copy of a long loop, with nothing to fuse.
+def _gains_nothing_unrolled(s: Scalariser, eqn: Any) -> bool:
+    """Whether each step would hold its own copy of a call that is slow to compile."""
 
-    One with a large state gains all the same, as a sweep enters only the outermost loop.
-    """
+    def most_copies(inner: Any) -> float:
+        name = inner.primitive.name
+        if name in _DECOMPOSITIONS and min(inner.invars[0].aval.shape[-2:]) > tuning.MAX_UNKNOWNS:
+            # Many columns go quicker through the products of its rule than through a loop.
+            is_thin = s.budget.columns <= tuning.LEAST_COLUMNS
+            return tuning.MAX_COPIED_DECOMPOSITIONS if is_thin else math.inf
+        is_long = name == "scan" and inner.params["length"] > tuning.MAX_UNROLLED_STEPS
+        return tuning.MAX_COPIED_LOOPS if is_long and _is_a_small_loop(s, inner) else math.inf
 
-    def stays_whole(inner: Any) -> bool:
-        if inner.primitive.name != "scan" or inner.params["length"] <= tuning.MAX_UNROLLED_STEPS:
-            return False
-        consts, carried = jaxprs.scan_groups(inner)
-        state = [consts + k for k in range(carried) if jaxprs.is_inexact(inner.outvars[k].aval)]
-        is_small = state and 0 < loops.state_size(inner) < tuning.MIN_SWEPT_BODY
-        return bool(is_small) and not _fits_in_a_lane(s, inner, state)
-
-    is_short = tuning.MAX_COPIED_LOOPS < eqn.params["length"] <= tuning.MAX_UNROLLED_STEPS
+    length, carried = eqn.params["length"], jaxprs.scan_groups(eqn)[1]
+    is_short = carried and length <= tuning.MAX_UNROLLED_STEPS
     body = jaxprs.all_equations(jaxprs.closed(eqn.params["jaxpr"]).jaxpr)
-    return bool(is_short and jaxprs.scan_groups(eqn)[1]) and any(map(stays_whole, body))
+    return bool(is_short) and any(length > most_copies(inner) for inner in body)
+
+
+def _is_a_small_loop(s: Scalariser, eqn: Any) -> bool:
+    """One with a large state gains from being the outermost, as a sweep enters only that."""
+    consts, carried = jaxprs.scan_groups(eqn)
+    state = [consts + k for k in range(carried) if jaxprs.is_inexact(eqn.outvars[k].aval)]
+    is_small = state and 0 < loops.state_size(eqn) < tuning.MIN_SWEPT_BODY
+    return bool(is_small) and not _fits_in_a_lane(s, eqn, state)
 
 
 def _fits_in_a_lane(s: Scalariser, eqn: Any, moving: Sequence[int]) -> bool:
