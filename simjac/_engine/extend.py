@@ -5,7 +5,7 @@ from simjac._engine.api import grad, hessian, jacobian, value_and_grad
 from simjac._engine.backends.llvm.host import load as load_llvm
 from simjac._engine.elemental import elemental
 from simjac._engine.entry import Job
-from simjac._engine.jaxpr import differentials, jaxprs, shards, walk
+from simjac._engine.jaxpr import differentials, jaxprs, shards, triangles, walk
 from simjac._engine.jaxpr.fingerprint import fingerprint
 from simjac._engine.limits import TooLargeError
 from simjac._engine.registry import Restater, Rule, defoperator, defrestater, register
@@ -29,6 +29,7 @@ __all__ = [
     "load_llvm",
     "register",
     "shards",
+    "triangles",
     "value_and_grad",
     "walk",
 ]

@@ -98,7 +98,7 @@ def carried(f, x):
             zip(function.jaxpr.constvars + function.jaxpr.invars, [*function.consts, *known])
         )
         known = [var.val if hasattr(var, "val") else known.get(var) for var in loop.invars]
-        function = loops.restated(loop, known, [], math.inf) or function
+        function = loops.restated(loop, known, [], True, math.inf) or function
     (loop,) = (e for e in function.jaxpr.eqns if e.primitive.name == "scan")
     return [var.aval.size for var in loop.outvars[: jaxprs.scan_groups(loop)[1]]]
 

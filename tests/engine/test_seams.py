@@ -37,6 +37,13 @@ SEAMS = {
         lambda a, b: mp.fresnels(a) + mp.fresnelc(b),
         (1, -3),
     ),
+    "spence": (lambda a, b: special.spence(a * b), lambda a, b: mp.polylog(2, 1 - a * b), (1, 1)),
+    "sign": (lambda a, b: jnp.sign(a + 1j * b).imag, lambda a, b: b / mp.hypot(a, b), (1, 2)),
+    "acosh": (
+        lambda a, b: jnp.arccosh(a + 1j * b).real,
+        lambda a, b: mp.acosh(a + 1j * b).real,
+        (-2, 1),
+    ),
     "boxcox": (special.boxcox, BOX_COX, (3, 0)),
     "boxcox1p": (special.boxcox1p, lambda x, power: BOX_COX(1 + x, power), (3, 0)),
     "logsumexp": (
@@ -82,6 +89,13 @@ def test_in_a_long_loop_on_each_device_and_under_jax(name):
     mesh, rows = jax.make_mesh((1,), "i", (jax.sharding.AxisType.Auto,)), PartitionSpec("i")
     each = jax.shard_map(lambda x: f(x[:, 0], x[:, 1]), mesh=mesh, in_specs=rows, out_specs=rows)
     check(derivatives(lambda x: each(x[None])[0], x), expected)
+
+
+def test_a_series_that_stops_has_slopes_by_its_parameters():
+    f = lambda x: special.hyp1f1(x[0], 2.5, x[1:]).sum()
+    ours = jax.jit(lambda x: derivatives(f, x))
+    for point in (0.0, 0.7), (-2.0, 0.7), (1.5, 0.0), (1.5, 0.7):
+        check(ours(np.array(point)), true_derivatives(lambda a, x: mp.hyp1f1(a, 2.5, x), point))
 
 
 def test_a_fixed_weight_of_zero_still_hides_a_term():

@@ -4,7 +4,7 @@ from typing import Any
 
 from jax import lax
 
-from simjac._engine.jaxpr import determinants, history, jaxprs, sealed, slopes
+from simjac._engine.jaxpr import determinants, history, jaxprs, sealed, slopes, triangles
 
 _MODES = lax.GatherScatterMode
 
@@ -23,5 +23,5 @@ def with_true_bounds(eqn: Any) -> Any:
 
 
 def for_jax(eqn: Any) -> Any:
-    eqn = slopes.mended(determinants.mended(with_true_bounds(eqn)))
+    eqn = slopes.mended(triangles.in_cholesky(determinants.mended(with_true_bounds(eqn))))
     return history.shortened(sealed.in_scans(eqn))

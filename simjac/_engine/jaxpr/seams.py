@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import jaxprs_in_params
 
-from simjac._engine.jaxpr import jaxprs, shards, walk
+from simjac._engine.jaxpr import jaxprs, shards, special, triangles, walk
 from simjac._engine.jaxpr.forms import (
     MOVES,
     Makers,
@@ -47,11 +47,6 @@ def _parts(modulus: Any, operands: Sequence[Any]) -> Sequence[Any]:
 
     visit(modulus, operands)
     return found[0] if found else operands
-
-
-def _bessel(order: int, x: Any, y: Any) -> Any:
-    terms = [1 / (math.factorial(k) * math.factorial(k + order)) for k in range(4)]
-    return jnp.where(x == 0, (x / 2) ** order * horner(x * x / 4, terms), y)
 
 
 @jax.custom_jvp
@@ -142,7 +137,8 @@ class _Seams:
         if not (size and name_of(size) == "abs" and size.invars[0] is scaled.invars[0]):
             return None
         order = int(name_of(scaled) == "bessel_i1e")
-        return restated(eqn, [size], lambda of: _bessel(order, of(size)[0], lax.mul(*of(eqn))))
+        smooth = lambda of: special.bessel(order, of(size)[0], lax.mul(*of(eqn)))
+        return restated(eqn, [size], smooth)
 
     def zero_weight(self, eqn: Any) -> Any:
         """In `logsumexp`, b exp(a) leaves `a` out where b is zero, and so has no slope by b."""
@@ -203,11 +199,17 @@ class _Seams:
         if is_call(eqn, "hypot", 2, 1):
             return jaxprs.map_inner(eqn, _untied)
         if is_call(eqn, "i0", 1, 1) and jaxprs.is_inexact(avals[0]):
-            return restated(eqn, [], lambda of: _bessel(0, of(eqn)[-1], usual(of)))
+            return restated(eqn, [], lambda of: special.bessel(0, of(eqn)[-1], usual(of)))
         if name == "ldexp" and [aval.dtype.kind for aval in avals] == ["f", "i", "f"]:
-            return restated(eqn, [], functools.partial(_ldexp, eqn))
+            return restated(eqn, [], functools.partial(special.ldexp, eqn))
         if is_call(eqn, "fresnel", 1, 2) and avals[-1].dtype.kind == "f":
-            return restated(eqn, [], functools.partial(_fresnel, eqn))
+            return restated(eqn, [], functools.partial(special.fresnel, eqn))
+        if (is_call(eqn, "hyp1f1", 3, 1) or is_call(eqn, "_hyp1f1", 3, 1)) and special.aligns(eqn):
+            return restated(eqn, [], functools.partial(special.hyp1f1, eqn))
+        if name == "_piecewise" and special.is_spence(eqn):
+            return restated(eqn, [], functools.partial(special.spence, eqn))
+        if is_call(eqn, "_solve", 2, 1):
+            return triangles.definite_solve(eqn)
         return None
 
     def equation(self, paired: Collection[int], eqn: Any) -> Any:
@@ -229,28 +231,6 @@ def _by_its_code(eqn: Any, code: jaxprs.Closed, of: Operands) -> Any:
     """The rule that jax 0.12 gives `logsumexp` has the same seam, but is better at infinity."""
     usual = jaxprs.bind(eqn, *of(eqn))
     return [jnp.where(jnp.isfinite(usual[0]), code.typed(*of(eqn))[0], usual[0]), *usual[1:]]
-
-
-def _ldexp(eqn: Any, of: Operands) -> Any:
-    """JAX gives a zero back as it is, with a slope of one."""
-    x, exponent = of(eqn)
-    (same,), (usual,) = (jaxprs.bind(eqn, x, n) for n in (exponent * 0, exponent))
-    (slope,) = jaxprs.bind(eqn, jnp.ones_like(x), exponent)
-    return jnp.where((same == 0) & jnp.isfinite(slope), same * slope, usual)
-
-
-def _fresnel(eqn: Any, of: Operands) -> Any:
-    """JAX's rule has constants in place of a sine and cosine at some whole numbers."""
-    values = jax.custom_jvp(lambda *args: jaxprs.bind(eqn, *args))
-
-    @values.defjvp
-    def _(primals: Any, tangents: Any) -> Any:
-        x, t = primals[-1], tangents[-1]
-        whole = jnp.round(x / 2) * 2  # whose square adds whole turns
-        angle = np.pi * (x - whole) * (x + whole) / 2
-        return values(*primals), [jnp.sin(angle) * t, jnp.cos(angle) * t]
-
-    return values(*of(eqn))
 
 
 def _paired(jaxpr: Any) -> set[int]:

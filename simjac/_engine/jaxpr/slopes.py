@@ -1,7 +1,8 @@
 """Elementwise primitives with slopes like the engine's, for code that JAX will differentiate.
 
 JAX squares the divisor of a quotient, so in float32 its slope is zero past 1e19, and its second
-slope past 1e13. Each stand-in has the name of JAX's primitive, so the engine reads the two alike.
+slope past 1e13. Before 0.12, a complex `sign` has no slope, and that of a complex `acosh` may have
+the wrong sign. Each stand-in has the name of JAX's primitive, so the engine reads the two alike.
 """
 
 import functools
@@ -60,6 +61,11 @@ def _atan2(y: Any, a: Any, b: Any, da: Any, db: Any) -> Any:
     return _over(_sum(y, (da, lambda t: q * t), (db, lambda t: -p * t)), (p * p + q * q) * size)
 
 
+def _turned(y: Any, z: Any, dz: Any) -> Any:
+    """Of z / |z|, which is zero at zero."""
+    return 1j * y * _relative(jnp.where(z == 0, 1, z), dz).imag.astype(y.dtype)
+
+
 # From the result, the operands, and their tangents.
 _TANGENTS: dict[Primitive, Callable[..., Any]] = {
     lax.div_p: _div,
@@ -72,9 +78,16 @@ _TANGENTS: dict[Primitive, Callable[..., Any]] = {
     lax.expm1_p: lambda y, x, dx: dx * lax.exp(x),
     lax.asinh_p: lambda y, x, dx: _over(dx, lax.cosh(y)),
     lax.acosh_p: lambda y, x, dx: dx * (lax.rsqrt(x - 1) * lax.rsqrt(x + 1)),
+    lax.sign_p: _turned,
 }
 # JAX's own rules for these hold over any range that float64 is used for.
 _NARROW = lax.integer_pow_p, lax.rsqrt_p, lax.sqrt_p, lax.log_p
+# The types that get a stand-in, if not the real floats.
+_KINDS: dict[Primitive, Any] = {
+    **dict.fromkeys(_NARROW, np.float32),
+    **dict.fromkeys((lax.div_p, lax.acosh_p), jnp.inexact),
+    lax.sign_p: jnp.complexfloating,
+}
 
 
 def _stand_in(theirs: Primitive) -> Primitive:
@@ -110,8 +123,7 @@ def _replaced(eqn: Any) -> Any:
     if eqn.primitive is lax.integer_pow_p and eqn.params["y"] >= 0:
         return eqn
     dtype, *others = {var.aval.dtype for var in eqn.invars}
-    kind = jnp.inexact if is_div else np.float32 if eqn.primitive in _NARROW else jnp.floating
-    is_covered = not others and jnp.issubdtype(dtype, kind)
+    is_covered = not others and jnp.issubdtype(dtype, _KINDS.get(eqn.primitive, jnp.floating))
     if not (is_covered and parameters.are_understood(eqn)):
         return eqn
     return eqn.replace(primitive=_STAND_INS[eqn.primitive])

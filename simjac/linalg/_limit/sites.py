@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from simjac._engine.extend import jaxprs
+from simjac._engine.extend import jaxprs, triangles
 from simjac.linalg._clusters import tolerances
 from simjac.linalg._decompose import decompose
 from simjac.linalg._limit.accuracy import Accuracy, Survey
@@ -191,19 +191,20 @@ class Decomposition(NamedTuple):
         root, still = inner or matrices[0], self._factors(inner is not None)
         moved, sources = [value.moved for value in matrices], sources_of(self.operands)
         is_chained = any(value.base is not None for value in matrices)
-        if is_jaxs and not (poles or is_chained):
-            w, *bases = attach(moved, still.w, jnp.ones_like(still.w), 0 * still.w, still.bases)
-            return [Value(x, sources) for x in self._results(w, bases, None)], None
-
-        triangle = None
+        triangle, read = None, moved
         if is_jaxs and not self.is_svd and inner is None:
             triangle = "lower" if self.eqn.params["lower"] else "upper"
+            read = [triangles.mirrored(moved[0], self.eqn.params["lower"])]
+        if is_jaxs and not (poles or is_chained):
+            w, *bases = attach(read, still.w, jnp.ones_like(still.w), 0 * still.w, still.bases)
+            return [Value(x, sources) for x in self._results(w, bases, None)], None
+
         kind = self.is_svd, given.get("b")
         form = Form(self.is_svd, "b" in given, triangle, is_chained, root.widened == kind)
         others = [value.still for value in matrices[1:]] + (moved if is_chained else [])
         change, w, slope, offset, turned = widen(knobs, form, still, others)
         # In one kernel, the large terms of two decompositions could multiply before they cancel.
-        w, *bases = attach(moved, w, slope, offset, turned, fuses=not is_chained)
+        w, *bases = attach(read, w, slope, offset, turned, fuses=not is_chained)
         # From here on, code that reads the matrix itself sees the one that was decomposed.
         root.base, root.moved, root.widened = root.still, root.moved + change, kind
 

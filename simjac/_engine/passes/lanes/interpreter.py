@@ -57,7 +57,7 @@ def _has_own_derivative(eqn: Any, rule: registry.Rule | None) -> bool:
     """Whether it may be written out as code that has its value, but another derivative."""
     name = eqn.primitive.name
     is_replaced = rule is not None and rule.differential is not None
-    is_own = name in ("reduce_max", "reduce_min", "cholesky") or name in rewrites.FOR_VALUES_ONLY
+    is_own = name in ("reduce_max", "reduce_min") or name in rewrites.FOR_VALUES_ONLY
     return (is_replaced or is_own) and jaxprs.is_inexact(eqn.outvars[0].aval)
 
 
@@ -160,10 +160,7 @@ class Interpreter:
         if understood and name in small_algebra.HANDLERS:
             inline = lambda fun: self._inline(fun, eqn, args, level)
             if results := small_algebra.HANDLERS[name](self.s, eqn, args, inline):
-                if not (wanted and small_algebra.has_own_derivative(self.s, eqn, args)):
-                    return results
-                linearized = differentials.linearized(eqn, moving, None)
-                return self._carried(linearized, eqn, args, moving, level)
+                return results
         # Ties share the derivative equally, which no chain of binary operations does.
         if wanted and understood and name in ("reduce_max", "reduce_min"):
             linearized = differentials.linearized(eqn, moving, None)

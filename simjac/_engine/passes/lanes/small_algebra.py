@@ -4,7 +4,6 @@ They then fuse with the code around them, where LAPACK would be called for each 
 returns None where it does not apply.
 """
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,7 +11,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from simjac._engine import tuning
 from simjac._engine.jaxpr import batch_axes, determinants, jaxprs
@@ -130,24 +128,6 @@ def _factorisation(fun: Callable[..., Any]) -> Callable[..., Results]:
         return _each(s, fun, _grid(s, args[0]))
 
     return handler
-
-
-@functools.cache
-def _slope_reads_one_triangle() -> bool:
-    """Cholesky's value does. Up to some version, JAX's derivative of it reads both."""
-    factor = functools.partial(lax.linalg.cholesky, symmetrize_input=False)
-    a, upper = np.array([[[2, 1], [1, 2]], [[0, 1], [0, 0]]], np.float32)
-    with jax.core.eval_context():
-        return not np.any(jax.jit(lambda a: jax.jvp(factor, (a,), (upper,))[1])(a))
-
-
-def has_own_derivative(s: Scalariser, eqn: Any, args: Sequence[Value]) -> bool:
-    """Whether JAX's derivative of the equation differs from that of its written-out code."""
-    if eqn.primitive.name != "cholesky":
-        return False
-    unequal = lambda _, a: [s.nodes.const((a != a.T).any(), np.dtype(bool))]
-    (found,) = _each(s, unequal, _grid(s, args[0]))
-    return any(node.data for node in s.distinct(found)) and not _slope_reads_one_triangle()
 
 
 def determinant(s: Scalariser, eqn: Any, args: Sequence[Value]) -> Results:

@@ -1,0 +1,100 @@
+"""Special functions, with their true slopes at the points where JAX's code takes a short cut.
+
+`seams` finds them. Each is given the equation that calls JAX's function, and its operands.
+"""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.custom_derivatives import SymbolicZero
+
+from simjac._engine.jaxpr import differentials, jaxprs
+from simjac._engine.jaxpr.forms import Operands
+from simjac._engine.jaxpr.rewrites import horner
+
+_TERMS, _SUMMED_BELOW = 250, 100  # of JAX's own series for `hyp1f1`, and where it uses that
+
+
+def bessel(order: int, x: Any, y: Any) -> Any:
+    terms = [1 / (math.factorial(k) * math.factorial(k + order)) for k in range(4)]
+    return jnp.where(x == 0, (x / 2) ** order * horner(x * x / 4, terms), y)
+
+
+def ldexp(eqn: Any, of: Operands) -> Any:
+    """JAX gives a zero back as it is, with a slope of one."""
+    x, exponent = of(eqn)
+    (same,), (usual,) = (jaxprs.bind(eqn, x, n) for n in (exponent * 0, exponent))
+    (slope,) = jaxprs.bind(eqn, jnp.ones_like(x), exponent)
+    return jnp.where((same == 0) & jnp.isfinite(slope), same * slope, usual)
+
+
+def fresnel(eqn: Any, of: Operands) -> Any:
+    """JAX's rule has constants in place of a sine and cosine at some whole numbers."""
+    values = jax.custom_jvp(lambda *args: jaxprs.bind(eqn, *args))
+
+    @values.defjvp
+    def _(primals: Any, tangents: Any) -> Any:
+        x, t = primals[-1], tangents[-1]
+        whole = jnp.round(x / 2) * 2  # whose square adds whole turns
+        angle = np.pi * (x - whole) * (x + whole) / 2
+        return values(*primals), [jnp.sin(angle) * t, jnp.cos(angle) * t]
+
+    return values(*of(eqn))
+
+
+def is_spence(eqn: Any) -> bool:
+    """It is not a call of its own, so only the place where it was traced tells."""
+    frames = eqn.source_info.traceback.frames if eqn.source_info.traceback else ()
+    callers = (own for own in frames if own.file_name.endswith("special.py"))
+    is_called = next((own.function_name for own in callers), None) == "_spence"
+    return is_called and len(eqn.outvars) == 1 and eqn.invars[0].aval == eqn.outvars[0].aval
+
+
+def spence(eqn: Any, of: Operands) -> Any:
+    """JAX gives a constant at one."""
+    x, (usual,) = of(eqn)[0], jaxprs.bind(eqn, *of(eqn))
+    near = (1 - x) * horner(1 - x, [1 / k**2 for k in range(1, 7)])
+    return jnp.where((x == 1) & (usual == 0), near, usual)
+
+
+def aligns(eqn: Any) -> bool:
+    """Whether the operands broadcast to the result, as they may not under `vmap`."""
+    whole = eqn.outvars[0].aval.shape
+    sizes = (zip(var.aval.shape[::-1], whole[::-1]) for var in eqn.invars)
+    return all(own in (1, size) for pairs in sizes for own, size in pairs)
+
+
+def _kummer(a: Any, b: Any, x: Any) -> Any:
+    def add(state: Any, k: Any) -> Any:
+        term = state[1] * (a + k) / (b + k) * x / (k + 1)
+        return (state[0] + term, term), None
+
+    one = jnp.ones_like(x)
+    return lax.scan(add, (one, one), np.arange(_TERMS, dtype=x.dtype))[0][0]
+
+
+def hyp1f1(eqn: Any, of: Operands) -> Any:
+    """JAX's series stops at a term that is zero, though the later ones have slopes by a and b."""
+    usual = functools.partial(jaxprs.bind, eqn)
+    values = jax.custom_jvp(lambda *args: usual(*args)[0])
+
+    @functools.partial(values.defjvp, symbolic_zeros=True)
+    def _(primals: Any, tangents: Any) -> Any:
+        moving = [i for i, own in enumerate(tangents) if type(own) is not SymbolicZero]
+        point = [primals[i] for i in moving], [tangents[i] for i in moving]
+        pushed = lambda fun: jax.jvp(differentials.restricted(fun, primals, moving), *point)
+        y, (_, (change,)) = values(*primals), pushed(usual)
+        if all(i == len(primals) - 1 for i in moving):
+            return y, change
+        spread = lambda args: [jnp.zeros_like(y) + own.astype(y.dtype) for own in args[-3:]]
+        a, _, x = spread(primals)
+        stops = ((a <= 0) & (a == jnp.round(a)) | (x == 0)) & (abs(x) < _SUMMED_BELOW)
+        (summed,), (slope,) = pushed(lambda *args: [_kummer(*spread(args))])
+        return y, jnp.where(stops & jnp.isclose(summed, y), slope, change)
+
+    return values(*of(eqn))
