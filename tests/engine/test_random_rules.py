@@ -223,14 +223,14 @@ def test_random_rule(seed):
 
 
 def test_a_result_that_the_members_share_counts_once():
-    f, x = backward_rule_with_options(), np.linspace(0, 1, 12).reshape(4, 3)
+    f, x = backward_rule_with_options(), jnp.linspace(0, 1, 12).reshape(4, 3)
     loss = lambda f: lambda k: jnp.sum(jax.vmap(f, (0, None))(x, k) ** 2)
     try:
-        found = sj.grad(loss(f))(np.ones(3))
+        found = sj.grad(loss(f))(jnp.ones(3))
     except TypeError as error:  # from 0.12, JAX refuses it
         assert "shared across the batch" in str(error)
     else:
-        assert_close(found, jax.grad(loss(formula))(np.ones(3)))
+        assert_close(found, jax.grad(loss(formula))(jnp.ones(3)))
 
 
 def check_any_seed(seed):

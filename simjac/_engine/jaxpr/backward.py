@@ -1,4 +1,4 @@
-"""Mends two ways in which JAX before 0.12 calls a `custom_vjp`'s backward pass wrongly.
+"""Mends two ways in which JAX before 0.12.2 calls a `custom_vjp`'s backward pass wrongly.
 
 - A residual that is just an argument is kept as that argument's number. To linearise a `scan`, JAX
   moves the function's constants out of the loop, passes them in ahead of the arguments, and does

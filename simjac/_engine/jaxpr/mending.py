@@ -22,6 +22,7 @@ def with_true_bounds(eqn: Any) -> Any:
     return jaxprs.throughout(_bounded, eqn)
 
 
-def for_jax(eqn: Any) -> Any:
-    eqn = slopes.mended(triangles.in_cholesky(determinants.mended(with_true_bounds(eqn))))
+def for_jax(eqn: Any, jaxpr: Any) -> Any:
+    """`jaxpr` is the one that holds the equation."""
+    eqn = slopes.mended(determinants.mended(with_true_bounds(triangles.in_cholesky(eqn, jaxpr))))
     return history.shortened(sealed.in_scans(eqn))

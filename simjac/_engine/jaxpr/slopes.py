@@ -1,8 +1,8 @@
 """Elementwise primitives with slopes like the engine's, for code that JAX will differentiate.
 
 JAX squares the divisor of a quotient, so in float32 its slope is zero past 1e19, and its second
-slope past 1e13. Before 0.12, a complex `sign` has no slope, and that of a complex `acosh` may have
-the wrong sign. Each stand-in has the name of JAX's primitive, so the engine reads the two alike.
+slope past 1e13. In jax 0.10.2 a complex `sign` has no slope, and a complex `acosh` may have the
+opposite one. Each stand-in has the name of JAX's primitive, so the engine reads the two alike.
 """
 
 import functools

@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 
 from simjac._engine.jaxpr import jaxprs, shards, walk
-from simjac._engine.jaxpr.forms import Operands, body, name_of, restated
+from simjac._engine.jaxpr.forms import Makers, Operands, body, name_of, restated
 
 
 def mirrored(a: Any, lower: bool = True) -> Any:
@@ -32,23 +32,43 @@ def _cholesky_reads_both() -> bool:
         return bool(np.any(jax.jit(lambda a: jax.jvp(factor, (a,), (upper,))[1])(a)))
 
 
-def in_cholesky(eqn: Any) -> Any:
-    """The same equation, with each `cholesky` in it mended."""
-    if eqn.primitive.name == "cholesky" and _cholesky_reads_both():
-        return jaxprs.replaced(eqn, lambda a: jaxprs.bind(eqn, mirrored(a)))
-    if not any(own.primitive.name == "cholesky" for own in jaxprs.nested_equations(eqn)):
+def _is_symmetrised(var: Any, jaxpr: Any) -> bool:
+    """Whether it is a multiple of x + xᵀ, as JAX makes by default."""
+    makers = Makers()
+    for eqn in jaxpr.eqns:
+        makers.add(eqn)
+    half = makers.of(var)
+    is_scaled = half and name_of(half) == "div" and np.isfinite(makers.number(half.invars[1]))
+    total = is_scaled and makers.of(half.invars[0])
+    turned = total and name_of(total) == "add" and makers.of(total.invars[1])
+    if not (turned and name_of(turned) == "transpose" and turned.invars[0] is total.invars[0]):
+        return False
+    *batch, row, column = range(var.aval.ndim)
+    is_turned = tuple(turned.params["permutation"]) == (*batch, column, row)
+    return is_turned and var.aval.dtype.kind == "f"
+
+
+def in_cholesky(eqn: Any, jaxpr: Any) -> Any:
+    """The same equation of `jaxpr`, with each `cholesky` in it mended."""
+    holds_one = any(own.primitive.name == "cholesky" for own in jaxprs.nested_equations(eqn))
+    if not (holds_one and _cholesky_reads_both()):
         return eqn
-    return shards.with_axes_of(eqn, lambda: jaxprs.map_inner(eqn, in_cholesky))
+    if eqn.primitive.name != "cholesky":
+        mended = lambda code: code.replace(eqns=[in_cholesky(own, code) for own in code.eqns])
+        return shards.with_axes_of(eqn, lambda: jaxprs.map_code(eqn, mended))
+    if _is_symmetrised(eqn.invars[0], jaxpr):
+        return eqn
+    return jaxprs.replaced(eqn, lambda a: jaxprs.bind(eqn, mirrored(a)))
 
 
 def _as_factorised(solve: Any, a: Any, b: Any) -> Any:
     """The matrix that it gives to `cholesky`. That only moves entries, but `vmap` may have too."""
-    found = []
+    found = list[Any]()
 
     def visit(eqn: Any, args: Sequence[Any]) -> Sequence[Any]:
         if name_of(eqn) == "_cholesky":
             return walk.propagate(body(eqn), args, visit)
-        found.extend(args * (name_of(eqn) == "cholesky"))
+        found.extend(args if name_of(eqn) == "cholesky" else ())
         return args if name_of(eqn) == "stop_gradient" else jaxprs.bind(eqn, *args)
 
     walk.propagate(body(solve), [a, b], visit)

@@ -113,7 +113,7 @@ class Interpreter:
         if self.s.is_wide and len(self.s.nodes) > self.s.budget.wide_nodes:
             raise TooBroad
         if name == "simjac_twofold" and self.s.budget.keeps_hasty:
-            whole, backward = mending.for_jax(eqn), differentials.needs_cotangents(eqn)
+            whole, backward = mending.for_jax(eqn, jaxpr), differentials.needs_cotangents(eqn)
             fun, hasty = (jaxprs.closed(whole.params[key]).typed for key in ("careful", "hasty"))
             return opaque.call(self.s, eqn, args, fun=fun, hasty=hasty, needs_cotangents=backward)
         if (body := jaxprs.call_body(eqn)) is not None:
@@ -171,7 +171,7 @@ class Interpreter:
             self.program.fallbacks[name, jaxprs.source_line(eqn)] = None
         if wanted and name in _OPERATORS:
             eqn = differentials.with_registered_rules(eqn, self.program.rules)
-            fun = jaxprs.as_function(mending.for_jax(masks.explicit(eqn)))
+            fun = jaxprs.as_function(mending.for_jax(masks.explicit(eqn), jaxpr))
             backward = differentials.needs_cotangents(eqn)
             return opaque.call(self.s, eqn, args, fun=fun, needs_cotangents=backward)
         if wanted:

@@ -126,7 +126,7 @@ class _Products:
 
     @functools.cached_property
     def _whole(self) -> Callable[..., Any]:
-        mended = self._function.mapped(mending.for_jax)
+        mended = self._function.mapped(lambda eqn: mending.for_jax(eqn, self._function.jaxpr))
         return functools.partial(_strictly, mended) if self._is_strict else mended
 
     @functools.cached_property
