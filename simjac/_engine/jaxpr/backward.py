@@ -31,7 +31,10 @@ _BEYOND_MENDING = (
 
 
 def _held(function: Any) -> Any:
-    return inspect.getclosurevars(function).nonlocals if inspect.isfunction(function) else {}
+    """What it closes over, unless it is the user's."""
+    module = function.__module__ or "" if inspect.isfunction(function) else ""
+    is_known = module.startswith("jax.") or module == __name__
+    return inspect.getclosurevars(function).nonlocals if is_known else {}
 
 
 def _holding(function: Any, **values: Any) -> Function:

@@ -39,7 +39,7 @@ def _is_symmetrised(var: Any, jaxpr: Any) -> bool:
         makers.add(eqn)
     half = makers.of(var)
     is_scaled = half and name_of(half) == "div" and np.isfinite(makers.number(half.invars[1]))
-    total = is_scaled and makers.of(half.invars[0])
+    total: Any = is_scaled and makers.of(half.invars[0])
     turned = total and name_of(total) == "add" and makers.of(total.invars[1])
     if not (turned and name_of(turned) == "transpose" and turned.invars[0] is total.invars[0]):
         return False
