@@ -6,6 +6,7 @@ To try new seeds for some minutes: PYTHONPATH=.:tests python -m engine.test_rand
 """
 
 import functools
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -231,6 +232,33 @@ def test_a_result_that_the_members_share_counts_once():
         assert "shared across the batch" in str(error)
     else:
         assert_close(found, jax.grad(loss(formula))(jnp.ones(3)))
+
+
+def _forces_alone(with_aux):
+    """A model that gives no energy, so that `vmap` takes its value for shared."""
+    value = lambda x: (jnp.zeros(()), x**2) if with_aux else jnp.zeros(())
+    model = jax.custom_vjp(value)
+    model.defvjp(
+        lambda x: (value(x), x), lambda x, g: (x * g[0] + 2 * x * g[1] if with_aux else x * g,)
+    )
+    return jax.vmap(model)
+
+
+def test_a_shared_result_whose_members_differ_gives_no_number():
+    x = jnp.array([1.0, 2.0, 4.0])
+    with pytest.raises(TypeError, match="shared across the batch"):
+        sj.grad(lambda x: _forces_alone(False)(x) @ x)(x)
+    assert np.isnan(sj.grad(lambda x: sum(_forces_alone(True)(x)) @ x)(x)).all()
+    assert_close(sj.grad(lambda x: _forces_alone(True)(x)[1].sum())(x), 2 * x)
+
+
+def test_a_numpy_array_may_be_mapped_straight_into_a_rule():
+    """JAX can differentiate that, but some versions cannot trace it."""
+    f, x = backward_rule_with_options(), np.linspace(0, 1, 12).reshape(4, 3)
+    loss = lambda f: lambda k: jnp.sum(jax.vmap(f)(x, k) ** 2)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "JAX cannot trace a vmap")
+        assert_close(sj.grad(loss(f))(1 + x), jax.grad(loss(formula))(1 + x))
 
 
 def check_any_seed(seed):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from engine.checks import assert_close
 from jax import lax
+from jax.scipy import stats
 from jax.sharding import PartitionSpec
 
 import simjac as sj
@@ -96,6 +97,34 @@ def test_a_series_that_stops_has_slopes_by_its_parameters():
     ours = jax.jit(lambda x: derivatives(f, x))
     for point in (0.0, 0.7), (-2.0, 0.7), (1.5, 0.0), (1.5, 0.7):
         check(ours(np.array(point)), true_derivatives(lambda a, x: mp.hyp1f1(a, 2.5, x), point))
+
+
+def test_a_series_that_stops_is_mended_on_a_grid_that_vmap_makes():
+    """The grid is square, so that operands laid along the wrong axes would still broadcast."""
+    grid = jax.vmap(jax.vmap(special.hyp1f1, (None, None, 0)), (0, None, None))
+    f = lambda a, x: grid(a, 2.5, x)[:, 0].sum()
+    a, x = np.array([-2.0, 1.5]), np.array([0.7, 0.2])
+    found = jax.jit(lambda *own: (sj.grad(f)(*own), sj.jacobian(sj.grad(f, 1))(*own)[0]))(a, x)
+    series = lambda a, x: mp.hyp1f1(a, 2.5, x)
+    true = [[float(mp.diff(series, (own, x[0]), (1, k))) for own in a] for k in (0, 1)]
+    assert_close(np.array(found), np.array(true))
+
+
+@pytest.mark.parametrize(("k", "p", "slope"), [(0, 0.0, -5), (5, 1.0, 5)])
+def test_a_certain_binomial_has_no_silent_zero(k, p, slope):
+    value, found = sj.value_and_grad(lambda p: stats.binom.logpmf(k, 5, p))(p)
+    assert abs(value) < 1e-14
+    assert np.isnan(found) or np.isclose(found, slope)
+
+
+@pytest.mark.parametrize("steps", [1, 40])
+def test_a_clipped_scatter_of_extremes_has_its_slopes(steps):
+    def f(x, at):
+        step = lambda _, y: y.at[at].max(x[3:], mode="clip").at[at + 1].min(y[0] + 9, mode="clip")
+        return lax.fori_loop(0, steps, step, x[:3]) @ np.array([1.0, 2, 4])
+
+    found = sj.grad(f)(np.array([0.0, 7, 2, 3, 4, 5]), jnp.array([-8, 7, 1]))
+    assert_close(found, np.array([0.0, 2, 0, 1, 4, 0]))
 
 
 def test_a_fixed_weight_of_zero_still_hides_a_term():

@@ -164,7 +164,13 @@ def trace(
         except Exception as error:  # whatever `f` raises on a tracer, or on a value that is none
             errors[len(traced)] = error
     # JAX's own transformations trace the fewest.
-    raise errors[min(errors)]
+    first = errors[min(errors)]
+    if isinstance(first, AssertionError) and "non-canonical constant" in str(first):
+        raise jaxprs.Unplannable(
+            "JAX cannot trace a vmap that passes a NumPy array straight to a function with a "
+            "custom rule. Convert it with jnp.asarray."
+        ) from first
+    raise first
 
 
 def check_outputs(avals: Sequence[Any]) -> None:

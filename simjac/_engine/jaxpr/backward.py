@@ -1,23 +1,25 @@
-"""Mends two ways in which JAX before 0.12.2 calls a `custom_vjp`'s backward pass wrongly.
+"""Mends two ways in which JAX calls a `custom_vjp`'s backward pass wrongly.
 
 - A residual that is just an argument is kept as that argument's number. To linearise a `scan`, JAX
-  moves the function's constants out of the loop, passes them in ahead of the arguments, and does
-  not renumber. A second derivative then takes a constant for the argument.
-- Under `vmap`, a result that all members share has one cotangent. Every member gets it, and their
-  shares are summed.
+  before 0.12.2 moves the function's constants out of the loop, passes them in ahead of the
+  arguments, and does not renumber. A second derivative then takes a constant for the argument.
+- Under `vmap`, a result that all members share has one cotangent, the sum of theirs. Every member
+  gets it. That is mended if they would all do the same with it, and otherwise refused, or NaN.
 
 JAX keeps what is needed only in its closures. One that has an unknown form is left as it is.
 """
 
 import functools
 import inspect
+import itertools
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.extend import linear_util
+from jax.interpreters import partial_eval
 
 from simjac._engine.jaxpr import jaxprs
 
@@ -27,6 +29,11 @@ _MAPPED = {"axis_data", "bwd", "in_dims", "out_dim_dests", "tag"}
 _BEYOND_MENDING = (
     "JAX has mixed up the residuals of a custom_vjp in a scan, as jax 0.10.2 does in a gradient "
     "under vmap or through nested loops. Take that inner gradient with sj.grad, or upgrade JAX."
+)
+_NOT_SHARED = (
+    "Under vmap, a result of a custom_vjp is shared across the batch, as it reads nothing "
+    "that is mapped, but its backward pass, {}, differs between the members. JAX would give each "
+    "the sum of all their cotangents. Add 0 * x to that result, where x is a mapped argument."
 )
 
 
@@ -82,16 +89,42 @@ def _renumbered(eqn: Any) -> Function:
     return _shifted(out_trees, missing) if is_fresh else _refusing(out_trees)
 
 
-def _shared_with_the_first(mapped: Function, results: int) -> Function:
+def _reads(mapped: Function, given: Sequence[Any]) -> list[set[int]]:
+    """For each operand of the function, the arguments of `mapped` that its cotangent reads."""
+    arrays = [i for i, arg in enumerate(given) if isinstance(arg, jax.Array)]
+    code, found = jax.make_jaxpr(
+        lambda *own: mapped(*(dict(enumerate(given)) | dict(zip(arrays, own))).values()),
+        return_shape=True,
+    )(*[given[i] for i in arrays])
+    cotangents = found[0] if isinstance(found[0], list) else found  # with logs, from jax 0.11
+    owners = [k for k, own in enumerate(cotangents) for _ in jax.tree.leaves(own)]
+    wanted = lambda k: [owners[i : i + 1] == [k] for i in range(len(code.out_avals))]
+    used = (partial_eval.dce_jaxpr(code.jaxpr, wanted(k))[1] for k in range(len(cotangents)))
+    return [set(itertools.compress(arrays, own)) for own in used]
+
+
+def _for_shared_results(mapped: Function, results: int, name: str) -> Function:
     """Only the first member gets the cotangent of a shared result."""
 
     def backward(*given: Any) -> Any:
-        held = _held(mapped)
+        held, last = _held(mapped), range(len(given) - results, len(given))
         args, axes, size = list(given), list(held["in_dims"]()), held["axis_data"].size
-        for k in range(-results, 0):
-            if axes[k] is None and isinstance(args[k], jax.Array) and jaxprs.is_inexact(args[k]):
-                is_first = (jnp.arange(size) == 0).reshape(size, *[1] * args[k].ndim)
-                args[k], axes[k] = jnp.where(is_first, args[k], 0), 0
+        floats = [k for k in last if isinstance(args[k], jax.Array) and jaxprs.is_inexact(args[k])]
+        if size < 2 or not (shared := [k for k in floats if axes[k] is None]):
+            return mapped(*given)
+        is_alone, lost = shared == floats, set[int]()
+        for read, axis in zip(_reads(mapped, given), held["out_dim_dests"]):
+            if axis is not None or is_alone and any(axes[i] is not None for i in read):
+                lost |= read.intersection(shared)
+        if lost and is_alone:
+            raise TypeError(_NOT_SHARED.format(name))
+        for k in lost:  # beside other results it may well be unused, so only its value can tell
+            args[k] = jnp.where(args[k] == 0, args[k], jnp.nan)
+        if is_alone or held.keys() != _MAPPED:  # from 0.12, JAX refuses the rest itself
+            return mapped(*args)
+        for k in set(shared) - lost:
+            is_first = (jnp.arange(size) == 0).reshape(size, *[1] * args[k].ndim)
+            args[k], axes[k] = jnp.where(is_first, args[k], 0), 0
         return _holding(mapped, in_dims=axes)(*args)
 
     return backward
@@ -100,13 +133,13 @@ def _shared_with_the_first(mapped: Function, results: int) -> Function:
 def _summed_once(bwd: Any, results: int) -> Any:
     """JAX wraps a backward pass once for each `vmap`, and once more where it drops results."""
     held = _held(bwd.f)
-    is_mapped = held.keys() == _MAPPED and results > 1
+    is_mapped = held.keys() >= _MAPPED
     if not (is_mapped or "used_outs" in held):
         return bwd
     inner = _summed_once(held["bwd"], results if is_mapped else len(held["used_outs"]))
     function = bwd.f if inner is held["bwd"] else _holding(bwd.f, bwd=inner)
-    if is_mapped and None in held["out_dim_dests"]:
-        function = _shared_with_the_first(function, results)
+    if is_mapped:
+        function = _for_shared_results(function, results, bwd.debug_info.func_name)
     if function is bwd.f:
         return bwd
     wrapped = linear_util.wrap_init(function, debug_info=bwd.debug_info)

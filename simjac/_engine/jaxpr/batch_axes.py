@@ -207,15 +207,17 @@ def follow(traced: Any, axes: Axes) -> Axes:
     return found
 
 
+def through(traced: Any, axes: Axes) -> int | None:
+    """Where the axis lies in the one result, if it stays apart."""
+    try:
+        return follow(traced, axes)[0]
+    except _Mixed:
+        return None
+
+
 def mixed_axes(jaxpr: Any) -> list[int]:
     """The axes of the last operand that do not stay apart, in their place, in the one result."""
-
-    def stays(axis: int) -> bool:
-        try:
-            return follow(jaxpr, [*[None] * (len(jaxpr.invars) - 1), axis]) == [axis]
-        except _Mixed:
-            return False
-
+    stays = lambda axis: through(jaxpr, [*[None] * (len(jaxpr.invars) - 1), axis]) == axis
     return [d for d, n in enumerate(jaxpr.invars[-1].aval.shape) if n > 1 and not stays(d)]
 
 

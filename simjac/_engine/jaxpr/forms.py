@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax.extend.core import Literal, jaxprs_in_params
 
-from simjac._engine.jaxpr import jaxprs, shards
+from simjac._engine.jaxpr import jaxprs, shards, walk
 
 # Equations that each feed the next, and the operand by which they do.
 Path = list[tuple[Any, int]]
@@ -50,6 +50,23 @@ def is_call(eqn: Any, name: str, operands: int, results: int) -> bool:
 
 def body(eqn: Any) -> jaxprs.Closed:
     return jaxprs.call_body(eqn) or jaxprs.closed(eqn.params["call_jaxpr"])
+
+
+def given_to(name: str, call: Any, args: Sequence[Any], *through: str) -> Sequence[Any]:
+    """The operands that a call gives to its first such equation, which `vmap` has aligned.
+
+    It looks inside the functions that are named. The operands keep their slopes.
+    """
+    found = []
+
+    def visit(eqn: Any, operands: Sequence[Any]) -> Sequence[Any]:
+        if name_of(eqn) in through:
+            return walk.propagate(body(eqn), operands, visit)
+        found.extend([operands] * (name_of(eqn) == name))
+        return operands if name_of(eqn) == "stop_gradient" else jaxprs.bind(eqn, *operands)
+
+    visit(call, args)
+    return found[0] if found else args
 
 
 class Makers:

@@ -212,9 +212,13 @@ def map_code(eqn: Any, change: Callable[[Any], Any]) -> Any:
     return _rebuilt(eqn, eqn.params.values(), mapped, with_params)
 
 
+def map_equations(jaxpr: Any, change: Callable[[Any], Any]) -> Any:
+    return _rebuilt(jaxpr, jaxpr.eqns, change, lambda new: jaxpr.replace(eqns=new))
+
+
 def map_inner(eqn: Any, change: Callable[[Any], Any]) -> Any:
     """The same, for a change to each equation of those jaxprs."""
-    return map_code(eqn, lambda j: _rebuilt(j, j.eqns, change, lambda new: j.replace(eqns=new)))
+    return map_code(eqn, lambda jaxpr: map_equations(jaxpr, change))
 
 
 def throughout(change: Callable[[Any], Any], eqn: Any) -> Any:

@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import jaxprs_in_params
 
-from simjac._engine.jaxpr import jaxprs, shards, special, triangles, walk
+from simjac._engine.jaxpr import jaxprs, shards, special, triangles
 from simjac._engine.jaxpr.forms import (
     MOVES,
     Makers,
@@ -24,6 +24,7 @@ from simjac._engine.jaxpr.forms import (
     Path,
     along,
     body,
+    given_to,
     is_call,
     name_of,
     restated,
@@ -34,19 +35,9 @@ _whole: WeakSet[Any] = WeakSet()  # jaxprs with nothing to mend
 
 
 def _parts(modulus: Any, operands: Sequence[Any]) -> Sequence[Any]:
-    """Those of a `hypot` are read where it compares them, as `vmap` has aligned them by then."""
     if len(operands) == 1:
         return operands[0].real, operands[0].imag
-    found = []
-
-    def visit(eqn: Any, args: Sequence[Any]) -> Sequence[Any]:
-        if name_of(eqn) == "hypot":
-            return walk.propagate(body(eqn), args, visit)
-        found.extend([args] * (name_of(eqn) == "max"))
-        return jaxprs.bind(eqn, *args)
-
-    visit(modulus, operands)
-    return found[0] if found else operands
+    return given_to("max", modulus, operands, "hypot")
 
 
 @jax.custom_jvp
@@ -204,10 +195,12 @@ class _Seams:
             return restated(eqn, [], functools.partial(special.ldexp, eqn))
         if is_call(eqn, "fresnel", 1, 2) and avals[-1].dtype.kind == "f":
             return restated(eqn, [], functools.partial(special.fresnel, eqn))
-        if (is_call(eqn, "hyp1f1", 3, 1) or is_call(eqn, "_hyp1f1", 3, 1)) and special.aligns(eqn):
+        if is_call(eqn, "hyp1f1", 3, 1) or is_call(eqn, "_hyp1f1", 3, 1):
             return restated(eqn, [], functools.partial(special.hyp1f1, eqn))
         if name == "_piecewise" and special.is_spence(eqn):
             return restated(eqn, [], functools.partial(special.spence, eqn))
+        if name == "eq" and special.is_certain_binomial(eqn, self._makers.of(eqn.invars[0])):
+            return restated(eqn, [], lambda of: usual(of) & False)
         if is_call(eqn, "_solve", 2, 1):
             return triangles.definite_solve(eqn)
         return None
@@ -245,6 +238,5 @@ def _paired(jaxpr: Any) -> set[int]:
 
 def mended(function: jaxprs.Closed) -> jaxprs.Closed:
     change = functools.partial(_Seams().equation, _paired(function.jaxpr))
-    found = function.mapped(change)
-    is_same = all(a is b for a, b in zip(found.jaxpr.eqns, function.jaxpr.eqns))
-    return function if is_same else found
+    found = jaxprs.map_equations(function.jaxpr, change)
+    return function if found is function.jaxpr else jaxprs.Closed(found, function.consts)

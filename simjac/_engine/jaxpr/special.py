@@ -13,8 +13,8 @@ import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
-from simjac._engine.jaxpr import differentials, jaxprs
-from simjac._engine.jaxpr.forms import Operands
+from simjac._engine.jaxpr import batch_axes, differentials, jaxprs
+from simjac._engine.jaxpr.forms import Operands, body, name_of
 from simjac._engine.jaxpr.rewrites import horner
 
 _TERMS, _SUMMED_BELOW = 250, 100  # of JAX's own series for `hyp1f1`, and where it uses that
@@ -47,12 +47,22 @@ def fresnel(eqn: Any, of: Operands) -> Any:
     return values(*of(eqn))
 
 
+def _caller(eqn: Any, file: str) -> str | None:
+    """The innermost function in such a file, on the way to where the equation was traced."""
+    frames = eqn.source_info.traceback.frames if eqn.source_info.traceback else ()
+    paths = ((own.file_name.replace("\\", "/"), own.function_name) for own in frames)
+    return next((name for path, name in paths if path.endswith(f"jax/_src/scipy/{file}")), None)
+
+
 def is_spence(eqn: Any) -> bool:
     """It is not a call of its own, so only the place where it was traced tells."""
-    frames = eqn.source_info.traceback.frames if eqn.source_info.traceback else ()
-    callers = (own for own in frames if own.file_name.endswith("special.py"))
-    is_called = next((own.function_name for own in callers), None) == "_spence"
+    is_called = _caller(eqn, "special.py") == "_spence"
     return is_called and len(eqn.outvars) == 1 and eqn.invars[0].aval == eqn.outvars[0].aval
+
+
+def is_certain_binomial(eqn: Any, tested: Any) -> bool:
+    """Whether it is the test by which `binom.logpmf` gives a constant where p is zero or one."""
+    return bool(tested) and name_of(tested) == "add" and _caller(eqn, "stats/binom.py") == "logpmf"
 
 
 def spence(eqn: Any, of: Operands) -> Any:
@@ -62,11 +72,22 @@ def spence(eqn: Any, of: Operands) -> Any:
     return jnp.where((x == 1) & (usual == 0), near, usual)
 
 
-def aligns(eqn: Any) -> bool:
-    """Whether the operands broadcast to the result, as they may not under `vmap`."""
-    whole = eqn.outvars[0].aval.shape
-    sizes = (zip(var.aval.shape[::-1], whole[::-1]) for var in eqn.invars)
-    return all(own in (1, size) for pairs in sizes for own, size in pairs)
+def _placed(eqn: Any, at: int) -> dict[int, int]:
+    """The axis of the result along which each long axis of an operand lies, after any `vmap`."""
+    shape, whole = eqn.invars[at].aval.shape, eqn.outvars[0].aval.shape
+    places = {}
+    for axis in (axis for axis, size in enumerate(shape) if size > 1):
+        axes = [axis if i == at else None for i in range(len(eqn.invars))]
+        place = batch_axes.through(body(eqn), axes)
+        places[axis] = len(whole) - len(shape) + axis if place is None else place
+    return places
+
+
+def _spread(eqn: Any, at: int, x: Any) -> Any:
+    """An operand of an elementwise function, with the shape and type of its result."""
+    places, result = _placed(eqn, at), eqn.outvars[0].aval
+    x = x.reshape([x.shape[axis] for axis in places]).transpose(np.argsort([*places.values()]))
+    return lax.broadcast_in_dim(x.astype(result.dtype), result.shape, sorted(places.values()))
 
 
 def _kummer(a: Any, b: Any, x: Any) -> Any:
@@ -80,7 +101,8 @@ def _kummer(a: Any, b: Any, x: Any) -> Any:
 
 def hyp1f1(eqn: Any, of: Operands) -> Any:
     """JAX's series stops at a term that is zero, though the later ones have slopes by a and b."""
-    usual = functools.partial(jaxprs.bind, eqn)
+    usual, last = functools.partial(jaxprs.bind, eqn), range(len(eqn.invars))[-3:]
+    spread = lambda args: [_spread(eqn, at, args[at]) for at in last]
     values = jax.custom_jvp(lambda *args: usual(*args)[0])
 
     @functools.partial(values.defjvp, symbolic_zeros=True)
@@ -88,13 +110,12 @@ def hyp1f1(eqn: Any, of: Operands) -> Any:
         moving = [i for i, own in enumerate(tangents) if type(own) is not SymbolicZero]
         point = [primals[i] for i in moving], [tangents[i] for i in moving]
         pushed = lambda fun: jax.jvp(differentials.restricted(fun, primals, moving), *point)
-        y, (_, (change,)) = values(*primals), pushed(usual)
-        if all(i == len(primals) - 1 for i in moving):
-            return y, change
-        spread = lambda args: [jnp.zeros_like(y) + own.astype(y.dtype) for own in args[-3:]]
-        a, _, x = spread(primals)
+        y, (a, b, x) = values(*primals), spread(primals)
+        if moving == [last[2]]:  # JAX's own formula, but a later derivative finds this rule in it
+            raised = values(*primals[:-3], primals[-3] + 1, primals[-2] + 1, primals[-1])
+            return y, a / b * raised * _spread(eqn, last[2], tangents[-1])
         stops = ((a <= 0) & (a == jnp.round(a)) | (x == 0)) & (abs(x) < _SUMMED_BELOW)
         (summed,), (slope,) = pushed(lambda *args: [_kummer(*spread(args))])
-        return y, jnp.where(stops & jnp.isclose(summed, y), slope, change)
+        return y, jnp.where(stops & jnp.isclose(summed, y), slope, pushed(usual)[1][0])
 
     return values(*of(eqn))

@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 
 from simjac._engine.jaxpr import jaxprs, shards, walk
-from simjac._engine.jaxpr.forms import Makers, Operands, body, name_of, restated
+from simjac._engine.jaxpr.forms import Makers, Operands, body, given_to, name_of, restated
 
 
 def mirrored(a: Any, lower: bool = True) -> Any:
@@ -54,25 +54,11 @@ def in_cholesky(eqn: Any, jaxpr: Any) -> Any:
     if not (holds_one and _cholesky_reads_both()):
         return eqn
     if eqn.primitive.name != "cholesky":
-        mended = lambda code: code.replace(eqns=[in_cholesky(own, code) for own in code.eqns])
+        mended = lambda code: jaxprs.map_equations(code, lambda own: in_cholesky(own, code))
         return shards.with_axes_of(eqn, lambda: jaxprs.map_code(eqn, mended))
     if _is_symmetrised(eqn.invars[0], jaxpr):
         return eqn
     return jaxprs.replaced(eqn, lambda a: jaxprs.bind(eqn, mirrored(a)))
-
-
-def _as_factorised(solve: Any, a: Any, b: Any) -> Any:
-    """The matrix that it gives to `cholesky`. That only moves entries, but `vmap` may have too."""
-    found = list[Any]()
-
-    def visit(eqn: Any, args: Sequence[Any]) -> Sequence[Any]:
-        if name_of(eqn) == "_cholesky":
-            return walk.propagate(body(eqn), args, visit)
-        found.extend(args if name_of(eqn) == "cholesky" else ())
-        return args if name_of(eqn) == "stop_gradient" else jaxprs.bind(eqn, *args)
-
-    walk.propagate(body(solve), [a, b], visit)
-    return found[0]
 
 
 def _by_its_factors(eqn: Any, args: Sequence[Any]) -> Sequence[Any]:
@@ -90,7 +76,8 @@ def definite_solve(eqn: Any) -> Any:
     avals = [var.aval for var in eqn.invars]
     if avals[0].dtype.kind == "c":  # JAX's rule takes a Hermitian matrix for its own transpose
         return restated(eqn, [], lambda of: walk.propagate(body(eqn), of(eqn), _by_its_factors))
-    whole = jax.make_jaxpr(functools.partial(_as_factorised, eqn))(*avals)
+    factorised = lambda *args: given_to("cholesky", eqn, args, "_solve", "_cholesky")[0]
+    whole = jax.make_jaxpr(factorised)(*avals)
     move = jaxprs.pruned(jaxprs.closed(whole)).typed
 
     def mended(of: Operands) -> Any:

@@ -176,7 +176,8 @@ class Interpreter:
             return opaque.call(self.s, eqn, args, fun=fun, needs_cotangents=backward)
         if wanted:
             try:
-                linearized = differentials.linearized(slopes.mended(eqn), moving, None)
+                mended = slopes.mended(mending.with_true_bounds(eqn))
+                linearized = differentials.linearized(mended, moving, None)
             except differentials.NoRule:
                 # It may yet have one direction, or lie where no derivative is asked for.
                 return opaque.call(self.s, eqn, args)
