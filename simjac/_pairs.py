@@ -13,7 +13,7 @@ from simjac import _neighbors, _periodic
 from simjac._common.meshes import replicated
 from simjac._common.operands import folding, known
 from simjac._common.refusal import nan_where, refuse
-from simjac._common.units import cast, magnitude, require_resolved, scaled
+from simjac._common.units import cast, magnitude, require_resolved, scaled, shape_of
 from simjac.quaternion._arguments import as_floats
 from simjac.rigid import RigidBody, transform
 from simjac.rigid._body import as_body, is_body, points_and_masses
@@ -300,7 +300,7 @@ def find_pairs(
     centers, arms = placed(x, points)
     if sum(a is not None for a in (box, cell, displacement)) > 1:
         raise ValueError("Pass one of box=, cell= or displacement=, not both.")
-    if np.ndim(box) == 2:
+    if len(shape_of(box)) == 2:
         box, cell = None, box
     if isinstance(neighbor, _periodic.Neighbors) and cell is None:
         if box is None:

@@ -20,6 +20,7 @@ from simjac.rigid._body import is_body
 OnFailure = Literal["raise", "warn", "ignore"]
 _ROOM = 1.25  # a list that must last has room for the pairs within this many cutoffs
 _BLIND_CAPACITY = 256  # where not even the density is known
+_LEAST_ENLARGED = 64
 _MOST_FORESEEN = 2**14  # neighbours; more would mean that the energy has a unit of its own
 
 
@@ -29,6 +30,8 @@ class Traced(NamedTuple):
     size: int
     cell: Any
     known: list[np.ndarray]  # the positions and the cell, of which a supercell holds copies
+    # How often a search has had to enlarge the list. Its trial steps may fill one, and say nothing.
+    growths: int | None
 
 
 being_traced: ContextVar[Traced | None] = ContextVar("being_traced", default=None)
@@ -87,8 +90,9 @@ def as_cell(cell: Any, dtype: Any) -> jax.Array:
     """It stays known under `jit` if it was given so."""
     if (value := concrete(cell)) is not None and value.shape == (3, 3):
         _lattice.checked_cell(value)
+    may_move = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(cell))
     with jax.ensure_compile_time_eval():
-        cell = cast(cell if value is None or isinstance(cell, jax.Array) else value, dtype)
+        cell = cast(cell if may_move else value, dtype)
     if cell.shape != (3, 3):
         raise ValueError(
             f"A cell must have shape (3, 3), with a lattice vector in each row, but has shape "
@@ -216,6 +220,10 @@ def lasting_capacity(x: Any, cell: Any, cutoff: Any) -> int | None:
     return rounded_up(min(max(mean + 16, min(len(x), 96)), _lattice.MOST_PAIRS))
 
 
+def enlarged(capacity: int) -> int:
+    return max(3 * capacity + 8, _LEAST_ENLARGED)
+
+
 def _capacity_for(x: Any, cell: Any, cutoff: Any) -> int:
     """For a list that was given no capacity."""
     if capacity := lasting_capacity(x, cell, cutoff):
@@ -229,6 +237,8 @@ def _capacity_for(x: Any, cell: Any, cutoff: Any) -> int:
     if not is_same and mean * sites > _MOST_FORESEEN:
         return _BLIND_CAPACITY
     capacity = lasting_capacity(centers, first, reach) or 0
+    for _ in range(traced.growths or 0):
+        capacity = enlarged(capacity)
     return capacity if is_same else max(capacity * sites, _BLIND_CAPACITY)
 
 
@@ -296,7 +306,9 @@ def current(pairs: Neighbors | None, x: jax.Array, cell: jax.Array, reach: Any) 
     if (values := all_known(x, cell, reach)) is not None:
         return *_lattice.distinct_pairs(values[0], values[1], float(values[2])), np.False_
     if pairs is None:
-        fresh, failed = listed(x, cell, reach, _capacity_for(x, cell, reach))
+        is_trial = (traced := being_traced.get()) and traced.growths is not None
+        room = _capacity_for(x, cell, reach)
+        fresh, failed = listed(x, cell, reach, room, "ignore" if is_trial else "warn")
         return fresh.i, fresh.j, fresh.shift, failed
 
     # The given pairs, in rows with room to spare, so that a fresh list can take their place.

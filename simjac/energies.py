@@ -16,6 +16,7 @@ site of a body), or a symmetric matrix with one for each pair of them. They shar
         force go smoothly to zero.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -34,6 +35,7 @@ from simjac._common.units import (
     magnitude,
     out_of_range,
     scaled,
+    shape_of,
 )
 from simjac._ewald import ewald_sum
 from simjac._pairs import find_pairs, placed
@@ -218,7 +220,7 @@ def ewald(
         q = jnp.broadcast_to(q[:, None] if arms is None else q, sites.shape[:2])
         length = exponent(magnitude(cell), dtype, roughly=True)
         sites, cell = scaled(sites.reshape(-1, 3), -length), scaled(cell, -length)
-    is_charged = _imbalance(charges, dtype, q.size // np.size(charges))
+    is_charged = _imbalance(charges, dtype, q.size // math.prod(shape_of(charges)))
     total = factor * ewald_sum(sites, cell, q.ravel(), q.shape[1], float(tol), float(room))
     unit = 2 * charge + coupling - length
     return nan_where(is_charged, _with_units(total, unit, np.ones(()), unit))
@@ -263,7 +265,7 @@ def tip4p(
     bare charges. With a `cell`, the charges go into `ewald`, with its `tol` and `room`, and the
     cutoff applies to the Lennard-Jones term alone.
     """
-    if cell is None and box is not None and np.ndim(box) == 2:
+    if cell is None and len(shape_of(box)) == 2:
         box, cell = None, box
     pairs = find_pairs(
         body,

@@ -20,6 +20,11 @@ def concrete(x: Any) -> np.ndarray | None:
     return np.asarray(values) if is_known else None
 
 
+def shape_of(x: Any) -> tuple[int, ...]:
+    """Also of a nested list that holds tracers."""
+    return (jnp.asarray(x) if (value := concrete(x)) is None else value).shape
+
+
 def magnitude(x: Any, axis: Any = None) -> Any:
     """The largest |x|. It is a NumPy number wherever x is known, even under `jit`."""
     if (value := concrete(x)) is None:

@@ -125,6 +125,7 @@ class Problem:
             self.cutoff = (
                 None if cutoff is None else jax.lax.stop_gradient(cast(cutoff, centers.dtype))
             )
+        self.growths: int | None = None  # see `_periodic.Traced`
         self.known = all_known(centers, self.crystal.cell)
         if self.known is not None:
             reach = None if cutoff is None else concrete(cutoff)
@@ -133,8 +134,8 @@ class Problem:
     def _call(self, crystal: Crystal, params: Any, pairs: Neighbors | None) -> jax.Array:
         keywords = {} if pairs is None else {"neighbor": pairs}
         size = len(positions(crystal.x))
-        traced = None if self.known is None else _periodic.Traced(size, crystal.cell, self.known)
-        token = _periodic.being_traced.set(traced)
+        traced = self.known and _periodic.Traced(size, crystal.cell, self.known, self.growths)
+        token = _periodic.being_traced.set(traced or None)
         try:
             value = self.energy(self.restore(crystal.x), crystal.cell, *params, **keywords)
         except TypeError as error:

@@ -138,7 +138,7 @@ def _dynamics(
         dipoles,
         positions(crystal.x) / length,
         cell / length,
-        drag <= jnp.finfo(dtype).eps ** (1 / 2) * magnitude(fixed),
+        drag <= jnp.finfo(dtype).eps ** 0.7 * magnitude(fixed),  # rounding leaves under 10 eps
         energy_unit,
         mass_unit,
         length_unit,

@@ -20,6 +20,7 @@ from simjac.rigid import RigidBody
 from simjac.simulate import ConvergenceError, minimize
 from simjac.simulate._chart import positions, step_shape, with_positions
 from simjac.simulate._energy import entry_point
+from simjac.simulate._faults import UndefinedEnergyError
 
 _SKIN = 1.3  # the radius, in cutoffs, of a list that cannot change during a search
 _MOST_GROWTHS, _MOST_ROUNDS = 2, 12
@@ -104,19 +105,24 @@ class _Search:
         self.z = minimize(_enthalpy, z, bare, *frame[1:], self.pressure, max_steps=self.max_steps)
         return _finish(*frame, self.z)
 
-    def with_live_pairs(self, model: Model, capacity: int) -> Crystal:
-        """A search that ends against the edge of its list's room is run again with more."""
-        problem, n = self.problem, step_shape(self.problem.crystal.x)[0]
-        for _ in range(_MOST_GROWTHS if problem.capacity is None else 0):
+    def with_live_pairs(self, model: Model, capacity: int | None) -> Crystal:
+        """A search that ends against the edge of its list's room is run again with more.
+
+        With no capacity, any list is the energy's own.
+        """
+        problem, start, pairs = self.problem, self.problem.crystal, None
+        for growths in range(1, _MOST_GROWTHS + 1) if problem.capacity is None else ():
             try:
                 return self.run(model)
-            except ConvergenceError as error:
-                if not isinstance(error, ValueError):  # the energy was finite all the way
+            except UndefinedEnergyError:
+                problem.growths, x = growths, positions(start.x)
+                if capacity is not None:
+                    capacity = _periodic.enlarged(capacity)
+                    rows, _ = _periodic.listed(x, start.cell, problem.cutoff, capacity)
+                    pairs = _periodic.in_rows(len(x), rows.j, rows.shift, problem.cutoff)
+                before, model = model.program, problem.model(start, pairs)
+                if model.program == before:
                     raise
-            capacity = 3 * capacity + 8
-            start = problem.crystal
-            pairs, _ = _periodic.listed(positions(start.x), start.cell, problem.cutoff, capacity)
-            model = problem.model(start, _periodic.in_rows(n, pairs.j, pairs.shift, problem.cutoff))
         return self.run(model)
 
     def with_frozen_pairs(self) -> Crystal:
@@ -175,7 +181,7 @@ def relax(
     if np.ndim(pressure) or (value is not None and not np.isfinite(value)):
         raise ValueError(f"relax needs the pressure as one finite number, but found {pressure}.")
     search = _Search(problem, cast(pressure, start.cell.dtype), bool(fixed_cell), max_steps)
-    pairs, failed = None, np.False_
+    pairs, failed, problem.growths = None, np.False_, 0
     if cutoff is not None:
         geometry = positions(start.x), start.cell, problem.cutoff
         capacity = capacity or _periodic.lasting_capacity(*geometry)
@@ -183,9 +189,7 @@ def relax(
         pairs, failed = _periodic.listed(*geometry, capacity)
     model = problem.model(start, pairs)
     try:
-        if capacity is None:
-            found = search.run(model)
-        elif model.program.is_frozen:
+        if model.program.is_frozen:
             found = search.with_frozen_pairs()
         else:
             found = search.with_live_pairs(model, capacity)

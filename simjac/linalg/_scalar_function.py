@@ -95,6 +95,7 @@ def capture(
 
 def _pack(values: Sequence[Array], real: Any) -> tuple[Array, Callable[[Array], list[Array]]]:
     """The floating values as one real vector, and the way back to all of them."""
+    values = list(map(jnp.asarray, values))  # outside `jit`, one may be a Python number
 
     def parts(x: Array) -> list[Array]:
         if not jnp.issubdtype(x.dtype, jnp.inexact):

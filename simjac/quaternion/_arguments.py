@@ -16,7 +16,10 @@ def as_floats(*values: Any) -> tuple[jax.Array, ...]:
     """The values in one floating type, on which lists and Python numbers have no say."""
     leaves = jax.tree.leaves(values)
     if any(jnp.iscomplexobj(leaf) for leaf in leaves):
-        raise TypeError("Rotations and rigid bodies are real, but found a complex array.")
+        raise TypeError(
+            "Coordinates, rotations and rigid bodies are real, but found a complex array. Pass its "
+            "real and imaginary parts as numbers of their own."
+        )
     dtype = jnp.result_type(*(value for value in values if hasattr(value, "dtype")), float)
     return tuple(cast(value, dtype) for value in values)
 

@@ -82,7 +82,7 @@ class Failure(Enum):
     UNDEFINED = (
         _STOPPED + ". Just downhill of that the energy or its derivatives are not finite. Look for "
         "a logarithm or root that leaves its domain, units that leave the range of the type, or a "
-        "neighbour list that has gone stale inside a jit.",
+        "neighbour list that has gone stale inside a jit, or is full and needs a larger capacity=.",
         UndefinedEnergyError,
     )
     CONVEX = (

@@ -20,7 +20,7 @@ from simjac.simulate._arguments import system
 from simjac.simulate._determinants import Vibrations, shifted_logs, survey, vibrations
 from simjac.simulate._energy import Energy, entry_point
 from simjac.simulate._harmonic import Harmonic, analyse, ceiling, vibrational
-from simjac.simulate._matsubara import choose_poles, oscillator, weights
+from simjac.simulate._matsubara import Poles, choose_poles, oscillator, weights
 from simjac.simulate._potential import Potential, jit_by_program
 
 _FROZEN_ABOVE = 800  # ħω/kT at which exp(-ħω/kT) underflows
@@ -167,19 +167,20 @@ def _series(spectrum: _Spectrum, *conditions: Any) -> tuple[Any, ...]:
     return (
         thermal,
         largest,
-        *choose(spectrum.lowest / spectrum.top, largest.max(-1), largest.min(-1)),
+        choose(spectrum.lowest / spectrum.top, largest.max(-1), largest.min(-1)),
     )
 
 
 @partial(jax.jit, static_argnums=0)
-def _quantum_part(terms: int, spectrum: _Spectrum, thermal: _Thermal, *series: Array) -> Array:
-    def one(spectrum: _Spectrum, largest: Array, poles: Array, count: Array) -> Array:
+def _quantum_part(terms: int, spectrum: _Spectrum, thermal: _Thermal, *series: Any) -> Array:
+    def one(spectrum: _Spectrum, largest: Array, chosen: Poles) -> Array:
         k: Vibrations = spectrum.parts[0]
-        # The poles move with the temperature, which keeps them the best for its derivatives too.
-        stretch, poles = largest.max() / jax.lax.stop_gradient(largest.max()), poles[:terms]
+        fixed, poles = jax.lax.stop_gradient(largest), chosen.places[:terms]
+        stretch = jnp.where(chosen.do_move, largest[0] / fixed[0], 1)
         first = jnp.stack([spectrum.modes, spectrum.parts[1] + spectrum.modes * jnp.log(stretch)])
         sums = jnp.append(first, shifted_logs(k, stretch / poles))
-        return sums @ weights(spectrum.lowest / spectrum.top, poles, count, largest / stretch)
+        fitted = jnp.where(chosen.do_move, fixed, largest)
+        return sums @ weights(spectrum.lowest / spectrum.top, poles, chosen.used, fitted)
 
     batch, shape = spectrum.top.shape, thermal.factor.shape
     sums = over_batch(one, len(batch))(spectrum, *series).ravel()
@@ -191,7 +192,7 @@ def _quantum_part(terms: int, spectrum: _Spectrum, thermal: _Thermal, *series: A
 def _sparse_part(quantum: bool, spectrum: _Spectrum, *conditions: Any) -> Array:
     if not quantum:
         return _classical_part(spectrum, *conditions)
-    *_, poles, count = series = _series(spectrum, *conditions)
+    *_, (poles, count, _) = series = _series(spectrum, *conditions)
     # Under jit the series has its full length. Its padding finds the last factor made already.
     terms = poles.shape[-1] if known(count) is None else int(np.max(known(count)))
     return _quantum_part(terms, spectrum, *series)

@@ -19,6 +19,7 @@ _BEND = 0.25  # how far from linear the forces may be, relative to their size
 _SAFE = 0.1  # of a coordinate's longest step so far; a shorter one needs no check
 _COUPLED_SHARE = 1e-4  # of a step's work; where a load has not yet spread, forces are only noise
 _LARGEST_TURN = 0.5  # radians
+_FEW_ROUNDINGS = 16
 
 
 class Walker:
@@ -60,12 +61,12 @@ class Walker:
             return False
         if rise < min(1e-4 * before, 0) - self.rounding:
             return True
-        if not (after <= -0.9 * before and before + after < 0):
-            self.obstacle = Failure.KINK
-            return False
-        if rise <= self.rounding or (yield from self._is_scatter(there, step)):
+        is_falling = after <= -0.9 * before and before + after < 0
+        if is_falling and (rise <= self.rounding or (yield from self._is_scatter(there, step))):
             return True
-        self.obstacle = Failure.JUMP
+        # A step of a few roundings says nothing of what stopped the longer ones.
+        if np.any(np.abs(step) > _FEW_ROUNDINGS * self.here.eps * sizes(self.here.x)):
+            self.obstacle = Failure.JUMP if is_falling else Failure.KINK
         return False
 
     def _is_linear(self, far: Point, near: Point, curvature: Curvature) -> bool:

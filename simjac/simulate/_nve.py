@@ -23,6 +23,7 @@ from simjac.simulate._lengths import singularity
 from simjac.simulate._loop import repeat
 from simjac.simulate._potential import Lists, Potential, jit_by_program
 from simjac.simulate._rotor import free_turn, times
+from simjac.simulate._stability import Extremes
 
 
 class Trajectory(NamedTuple):
@@ -63,6 +64,7 @@ class _State(NamedTuple):
     forces: jax.Array
     too_fast: jax.Array  # whether any body has turned too far in one step
     taken: jax.Array  # the number of steps so far, which chooses the noise
+    extremes: Extremes
 
 
 class Bath(NamedTuple):
@@ -184,11 +186,13 @@ def _integrate(
 ) -> tuple[Any, list[Fault], jax.Array]:
     (particles, length, mass), origin, dtype = reduced(given), positions(given.x), dt.dtype
     kind = (_Bodies if isinstance(particles.x, RigidBody) else _Atoms)(particles)
+    masses = particles.masses.reshape(len(origin), -1).sum(axis=1)
     time = exponent(jnp.abs(jax.lax.stop_gradient(dt)), dtype)
     momentum_units = mass - time + length * jnp.where(jnp.arange(momenta.shape[1]) < 3, 1, 2)
     metre = scaled(jnp.ones((), dtype), length)
     per_force = scaled(jnp.ones(momenta.shape[1], dtype), time - momentum_units)
-    h = scaled(dt, -time)
+    h, per_energy = scaled(dt, -time), 2 * (time - length) - mass
+    kT = 0.0 if bath is None else scaled(bath.kT, per_energy)
 
     def place(x: Configuration) -> Configuration:
         x = kind.recentre(x, -1)
@@ -205,7 +209,10 @@ def _integrate(
         if bath is None:
             return momenta
         rate = (bath.friction * jnp.abs(dt))[:, None]
-        heat = jnp.sqrt(scaled(bath.kT, 2 * (time - length) - mass)) * jnp.sqrt(-jnp.expm1(-rate))
+        # With no friction the noise has an infinite slope by that, but none by the step.
+        unheated = jnp.sqrt(bath.friction * jnp.abs(jax.lax.stop_gradient(dt)))[:, None]
+        share = jnp.sqrt(jnp.where(rate > 0, -jnp.expm1(-rate), 1))
+        heat = jnp.sqrt(kT) * jnp.where(rate > 0, share, unheated)
         normal = jax.random.normal(jax.random.fold_in(bath.key, index), momenta.shape, dtype)
         change = jnp.expm1(-rate / 2) * momenta + heat * kind.thermal(x, normal)
         return momenta + jnp.where(active, kind.with_inertia(x, change), 0)
@@ -217,7 +224,9 @@ def _integrate(
         lists, errors, value, forces = feel(x, state.lists, state.list_errors)
         momenta = bathe(x, halfway + lapse / 2 * forces, 2 * state.taken + 1, active)
         too_fast |= state.too_fast
-        return _State(x, lists, errors, momenta, value, forces, too_fast, state.taken + active)
+        extremes = state.extremes.after(masses, value, halfway, lapse * (forces - state.forces))
+        taken = state.taken + active
+        return _State(x, lists, errors, momenta, value, forces, too_fast, taken, extremes)
 
     def observe(state: _State) -> Any:
         speed = exponent(magnitude(state.momenta), dtype)
@@ -241,7 +250,8 @@ def _integrate(
         x, potential.lists, jnp.zeros(len(potential.lists), "uint8")
     )
     moving = scaled(momenta.T, -momentum_units).T
-    first = _State(x, lists, errors, moving, value, forces, jnp.asarray(False), jnp.uint32(0))
+    unused = jnp.asarray(False), jnp.uint32(0), Extremes.at_start(value)
+    first = _State(x, lists, errors, moving, value, forces, *unused)
     last, frames = repeat(step, first, options.steps, observe, *options[1:])
     end, losses = with_units(*observe(last))
     lost = losses[:-1].any()
@@ -252,6 +262,8 @@ def _integrate(
 
     # The least force that the type holds must be too weak to matter over the whole run.
     drift = jnp.finfo(dtype).tiny * per_force[0] * (h * options.steps) ** 2
+    speck = jnp.finfo(dtype).eps * magnitude(origin) / metre / h  # a speed that rounding gives
+    at_hand = kind.kinetic(first) + kT * momenta.size + masses.sum() * speck**2
     is_huge = ~all_finite(per_force)  # then the step is to blame, and not the start
     faults = [
         mass_fault(given),
@@ -263,9 +275,14 @@ def _integrate(
             "overlapping sites and for a moment of inertia near zero.",
         ),
         Fault(
-            ~all_finite(last._replace(lists=[])),
+            ~all_finite(last._replace(lists=[], extremes=None)),
             "the trajectory blew up to NaN or infinity. Lower dt. If the energy is jitted and "
             "closes over a neighbour list, that may have gone stale: pass it in params.",
+        ),
+        Fault(
+            last.extremes.show_a_blow_up(first.potential, last.potential, at_hand, per_energy),
+            "the trajectory blew up: a step was too long for the forces that it met, and the "
+            "kinetic energy grew to over ten times what there was to draw on. Lower dt.",
         ),
         Fault(lost | (drift > 1e-3), out_of_range("the forces or momenta of this run", dtype)),
         *kind.faults(first, last, h * options.steps),

@@ -90,6 +90,8 @@ def solve(A: Any, b: Any, *, progress: bool = False) -> Array:
         b: `(n,)` or `(n, k)`, after any batch axes that A has.
         progress: show a bar while a symmetric matrix is factorised. It needs the `progress` extra.
     """
+    if scipy.sparse.issparse(b) or isinstance(b, Sparse):
+        raise TypeError("solve needs a dense b, as its solution is dense. Pass b.todense().")
     a, b = _square("solve", A), jnp.asarray(b)
     if b.shape[: a.ndim - 1] != a.shape[:-1] or b.ndim > a.ndim:
         raise ValueError(

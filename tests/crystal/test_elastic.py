@@ -37,6 +37,17 @@ def test_relax_follows_the_list_and_its_derivative_is_the_compressibility():
         relax(argon, ONE, 1.1 * FCC, pressure=-30.0, cutoff=REACH, capacity=48)
 
 
+@pytest.mark.filterwarnings("error")
+def test_relax_enlarges_a_list_that_the_energy_makes_itself():
+    own = lambda x, cell: argon(x, cell, neighbor=None)
+    assert_allclose(relax(own, ONE, 1.5 * FCC, pressure=300.0)[1], side_at(300) * FCC, atol=1e-7)
+
+
+def test_a_list_that_relax_may_not_enlarge_is_named():
+    with pytest.raises(sj.simulate.ConvergenceError, match="larger capacity="):
+        relax(argon, ONE, 1.1 * FCC, pressure=3000.0, cutoff=REACH, capacity=48)
+
+
 def test_an_energy_may_read_its_pairs_with_numpy():
     energy = lambda x, cell, neighbor: np.ones(1)[neighbor.j][0] * argon(x, cell, neighbor=neighbor)
     assert_allclose(relax(energy, ONE, FCC, cutoff=REACH)[1], side_at(0) * FCC, atol=1e-7)

@@ -105,3 +105,10 @@ def test_longitudinal_modes_split_off_and_are_exact_between_the_grid_points():
 def test_bad_input(x, charges, options, message):
     with pytest.raises(ValueError, match=message):
         ewald(x, FCC, charges, **options)
+
+
+def test_a_cell_a_box_and_charges_may_be_lists_that_hold_the_variable():
+    salt = lambda a, q: ewald(a * IONS, [[0, a, a], [a, 0, a], [a, a, 0]], [q, -q])
+    assert_allclose(jax.grad(salt, (0, 1))(1.0, 1.0), 1.747564594633 * np.array([1, -2]), rtol=1e-7)
+    pair = lambda side: lennard_jones(2 * IONS, box=[side, 5, 5])  # whose nearest image is at 1
+    assert_allclose(jax.grad(pair)(3.0), -24)

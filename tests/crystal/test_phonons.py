@@ -154,3 +154,13 @@ def test_bad_supercells(supercell, message):
 def test_too_many_pairs_in_the_supercell_are_refused():
     with pytest.raises(ValueError, match="pairs in the supercell"):
         phonons(argon, ONE, FCC, masses=1.0, supercell=20, cutoff=20.0)
+
+
+def test_a_weak_substrate_lifts_the_acoustic_modes():
+    def energy(x, cell):
+        return springs(x, cell, STIFFNESS) + 1e-10 * jnp.sum(wells(x @ np.linalg.inv(TRICLINIC)))
+
+    wells = lambda fractions: 1 - jnp.cos(2 * np.pi * fractions)
+    found = phonons(energy, ONE, TRICLINIC, masses=1.0, supercell=2).frequencies(np.zeros(3))
+    expected = 2e-5 * np.pi / np.linalg.svd(TRICLINIC, compute_uv=False)
+    assert_allclose(found, expected, rtol=1e-5)

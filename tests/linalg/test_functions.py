@@ -139,6 +139,11 @@ def test_a_parameter_for_each_matrix():
     assert_allclose(rates, batch @ expected, atol=1e-12)
 
 
+def test_a_function_may_close_over_a_python_float_that_is_differentiated():
+    partition = lambda beta: spectral_sum(lambda w: jnp.exp(-beta * w), np.diag([1.0, 2.0]))
+    np.testing.assert_allclose(jax.grad(partition)(1.0), -np.exp(-1) - 2 * np.exp(-2))
+
+
 def test_a_function_is_traced_afresh_when_its_closure_changes():
     power = {"value": 2}
     f = lambda w: w ** power["value"]

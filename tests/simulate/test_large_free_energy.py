@@ -44,6 +44,15 @@ def test_two_derivatives_of_a_quantum_ring_under_jit():
         assert_allclose(found, expected, rtol=1e-7)
 
 
+@pytest.mark.parametrize("kT", [1e-3, 0.02, np.array([1e-3, 0.02, 0.3])], ids=str)
+def test_the_heat_capacity_of_a_cold_ring(kT):
+    slope = lambda f: lambda kT: jax.jvp(f, (kT,), (jnp.ones_like(kT),))[1]
+    found = -kT * slope(slope(lambda kT: of_ring(kT, quantum=True)))(kT)
+    ratio = np.sqrt(RING_MODES) / np.expand_dims(kT, -1)
+    expected = np.sum(np.exp(-ratio) * (ratio / np.expm1(-ratio)) ** 2, axis=-1)
+    assert_allclose(found, expected, rtol=0, atol=1e-8 * N)
+
+
 def test_many_temperatures_at_once_down_to_zero():
     kT = np.array([0, 1e-3, 0.1, 10, 1e5])
     truth = [exact(RING_MODES, t or 1e-9, quantum=True) for t in kT]
@@ -99,7 +108,7 @@ def test_a_saddle_leaves_out_its_one_unstable_mode(dense_up_to, monkeypatch):
 @pytest.mark.parametrize("largest", [1e-3, 50.0, 1e12])
 def test_the_series_of_logarithms(least, largest):
     s, (least, largest) = np.geomspace(least, 1, 301), jnp.array([least, largest])
-    poles, count = _matsubara.choose_poles(least, largest, largest, False)
+    poles, count, _ = _matsubara.choose_poles(least, largest, largest, False)
     terms = np.column_stack([np.ones_like(s), np.log(s), np.log1p(s[:, None] / poles)])
     found = terms @ jax.jit(_matsubara.weights)(least, poles, count, largest[None])
     ratio = np.sqrt(s * largest)

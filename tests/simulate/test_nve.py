@@ -156,6 +156,19 @@ def test_progress(capsys):
     assert "50/50" in capsys.readouterr().err
 
 
+def test_a_run_that_blows_up_is_refused_while_it_is_finite():
+    """Verlet's method is stable up to ω dt = 2. A push that is not conservative is no blow-up."""
+
+    def energy(x, push):
+        return jnp.sum(x**2 / 2 - push * (x - jax.lax.stop_gradient(x)))
+
+    run = lambda x, push, dt: nve(energy, x, None, 1.0, 0.0, None, dt, 101, params=(push,)).body
+    assert np.abs(run(np.ones((1, 3)), 0.0, 1.99)).max() <= 1
+    assert_allclose(run(np.zeros((1, 3)), 1.0, 0.02), 1 - np.cos(2.02), rtol=1e-4)
+    with pytest.raises(ValueError, match="blew up.*Lower dt"):
+        run(np.ones((1, 3)), 0.0, 2.01)
+
+
 def test_bad_input():
     atoms = lambda x, dt: nve(lennard_jones, x, None, 1.0, 0.0, None, dt, 10)
     with pytest.raises(ValueError, match="atoms 0 and 3 overlap"):

@@ -36,6 +36,15 @@ def test_derivatives_for_a_fixed_key():
     assert_allclose(jax.grad(end)(at), expected, rtol=1e-8)
 
 
+def test_a_particle_without_friction_has_a_derivative_by_the_step():
+    def end(p):
+        options = dict(kT=0.3, friction=jnp.where(np.array([True, False]), p[1], 0), key=KEY)
+        return jnp.sum(nvt(trap, START, None, [1.0, 2], 0.2, None, p[0], 11, **options).body)
+
+    at = jnp.array([0.05, 0.5])
+    assert_allclose(jax.grad(end)(at), [difference(end, at, own) for own in np.eye(2)], rtol=1e-7)
+
+
 def test_a_linear_body_heats_up_about_two_axes():
     n, points = 4000, np.array([[0, 0, 0.5], [0, 0, -0.5]])
     body = RigidBody(np.zeros((n, 3)), np.tile(IDENTITY, (n, 1)))
