@@ -20,6 +20,16 @@ from simjac.rigid._body import as_body, is_body, points_and_masses
 
 _MOST_PAIRS = 50_000_000
 _DIRECTIONS = 1024  # find the half-width of a skewed box to about a part in a thousand
+_MOST_SKEW = 0.05  # of a matrix of parameters, so that a finite difference may move one entry
+
+
+def _arithmetic(a: jax.Array, b: jax.Array) -> jax.Array:
+    return (a + b) / 2
+
+
+def _is_skew(name: str, a: Any, b: Any) -> Any:
+    message = f"The matrix {name} must be symmetric. Fill in both of its triangles."
+    return refuse(magnitude(a - b) > _MOST_SKEW * magnitude(a), message)
 
 
 @dataclass(frozen=True)
@@ -71,10 +81,10 @@ class Pairs:
             d = d + jnp.subtract(*self.ends(arms))
         return d if self.box is None else d - self.box * jnp.round(d / self.box)
 
-    def square(self, d: jax.Array) -> jax.Array:
-        return jnp.where(self.counts, jnp.sum(d * d, axis=-1), 1)
+    def square(self, d: jax.Array, padding: Any = 1.0) -> jax.Array:
+        return jnp.where(self.counts, jnp.sum(d * d, axis=-1), jax.lax.stop_gradient(padding))
 
-    def mixed(self, name: str, value: jax.Array, mix: Callable[..., jax.Array]) -> jax.Array:
+    def mixed(self, name: str, value: jax.Array, mix: Any = _arithmetic) -> jax.Array:
         """A parameter for each pair."""
         kinds = self.kinds
         if value.shape not in ((), (kinds,), (kinds, kinds)):
@@ -88,13 +98,22 @@ class Pairs:
             first, second = np.arange(kinds)[:, None], np.arange(kinds)[None, :]
         if value.ndim == 1:
             return mix(value[first], value[second])
-        return value[first, second] if value.ndim else value
+        if not value.ndim:
+            return value
+        if known(value) is None:  # only the listed entries are checked, as they may be far fewer
+            own, mirrored = value[first, second], value[second, first]
+            return nan_where(_is_skew(name, own, mirrored), _arithmetic(own, mirrored))
+        with folding(value):
+            _is_skew(name, value, value.T)
+            value = _arithmetic(value, value.T)
+        return value[first, second]
 
     def total(self, terms: jax.Array, square: jax.Array, length: Any = 0) -> jax.Array:
         """Sums the terms, switched off by their squared distances in the unit 2^length."""
         if self.cutoff is not None:
             cutoff, onset = (
-                scaled(cast(a, self.dtype), -length) for a in (self.cutoff, self.onset)
+                scaled(self.mixed(name, getattr(self, name)), -length)
+                for name in ("cutoff", "onset")
             )
             # The cubic in r² that falls from 1 to 0 with no slope at either end.
             t = (cutoff**2 - square) / (cutoff**2 - onset**2)
@@ -283,6 +302,16 @@ def _in_cell(x: Any, points: Any, arms: Any, cell: Any, reach: Any, neighbor: An
     return i, j, images, failed | too_short
 
 
+def _is_unordered(onset: jax.Array, cutoff: jax.Array) -> Any:
+    if onset.ndim and cutoff.ndim and onset.shape != cutoff.shape:
+        raise ValueError(
+            f"The onset has shape {onset.shape}, and the cutoff {cutoff.shape}. Make them alike, "
+            "or either one number."
+        )
+    is_ordered = jnp.all((0 <= onset) & (onset < cutoff))
+    return refuse(~is_ordered, "The cutoff must exceed the onset, which must not be negative.")
+
+
 def find_pairs(
     x: Any,
     *,
@@ -309,7 +338,8 @@ def find_pairs(
             box, cell = None, cast(box, centers.dtype) * jnp.eye(3, dtype=centers.dtype)
     if cutoff is None and onset is not None:
         raise ValueError("onset= needs a cutoff=.")
-    sides = None if box is None else cast(box, centers.dtype)
+    with folding(box):
+        sides = None if box is None else cast(box, centers.dtype)
     if sides is not None and sides.shape not in ((), centers.shape[-1:]):
         raise ValueError(
             f"box must be one side, or one for each of the {centers.shape[-1]} axes, but has shape "
@@ -317,14 +347,20 @@ def find_pairs(
         )
 
     reach, invalid = contact, np.False_
+    if sides is not None:
+        with folding(sides):
+            invalid = refuse(
+                ~jnp.all(jnp.isfinite(sides) & (sides != 0)),
+                "A box's sides must be finite, and not zero. For an open axis, give a long side.",
+            )
     if cutoff is not None:
-        onset = 0.8 * cutoff if onset is None else onset
         with folding(cutoff, onset, contact):
-            invalid = ((0 <= onset) & (onset < cutoff)) ^ np.True_
+            cutoff = cast(cutoff, centers.dtype)
+            onset = 0.8 * cutoff if onset is None else cast(onset, centers.dtype)
+            invalid = invalid | _is_unordered(onset, cutoff)
             reach = (
                 magnitude(cutoff) if contact is None else jnp.minimum(contact, magnitude(cutoff))
             )
-        invalid = refuse(invalid, "The cutoff must exceed the onset, which must not be negative.")
     if cell is not None:
         if reach is None:
             raise ValueError(

@@ -13,7 +13,7 @@ site of a body), or a symmetric matrix with one for each pair of them. They shar
         `neighbor` may then be a list from `sj.crystal`.
     displacement: a jax-md displacement function, in place of `box`.
     cutoff, onset: between `onset` (0.8 `cutoff` by default) and `cutoff`, each pair's energy and
-        force go smoothly to zero.
+        force go smoothly to zero. Both may differ between pairs, as a parameter may.
 """
 
 import math
@@ -25,7 +25,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from simjac._common.operands import folding
+from simjac._common.operands import folding, steep
 from simjac._common.refusal import Fault, enforce, nan_where, refuse
 from simjac._common.units import (
     cast,
@@ -39,7 +39,7 @@ from simjac._common.units import (
 )
 from simjac._ewald import ewald_sum
 from simjac._pairs import find_pairs, placed
-from simjac._periodic import as_cell, as_centers
+from simjac._periodic import as_cell, as_centers, being_traced
 from simjac.rigid._body import points_and_masses
 
 __all__ = [
@@ -56,21 +56,23 @@ __all__ = [
 ]
 
 
-def _arithmetic(a: jax.Array, b: jax.Array) -> jax.Array:
-    return (a + b) / 2
-
-
 def _geometric(a: jax.Array, b: jax.Array) -> jax.Array:
     """Safe to differentiate beside a site that has no interaction."""
-    absent = (a == 0) | (b == 0)
-    return jnp.where(absent, 0, jnp.sqrt(jnp.where(absent, 1, a * b)))
+    absent, zeros = (a == 0) | (b == 0), jnp.where(a == 0, a, 0) + jnp.where(b == 0, b, 0)
+    return jnp.where(absent, steep(zeros), jnp.sqrt(jnp.where(absent, 1, a * b)))
 
 
 def _in_unit(given: Any, dtype: Any, unit: Any = None) -> tuple[jax.Array, Any]:
     """A parameter in a unit 2^k, by default near its size, and k."""
-    value = cast(given, dtype)
-    unit = exponent(magnitude(given), dtype, roughly=True) if unit is None else unit
-    return scaled(value, -unit), unit
+    if (crystal := being_traced.get()) and given is crystal.cell:
+        raise TypeError(
+            "A ready energy was given the cell in place of a parameter. Wrap it, as in "
+            "lambda x, cell: lennard_jones(x, cell=cell, cutoff=2.5)."
+        )
+    with folding(given):
+        value = cast(given, dtype)
+        unit = exponent(magnitude(given), dtype, roughly=True) if unit is None else unit
+        return scaled(value, -unit), unit
 
 
 def _well(
@@ -89,13 +91,14 @@ def _well(
     depth, energy = _in_unit(epsilon, pairs.dtype)
     size, length = _in_unit(sigma, pairs.dtype)
     power, _ = _in_unit(alpha, pairs.dtype, -length if is_rate else 0)
-    square = pairs.square(scaled(pairs.separations(), -length))
-    terms = pair_energy(
-        square,
-        pairs.mixed("epsilon", depth, _geometric),
-        pairs.mixed("sigma", size, _arithmetic),
-        pairs.mixed("alpha", power, _arithmetic),
-    )
+    if depth.ndim == 1:
+        with folding(depth):
+            message = "An epsilon for each atom mixes geometrically, so none may be negative."
+            depth = nan_where(refuse(jnp.any(depth < 0), message), depth)
+    depth, size = pairs.mixed("epsilon", depth, _geometric), pairs.mixed("sigma", size)
+    # Padding lies beyond the core, where no energy overflows.
+    square = pairs.square(scaled(pairs.separations(), -length), 1 + size * size)
+    terms = pair_energy(square, depth, size, pairs.mixed("alpha", power))
     return _with_units(pairs.total(terms, square, length), energy, magnitude(epsilon), 0)
 
 
@@ -144,8 +147,8 @@ def soft_spheres(
     """Σ ε/α (1 - r/σ)^α over r < σ, the mean diameter. The module lists the options."""
 
     def pair(square: jax.Array, epsilon: jax.Array, sigma: jax.Array, alpha: jax.Array) -> Any:
-        overlap = 1 - jnp.sqrt(square) / sigma
-        apart = overlap <= 0
+        overlap = 1 - jnp.sqrt(square) / jnp.where(sigma == 0, 1, sigma)
+        apart = (overlap <= 0) | (sigma == 0)
         return jnp.where(apart, 0, epsilon / alpha * jnp.where(apart, 1, overlap) ** alpha)
 
     return _well(pair, x, epsilon, sigma, alpha, is_contact=True, options=options)
@@ -265,6 +268,8 @@ def tip4p(
     bare charges. With a `cell`, the charges go into `ewald`, with its `tol` and `room`, and the
     cutoff applies to the Lennard-Jones term alone.
     """
+    if shape_of(cutoff) or shape_of(onset):
+        raise ValueError("tip4p needs one cutoff and one onset, which go by the oxygens' distance.")
     if cell is None and len(shape_of(box)) == 2:
         box, cell = None, box
     pairs = find_pairs(

@@ -8,6 +8,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from simjac._common.extras import optional
+from simjac._common.units import shape_of
 from simjac.quaternion import conjugate, from_matrix, multiply, normalize
 from simjac.quaternion._arguments import as_floats, require_shape
 from simjac.rigid import RigidBody, principal_frame, transform
@@ -60,6 +61,8 @@ def point_union(
         raise ValueError(f"point_union needs points of shape (sites, 3), but found {sites.shape}.")
     if species is not None and np.shape(species) != weights.shape:
         raise ValueError(f"Found species of shape {np.shape(species)} for {len(sites)} points.")
+    if shape_of(radius):
+        raise ValueError("jax-md gives all the points of a shape one radius. Pass one number.")
     _, axes = principal_frame(sites, weights, radius)
     center = jnp.average(sites, 0, weights)
     union = md.RigidPointUnion(

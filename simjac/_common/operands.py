@@ -28,6 +28,11 @@ def folding(*operands: Any) -> AbstractContextManager[Any]:
     return nullcontext() if varies else jax.ensure_compile_time_eval()
 
 
+def steep(x: jax.Array) -> jax.Array:
+    """A zero, with a huge slope in place of an infinite one, which would spoil a zero tangent."""
+    return x * float(jnp.finfo(x.dtype).tiny) ** -0.5
+
+
 def over_batch(fun: Callable[..., Any], ndim: int) -> Callable[..., Any]:
     for _ in range(ndim):
         fun = jax.vmap(fun)

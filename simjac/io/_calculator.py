@@ -47,6 +47,10 @@ def _kind() -> type:
             self._energy, self._params, self._cutoff = energy, params, cutoff
             self._models: dict[Any, Model] = {}
 
+        def __getstate__(self) -> dict[str, Any]:
+            """Traced energies cannot be copied, so a copy traces its own."""
+            return vars(self) | {"_models": {}}
+
         def _read(self, atoms: Any) -> tuple[Problem, Neighbors | None, Model]:
             cell = _periodic_cell(atoms, self._cutoff)
             problem = Problem(

@@ -1,13 +1,17 @@
 """Saves frames through ASE, but only if they read back as they are."""
 
+import contextlib
 import copy
 import gzip
 import io
+import json
+import numbers
 import re
 import warnings
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from simjac._common.extras import optional
@@ -26,12 +30,36 @@ def _by_ase(atoms: Any, format: str) -> str:
     return text.getvalue()
 
 
+def _as_numbers(value: Any) -> Any:
+    if not isinstance(value, np.ndarray | np.generic | jax.Array):
+        raise ValueError(f"its `info` holds {type(value)}, which XYZ cannot. Remove that")
+    return value.tolist()
+
+
+def _as_written(key: str, value: Any) -> Any:
+    """A value of `info`, as JSON if ASE's plain form of it would be read as something else."""
+    extxyz = optional("ase.io.extxyz", "files")
+    value = np.asarray(value) if isinstance(value, jax.Array) else value
+    if isinstance(value, np.ndarray | numbers.Real) and np.asarray(value).dtype.kind in "biuf":
+        return value
+    with warnings.catch_warnings(action="error"), contextlib.suppress(ValueError, UserWarning):
+        line = extxyz.key_val_dict_to_str({key: value, "_": 1})
+        again = extxyz.key_val_dict_to_str(extxyz.key_val_str_to_dict(line))
+        if again == line and line.isprintable():
+            return value
+    return "_JSON " + json.dumps(value, default=_as_numbers).replace("\\", "\\\\")
+
+
 def _xyz_frame(atoms: Any) -> str:
     """Without per-atom text that is all blank, as residue names may be: a column cannot be."""
     blank = [name for name, x in atoms.arrays.items() if x.dtype.kind == "U" and not any(x.flat)]
-    if blank:
-        atoms = copy.copy(atoms)
-        atoms.arrays = {name: x for name, x in atoms.arrays.items() if name not in blank}
+    atoms = copy.copy(atoms)
+    atoms.arrays = {name: x for name, x in atoms.arrays.items() if name not in blank}
+    atoms.info = {key: _as_written(key, value) for key, value in atoms.info.items()}
+    # Results that were read from a file are the user's data, even if the atoms have been moved.
+    is_live = atoms.calc and not type(atoms.calc).__name__.startswith("SinglePoint")
+    if is_live and getattr(atoms.calc, "results", None) and atoms.calc.check_state(atoms):
+        atoms.calc = None  # its results are those of other positions
     return _by_ase(atoms, "extxyz")
 
 

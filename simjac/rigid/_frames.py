@@ -75,7 +75,8 @@ def principal_frame(
     # A mirror is mended by turning round the last axis, or the one furthest from its reference.
     turned = jnp.full(moments.shape[:-1], dimension - 1)
     if reference is not None:
-        turned = jnp.argmin(jnp.sum(fixed * jnp.broadcast_to(reference, axes.shape), -2), -1)
+        given = jnp.broadcast_to(jnp.asarray(reference), axes.shape)
+        turned = jnp.argmin(jnp.sum(fixed * given, -2), -1)
     column = jax.lax.broadcasted_iota(turned.dtype, moments.shape, moments.ndim - 1)
     flip = (jnp.linalg.det(fixed) < 0)[..., None] & (column == turned[..., None])
     return nan_where(lost, moments), jnp.where(flip[..., None, :], -axes, axes)

@@ -99,6 +99,11 @@ def fixed_steps(caller: str, fixed: Any, layout: Layout) -> Any:
         return None
     shape, given = (*layout.batch, *step_shape(layout.x)), jax.eval_shape(layout.restore, layout.x)
     if isinstance(layout.x, RigidBody):
+        if is_body(fixed):
+            raise TypeError(
+                f"{caller} holds a body as a whole, so `fixed` needs one flag a body, and not a "
+                "RigidBody of flags. To hold only its center, add a stiff spring to the energy."
+            )
         each = flags(caller, fixed, given.center.shape[:-1], is_for_bodies=True)
         return each.reshape(*shape[:-1], 1).repeat(6, axis=-1)
     if isinstance(given, jax.ShapeDtypeStruct):

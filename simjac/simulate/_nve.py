@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from simjac import quaternion
-from simjac._common.operands import over_batch
+from simjac._common.operands import over_batch, steep
 from simjac._common.refusal import Fault, enforce, nan_where
 from simjac._common.units import cast, exponent, magnitude, out_of_range, restored, scaled
 from simjac.quaternion._arguments import require_batches
@@ -163,6 +163,10 @@ class _Options(NamedTuple):
     checkpoint: bool
 
 
+def _root(x: jax.Array) -> jax.Array:
+    return jnp.where(x == 0, steep(x), jnp.sqrt(jnp.where(x == 0, 1, x)))
+
+
 def _singularities(x: Configuration, is_finite: jax.Array) -> list[Fault]:
     dtype = positions(x).dtype
 
@@ -192,7 +196,7 @@ def _integrate(
     metre = scaled(jnp.ones((), dtype), length)
     per_force = scaled(jnp.ones(momenta.shape[1], dtype), time - momentum_units)
     h, per_energy = scaled(dt, -time), 2 * (time - length) - mass
-    kT = 0.0 if bath is None else scaled(bath.kT, per_energy)
+    kT = jnp.zeros_like(h) if bath is None else scaled(bath.kT, per_energy)
 
     def place(x: Configuration) -> Configuration:
         x = kind.recentre(x, -1)
@@ -209,10 +213,7 @@ def _integrate(
         if bath is None:
             return momenta
         rate = (bath.friction * jnp.abs(dt))[:, None]
-        # With no friction the noise has an infinite slope by that, but none by the step.
-        unheated = jnp.sqrt(bath.friction * jnp.abs(jax.lax.stop_gradient(dt)))[:, None]
-        share = jnp.sqrt(jnp.where(rate > 0, -jnp.expm1(-rate), 1))
-        heat = jnp.sqrt(kT) * jnp.where(rate > 0, share, unheated)
+        heat = _root(kT) * _root(-jnp.expm1(-rate))
         normal = jax.random.normal(jax.random.fold_in(bath.key, index), momenta.shape, dtype)
         change = jnp.expm1(-rate / 2) * momenta + heat * kind.thermal(x, normal)
         return momenta + jnp.where(active, kind.with_inertia(x, change), 0)

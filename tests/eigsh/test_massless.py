@@ -145,3 +145,9 @@ def test_what_cannot_work_is_refused():
             eigsh(a, 2, wrong, sigma=0.0)
     with pytest.raises(ValueError, match="next to sigma"):
         eigsh(chain(4001), 2, sp.diags_array(np.arange(4001.0) % 2), sigma=0.0, which="BE")
+
+
+def test_a_shift_far_from_the_spectrum_is_refused():
+    a, m, _ = beads(30)
+    with pytest.raises(ValueError, match="so far from the eigenvalues"):
+        eigsh(1e-12 * a, 2, m, sigma=-1.0)

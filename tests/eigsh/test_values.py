@@ -266,3 +266,9 @@ def test_duplicates_padding_and_unsorted_entries():
     mode = np.sin(np.arange(1, N + 1) * np.pi / (N + 1)) * np.sqrt(2 / (N + 1))
     assert_allclose(value, chain_values(N)[0])
     assert_allclose(gradient, np.append(mode, 0)[np.asarray(indices)].prod(axis=1))
+
+
+@pytest.mark.parametrize(("sigma", "wanted"), [(-1.0, slice(2)), (1.0, slice(-2, None))])
+def test_a_shift_far_from_the_spectrum_costs_no_digits(sigma, wanted):
+    w, _ = eigsh(1e-19 * chain(60), 2, sigma=sigma)
+    np.testing.assert_allclose(w, 1e-19 * chain_values(60)[wanted], rtol=1e-10)

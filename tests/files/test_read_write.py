@@ -1,8 +1,10 @@
+import copy
 import gzip
 import subprocess
 import sys
 
 import ase.io
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -178,3 +180,24 @@ for call, argument in [(sj.io.read, "a.xyz"), (sj.plot.spectrum, [1]), (sj.md.to
 """
     printed = subprocess.check_output([sys.executable, "-c", script], text=True, timeout=300)
     assert printed.split() == ["'simjac[files]'", "'simjac[plot]'", "'simjac[md]'"]
+
+
+def test_info_reads_back_as_it_was(tmp_path):
+    info = {"note": "", "step": 5, "id": "007", "path": "C:\\run", "none": None, "two": "a\nb"}
+    nested = {"sites": {"top": np.array([0.5, 0]), "name": 'a "b"'}, "work": jnp.asarray(-1.5)}
+    sj.io.write(tmp_path / "a.xyz", ase.Atoms("Ar3", POSITIONS, info=info | nested))
+    expected = info | {"sites": {"top": [0.5, 0], "name": 'a "b"'}, "work": -1.5}
+    assert ase.io.read(tmp_path / "a.xyz").info == sj.io.read(tmp_path / "a.xyz").info == expected
+    with pytest.raises(ValueError, match="which XYZ cannot"):
+        sj.io.write(tmp_path / "a.xyz", ase.Atoms("Ar3", POSITIONS, info={"x": object()}))
+
+
+def test_a_calculator_is_copied_and_its_stale_energy_is_not_written(tmp_path):
+    atoms = ase.Atoms("Ar3", POSITIONS, calculator=sj.io.calculator(lambda x, cell: x[0, 0] ** 2))
+    atoms.get_potential_energy()
+    atoms.positions[0, 0] = 3
+    sj.io.write(tmp_path / "a.xyz", atoms)
+    assert sj.io.read(tmp_path / "a.xyz").calc is None
+    assert copy.deepcopy(atoms).get_potential_energy() == 9
+    with pytest.raises(TypeError, match="cell in place of a parameter"):
+        sj.io.calculator(sj.energies.lennard_jones).get_potential_energy(atoms)

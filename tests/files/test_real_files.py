@@ -300,7 +300,7 @@ def pair(scale=1.0, arrays=(), **options):
         ("a.xyz", [pair(1e-10)[:1], pair(1e-10)[1:]], "Convert the positions"),
         ("a.pdb", pair(1e-3), "Convert the positions"),
         ("a.xyz", pair(masses=[2e-26, 3e-26]), "masses would not"),
-        ("a.xyz", pair(info={"note": "two\nlines"}), "not read back"),
+        ("a.xyz", pair(info={"two\nlines": 1}), "not read back"),
         ("a.xyz", pair(arrays={"kind": ["a b", "c"]}), "kind would not"),
         ("a.xyz", pair(cell=[1, 1, np.nan]), "NaN"),
         ("a.pdb", pair(cell=[1, 1, 1], pbc=True), "cell would not"),

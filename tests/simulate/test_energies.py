@@ -114,3 +114,46 @@ def test_tip4p_is_coulomb_plus_lennard_jones_and_is_imaged_whole():
 def test_bad_input(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_a_cutoff_for_each_atom_or_pair():
+    def term(r, epsilon, sigma, _):
+        t = np.clip((1 - (r / sigma / 1.5) ** 2) / 0.36, 0, 1)
+        return 4 * epsilon * ((sigma / r) ** 12 - (sigma / r) ** 6) * t * t * (3 - 2 * t)
+
+    matrix = (B[:, None] + B) / 2
+    assert_allclose(lennard_jones(X, A, B, cutoff=(1.5 * B).tolist()), by_hand(term), rtol=1e-12)
+    in_cell = jax.jit(lambda m: lennard_jones(X, A, m, cutoff=1.5 * m, cell=9 * np.eye(3)))
+    assert_allclose(in_cell(matrix), by_hand(term), rtol=1e-12)
+    assert np.isnan(in_cell(np.tril(matrix) + np.triu(matrix, 1) * 0.8))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (dict(cutoff=np.full((2, 2), 2.5)), "cutoff has shape"),
+        (dict(epsilon=np.tri(8)), "both of its triangles"),
+        (dict(epsilon=-A), "none may be negative"),
+        (dict(box=[9, 9, np.inf]), "open axis"),
+    ],
+)
+def test_options_that_have_no_one_meaning_are_refused(options, message):
+    with pytest.raises(ValueError, match=message):
+        lennard_jones(X, **options)
+
+
+def test_an_epsilon_of_zero_has_a_huge_slope_that_harms_no_other():
+    is_last = np.arange(8) == 7
+    scaled = lambda strength, last: lennard_jones(X, strength * A * ~is_last + last * is_last)
+    by_strength, by_last = jax.grad(scaled, (0, 1))(jnp.ones(()), 0.0)
+    assert_allclose(by_strength, lennard_jones(X[:7], A[:7]), rtol=1e-12)
+    assert abs(by_last) > 1e100
+
+
+def test_points_and_padding_spoil_no_gradient():
+    sigma, slope = np.array([3.0, 3, 0, 0]), jax.jit(jax.grad(soft_spheres))
+    assert_allclose(slope(X[:4], 1.0, sigma), slope(X[:4], 1.0, sigma + 1e-300), rtol=1e-12)
+    x = np.array([[0.0, 0, 0], [1001, 0, 0]])
+    by_sigma = jax.grad(lambda sigma, pairs: morse(x, 1.0, sigma, 1.0, neighbor=pairs))
+    found = jax.jit(by_sigma)(1000.0, np.array([[0, 1], [2, 2]]))
+    assert_allclose(found, 2 * (np.exp(-2) - np.exp(-1)))

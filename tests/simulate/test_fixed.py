@@ -94,5 +94,7 @@ def test_a_bad_mask():
         minimize(cluster, START, P, fixed=np.ones(4, bool))
     with pytest.raises(ValueError, match="one flag a body"):
         minimize(cluster, RigidBody(START, np.ones((4, 4))), fixed=np.ones((4, 3), bool))
+    with pytest.raises(TypeError, match="holds a body as a whole"):
+        minimize(cluster, RigidBody(START[:2], np.ones((2, 4))), fixed=RigidBody(True, False))
     with pytest.raises(ValueError, match="traces `fixed`. Pass k"):
         jax.eval_shape(lambda fixed: normal_modes(chain, np.ones(N), 1.0, fixed=fixed), ENDS)

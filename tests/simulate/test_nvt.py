@@ -36,9 +36,9 @@ def test_derivatives_for_a_fixed_key():
     assert_allclose(jax.grad(end)(at), expected, rtol=1e-8)
 
 
-def test_a_particle_without_friction_has_a_derivative_by_the_step():
+def test_a_particle_without_friction_spoils_no_derivative():
     def end(p):
-        options = dict(kT=0.3, friction=jnp.where(np.array([True, False]), p[1], 0), key=KEY)
+        options = dict(kT=0.3, friction=p[1] * np.array([1, 0]), key=KEY)
         return jnp.sum(nvt(trap, START, None, [1.0, 2], 0.2, None, p[0], 11, **options).body)
 
     at = jnp.array([0.05, 0.5])

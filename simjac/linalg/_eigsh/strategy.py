@@ -1,6 +1,7 @@
 """Which transform to search with, for each meaning of `which` and `sigma`."""
 
 from functools import partial
+from typing import Any
 
 import numpy as np
 import scipy.sparse
@@ -24,6 +25,8 @@ from simjac.sparse._scaling import SingularError
 _PATIENCE = 20
 _SHIFT_MOVES = 5
 _PENALTY = 1e6  # times a typical row
+# In sizes of the spectrum: from where a shift only costs digits, and where it leaves too few.
+_FAR, _TOO_FAR = 30, 1e6
 _NOTHING = np.zeros(0)
 # With a singular M, how many pairs, and entries of their vectors, may be found to pick a few.
 _MOST_PAIRS, _MOST_ENTRIES = 1000, 2**24
@@ -220,6 +223,16 @@ def _one_end(
     return search(Direct(pencil, "LM"), goal, maxiter)
 
 
+def _without_a_far_shift(pencil: Pencil, sigma: float | None, which: str) -> tuple[Any, str]:
+    """From far outside the spectrum, each choice means one of its ends."""
+    if not sigma or isinstance(pencil, Massless):
+        return sigma, which
+    if abs(sigma) < _FAR * pencil.typical or abs(sigma) < _FAR * pencil.radius:
+        return sigma, which
+    nearest, farthest = ("SA", "LA") if sigma < 0 else ("LA", "SA")
+    return None, {"LM": nearest, "SM": farthest, "LA": "SA", "SA": "LA"}[which]
+
+
 def select(
     pencil: Pencil,
     k: int,
@@ -234,9 +247,17 @@ def select(
     cut, shift = np.zeros(0, bool), _NOTHING
     for end, count in [("SA", k // 2), ("LA", k - k // 2)] if which == "BE" else [(which, k)]:
         if count:
-            goal = Goal(count, partial(_priority, end, sigma), taken, tol, v0)
-            found = _one_end(pencil, goal, sigma, end, maxiter)
+            near, end = _without_a_far_shift(pencil, sigma, end)
+            goal = Goal(count, partial(_priority, end, near), taken, tol, v0)
+            found = _one_end(pencil, goal, near, end, maxiter)
             taken = taken.join(found.pairs)
             cut, shift = np.append(cut, found.cut), np.append(shift, found.shift)
+    if isinstance(pencil, Massless) and sigma:
+        size = max(pencil.measure(taken.w, taken.v, 0.0).scale.max(), pencil.typical)
+        if abs(sigma) > _TOO_FAR * size:
+            raise ValueError(
+                f"sigma = {sigma:g} is so far from the eigenvalues that rounding hides them. Pass "
+                "one of about their size, in the units of A and M."
+            )
     order = np.argsort(taken.w, kind="stable")
     return Selection(taken.take(order), cut[order], shift[order])
