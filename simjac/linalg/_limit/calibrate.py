@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from simjac.linalg._limit.accuracy import LUCK, Accuracy, Knobs, Survey, largest, probe_size
 
@@ -18,7 +18,9 @@ _LEAST_FACTOR = 30
 _VISIBLE = 1e-2  # a relative change that shows a reach to be too long
 
 
-class _State(NamedTuple):
+class Calibration(NamedTuple):
+    """Each round takes a run without a probe, and one with."""
+
     rounds_left: Any
     is_widened: Any
     trial: Any  # the reach to try next
@@ -26,59 +28,51 @@ class _State(NamedTuple):
     sample: Sequence[Array]
     noise: Sequence[Array]
 
+    @classmethod
+    def start(cls, usual: Sequence[Array], survey: Survey) -> "Calibration":
+        rounds, quiet = jnp.where(survey.tininess > 0, _ROUNDS, 0), [largest(abs(x)) for x in usual]
+        return cls(rounds, survey.risky > 0, survey.reach, survey.reach, list(usual), quiet)
 
-def calibrated(
-    run: Callable[[Array], Sequence[Array]],
-    usual: Sequence[Array],
-    survey: Survey,
-    accuracy: Accuracy,
-    agreed: Callable[[Array], Array],
-) -> Survey:
-    """The survey, with the reach and the risk that the noise in `run(knobs)` shows.
+    def knobs(self, run: Array, accuracy: Accuracy) -> Knobs:
+        step = jnp.where(self.is_widened, accuracy.step, 0)
+        return Knobs(self.trial, step, sample=1, probe=run * 2 / probe_size(accuracy.eps))
 
-    `agreed` gives the largest of a value over the devices that must act alike.
-    """
-    eps, poles = accuracy.eps, accuracy.poles
-    least = 1 / survey.tininess
-
-    def measure(state: _State) -> _State:
-        step = jnp.where(state.is_widened, accuracy.step, 0)
-
-        def shift(probe: Array, last: Any) -> Any:
-            knobs = Knobs(state.trial, step, sample=1, probe=probe * 2 / probe_size(eps))
-            return last[1], list(run(knobs.packed()))
-
-        # With no gap widened, the run without a probe is the usual one.
-        sample, probed = lax.fori_loop(1 - state.is_widened.astype(int), 2, shift, (usual, usual))
+    def after(
+        self,
+        sample: Sequence[Array],
+        probed: Sequence[Array],
+        survey: Survey,
+        accuracy: Accuracy,
+        agreed: Callable[[Array], Array],
+    ) -> "Calibration":
         noise = [largest(jnp.abs(x - y)) for x, y in zip(sample, probed)]
         sizes = [jnp.maximum(*map(largest, map(jnp.abs, pair))) for pair in zip(sample, probed)]
         ratio = largest(jnp.stack([(n / size).astype(float) for n, size in zip(noise, sizes)]))
         ratio = agreed(ratio)
         changes = [
             largest(jnp.abs(new - old)) > LUCK * own + _VISIBLE * largest(jnp.abs(old))
-            for new, old, own in zip(sample, state.sample, state.noise)
+            for new, old, own in zip(sample, self.sample, self.noise)
         ]
-        holds = (state.trial == state.reach) | ~agreed(jnp.any(jnp.stack(changes)))
-        is_loud = holds & (ratio > accuracy.aim) & (state.trial < 1)
-        factor = jnp.maximum(accuracy.step * (ratio / eps) ** (1 / poles), _LEAST_FACTOR)
-        longer = jnp.minimum(jnp.maximum(state.trial, least) * factor, 1)
-        return _State(
-            jnp.where(is_loud, state.rounds_left - 1, 0),
-            state.is_widened | (ratio > accuracy.aim),
-            jnp.where(state.is_widened, longer, state.trial),
-            jnp.where(holds, state.trial, state.reach),
-            sample,
+        holds = (self.trial == self.reach) | ~agreed(jnp.any(jnp.stack(changes)))
+        is_loud = holds & (ratio > accuracy.aim) & (self.trial < 1)
+        factor = accuracy.step * (ratio / accuracy.eps) ** (1 / accuracy.poles)
+        longer = jnp.maximum(self.trial, 1 / survey.tininess) * jnp.maximum(factor, _LEAST_FACTOR)
+        return Calibration(
+            jnp.where(is_loud, self.rounds_left - 1, 0),
+            self.is_widened | (ratio > accuracy.aim),
+            jnp.where(self.is_widened, jnp.minimum(longer, 1), self.trial),
+            jnp.where(holds, self.trial, self.reach),
+            list(sample),
             noise,
         )
 
-    usual, quiet = list(usual), [largest(jnp.abs(x)) for x in usual]
-    rounds = jnp.where(survey.tininess > 0, _ROUNDS, 0)
-    first = _State(rounds, survey.risky > 0, survey.reach, survey.reach, usual, quiet)
-    last = lax.while_loop(lambda state: state.rounds_left > 0, measure, first)
-    has_grown = last.reach > survey.reach
-    return survey._replace(
-        risky=last.is_widened.astype(float),
-        closeness=survey.closeness * jnp.where(has_grown, last.reach / least, 1) ** poles,
-        stretched=survey.stretched + has_grown,
-        reach=last.reach,
-    )
+    def applied(self, survey: Survey, accuracy: Accuracy) -> Survey:
+        """The survey, with the reach and the risk that the noise has shown."""
+        has_grown = self.reach > survey.reach
+        growth = jnp.where(has_grown, self.reach * survey.tininess, 1)
+        return survey._replace(
+            risky=self.is_widened.astype(float),
+            closeness=survey.closeness * growth**accuracy.poles,
+            stretched=survey.stretched + has_grown,
+            reach=self.reach,
+        )

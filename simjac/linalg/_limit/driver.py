@@ -20,7 +20,6 @@ from simjac._common.primitives import batch_first_rule, define, zero_tangent
 from simjac._common.refusal import nan_where, report
 from simjac._engine.extend import Job, defoperator, jaxprs, shards
 from simjac.linalg._limit.accuracy import Accuracy, Knobs, Survey, merged
-from simjac.linalg._limit.calibrate import calibrated
 from simjac.linalg._limit.rewrite import LIMIT, Needs, Steps, is_spectral, with_knobs
 from simjac.linalg._limit.search import limits
 
@@ -119,12 +118,9 @@ class _Program:
         chosen = lambda results: [devices.plain(results[i]) for i in places]
         run = lambda knobs: chosen(self._member(knobs, *args)[0])
         accuracy = Accuracy(*map(max, zip(*needs.accuracies)))
-        survey = calibrated(run, chosen(usual), survey, accuracy, devices.agreed)
         found, refused = limits(run, chosen(usual), survey, accuracy, devices.agreed)
-        is_risky = survey.risky > 0
-        found = [jnp.where(is_risky, new, old) for new, old in zip(found, chosen(usual))]
         found = [devices.typed(x, usual[i]) for i, x in zip(places, found)]
-        return replaced(usual, places, found), refused & is_risky
+        return replaced(usual, places, found), refused
 
     @cached_property
     def _unmoved(self) -> Callable[..., Any]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from simjac._engine.extend import jaxprs
 
@@ -44,7 +44,7 @@ class Power(NamedTuple):
 
 
 def log_size(x: Any) -> Array:
-    return jnp.log(jnp.max(jnp.abs(x), initial=0).astype(float))
+    return jnp.log(jnp.max(lax.stop_gradient(jnp.abs(x)), initial=0).astype(float))
 
 
 def follow(eqn: Any, powers: Sequence[Power | None], values: Sequence[Any]) -> Power | None:

@@ -3,11 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from simjac.linalg._limit.accuracy import LUCK, Accuracy, Knobs, Survey, largest, probe_size
+from simjac.linalg._limit.calibrate import Calibration
 
 # Tried in turn until every entry is known: the step, as a multiple of the usual one; whether its
 # unit is at least the reach; and whether it is the eigenvalues' own size. The last parts only ties.
@@ -82,57 +84,87 @@ def _improved(
     )
 
 
+def _knobs(attempt: Array, run: Array, survey: Survey, accuracy: Accuracy) -> Knobs:
+    step, stretches, own = jnp.asarray(_ATTEMPTS)[attempt]
+    sample, side, probe = jnp.asarray(_RUNS)[run, :3]
+    step *= accuracy.step * jnp.where(side > 0, _SECOND_SIDE, 1)
+    return Knobs(stretches * survey.reach, step, own, sample, side, accuracy.most, probe)
+
+
+def _is_known(found: _Found, count: Array, survey: Survey, accuracy: Accuracy) -> Array:
+    # A reach may be far too long, and then so is the noise that goes with it.
+    is_trusted = survey.stretched == 0
+    # Another step may beat the noise, unless there is nothing but noise to be seen.
+    is_noise = (count >= _USUAL_ATTEMPTS) | (found.scale < 100 * found.noise)
+    return jnp.all(_passes(found, accuracy, accuracy.enough, 10 * (is_trusted & is_noise)))
+
+
+def _unknown(usual: Array) -> _Found:
+    zero = jnp.zeros_like(usual)
+    far, total = jnp.abs(zero) + jnp.inf, jnp.sum(jnp.abs(zero))
+    return _Found(zero, far, far, total, total, total + jnp.inf)
+
+
+class _State(NamedTuple):
+    calibration: Calibration
+    attempts: Array
+    results: list[_Found]
+
+
 def limits(
     run: Callable[[Array], Sequence[Array]],
     usual: Sequence[Array],
-    survey: Survey,
+    first: Survey,
     accuracy: Accuracy,
     agreed: Callable[[Array], Array],
 ) -> tuple[list[Array], Array]:
     """The limits of `run(knobs)`, NaN where there is none, and whether gaps are to blame.
 
-    `usual` is the run at zero knobs. `agreed` is as for `calibrated`.
+    `usual` is the run at zero knobs, and stands if no gap proves small. `agreed` gives the largest
+    of a value over the devices that must act alike. The rounds of the calibration and the attempts
+    share one loop, since XLA would compile `run` once for each.
     """
-    nothing = [jnp.zeros_like(x) for x in usual]
 
-    def attempt(state: tuple[Array, list[_Found]]) -> tuple[Array, list[_Found]]:
-        count, results = state
-        step, stretches, own = jnp.asarray(_ATTEMPTS)[count]
-        step *= accuracy.step
+    def advance(state: _State) -> _State:
+        calibration, count, results = state
+        survey, is_trial = calibration.applied(first, accuracy), calibration.rounds_left > 0
 
-        def add(sums: Any, row: Array) -> tuple[Any, None]:
-            sample, side, probe, *weights = row
-            mine = step * jnp.where(side > 0, _SECOND_SIDE, 1)
-            knobs = Knobs(stretches * survey.reach, mine, own, sample, side, accuracy.most, probe)
-            weighted = lambda three, y: [t + c.astype(y.dtype) * y for t, c in zip(three, weights)]
-            return list(map(weighted, sums, run(knobs.packed()))), None
+        def add(number: Array, sums: Any) -> Any:
+            both = calibration.knobs(number, accuracy), _knobs(count, number, survey, accuracy)
+            found = run(jnp.where(is_trial, *(knobs.packed() for knobs in both)))
+            weights = jnp.asarray(_RUNS)[number, 3:]
 
-        sums = lax.scan(add, [[zero] * 3 for zero in nothing], jnp.asarray(_RUNS))[0]
-        blur = jnp.where(
-            count < _USUAL_ATTEMPTS, 1 + survey.closeness * step**accuracy.poles, jnp.inf
-        )
-        ends = zip(results, sums, usual)
-        return count + 1, [_improved(*three, count, accuracy, blur) for three in ends]
+            def added(k: int, total: Array, y: Array) -> Array:
+                kept = jnp.where(number == k, y, total)  # a trial keeps each of its runs
+                return jnp.where(is_trial, kept, total + weights[k].astype(y.dtype) * y)
 
-    def unfinished(state: tuple[Array, list[_Found]]) -> Array:
-        count, results = state
-        # A reach may be far too long, and then so is the noise that goes with it.
-        is_trusted = survey.stretched == 0
+            return [[added(k, t, y) for k, t in enumerate(own)] for own, y in zip(sums, found)]
 
-        def is_known(found: _Found) -> Array:
-            # Another step may beat the noise, unless there is nothing but noise to be seen.
-            is_noise = (count >= _USUAL_ATTEMPTS) | (found.scale < 100 * found.noise)
-            return jnp.all(_passes(found, accuracy, accuracy.enough, 10 * (is_trusted & is_noise)))
+        # With no gap widened, a trial's run without a probe is the usual one.
+        start, stop = is_trial & ~calibration.is_widened, jnp.where(is_trial, 2, len(_RUNS))
+        sums = [[jnp.where(is_trial, x, 0)] * 3 for x in usual]
+        sums = lax.fori_loop(start.astype(stop.dtype), stop, add, sums)
+        sample, probed, _ = zip(*sums)
+        tried = calibration.after(sample, probed, first, accuracy, agreed)
 
-        is_open = agreed(~jnp.all(jnp.stack(list(map(is_known, results)))))
-        return (survey.risky > 0) & (count < len(_ATTEMPTS)) & is_open
+        step = accuracy.step * jnp.asarray(_ATTEMPTS)[count, 0]
+        blur = 1 + survey.closeness * step**accuracy.poles
+        blur = jnp.where(count < _USUAL_ATTEMPTS, blur, jnp.inf)
+        better = [_improved(*own, count, accuracy, blur) for own in zip(results, sums, usual)]
+        either = _State(tried, count, results), _State(calibration, count + 1, better)
+        return jax.tree.map(lambda a, b: jnp.where(is_trial, a, b), *either)
 
-    def unknown(zero: Array) -> _Found:
-        far, total = jnp.abs(zero) + jnp.inf, jnp.sum(jnp.abs(zero))
-        return _Found(zero, far, far, total, total, total + jnp.inf)
+    def unfinished(state: _State) -> Array:
+        calibration, count, results = state
+        survey = calibration.applied(first, accuracy)
+        known = [_is_known(found, count, survey, accuracy) for found in results]
+        is_open = agreed(~jnp.all(jnp.stack(known))) & (count < len(_ATTEMPTS))
+        return (calibration.rounds_left > 0) | calibration.is_widened & is_open
 
-    results = lax.while_loop(unfinished, attempt, (jnp.array(0), list(map(unknown, nothing))))[1]
+    start = _State(Calibration.start(usual, first), jnp.array(0), list(map(_unknown, usual)))
+    calibration, _, results = lax.while_loop(unfinished, advance, start)
     good = [_passes(found, accuracy, accuracy.most, LUCK) for found in results]
     blamed = [jnp.any(~ok & jnp.isfinite(found.error)) for ok, found in zip(good, results)]
     checked = [jnp.where(ok, found.limit, jnp.nan) for ok, found in zip(good, results)]
-    return checked, jnp.any(jnp.stack(blamed))
+    chosen = [jnp.where(calibration.is_widened, *pair) for pair in zip(checked, usual)]
+    return chosen, jnp.any(jnp.stack(blamed)) & calibration.is_widened

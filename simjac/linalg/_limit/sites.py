@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.core import Tracer
 
 from simjac._engine.extend import jaxprs, triangles
 from simjac.linalg._clusters import tolerances
@@ -47,9 +48,9 @@ class Value:
 
     @property
     def still(self) -> Any:
-        if self.base is not None:
-            return self.base
-        return lax.stop_gradient(self.moved) if self.sources else self.moved
+        """It never has a derivative, so the engine need keep no masks for what it selects."""
+        value = self.moved if self.base is None else self.base
+        return lax.stop_gradient(value) if isinstance(value, Tracer) else value
 
 
 def sources_of(values: Sequence[Value]) -> int:
