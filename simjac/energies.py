@@ -154,8 +154,14 @@ def soft_spheres(
     return _well(pair, x, epsilon, sigma, alpha, is_contact=True, options=options)
 
 
+def _require_one_constant(constant: Any) -> None:
+    if shape := shape_of(constant):
+        raise ValueError(f"Coulomb's constant must be one number, but has the shape {shape}.")
+
+
 def coulomb(x: Any, charges: ArrayLike, constant: ArrayLike = 1.0, **options: Any) -> jax.Array:
     """Σ constant qᵢ qⱼ / r, with no Ewald sum. The module lists the options."""
+    _require_one_constant(constant)
     pairs = find_pairs(x, **options)
     (q, charge), (factor, coupling) = (_in_unit(a, pairs.dtype) for a in (charges, constant))
     length = exponent(pairs.extent(), pairs.dtype, roughly=True)
@@ -209,6 +215,7 @@ def ewald(
             f"ewald needs Python numbers with 0 < tol < 1 and room ≥ 1, but found {tol} and {room}."
         )
     as_centers(x)
+    _require_one_constant(constant)
     with folding(x, points, cell, charges, constant):
         centers, arms = placed(x, points)
         n, dtype, cell = len(centers), centers.dtype, as_cell(cell, centers.dtype)

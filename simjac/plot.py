@@ -95,7 +95,10 @@ def spectrum(
         raise ValueError("The values hold NaN or inf; leave those out.")
     if rtol is None:
         rtol = 1e-4 if values.dtype == np.float32 else 1e-6
-    levels = np.split(values, np.flatnonzero(np.diff(values) > rtol * np.abs(values).max()) + 1)
+    levels, width, rest = [], rtol * np.abs(values).max(), values
+    while len(rest):  # no wider than that, or a dense spectrum would chain into one line
+        level, rest = np.split(rest, [np.searchsorted(rest, rest[0] + width, "right")])
+        levels.append(level)
     counts = [len(level) for level in levels]
     ax = _axes(ax, path, (6.4, 3.2))
     ax.stem([level.mean() for level in levels], counts, basefmt=" ")

@@ -111,7 +111,8 @@ class _Check:
         """Weights that bring the outputs' `sizes` to about 1, so that none drowns another."""
         weights = []
         for i, y in enumerate(self.values):
-            size = max(float(sizes[self.groups == i].max()), float(jnp.finfo(y.dtype).tiny) ** 0.5)
+            own, least = sizes[self.groups == i], float(jnp.finfo(y.dtype).tiny) ** 0.5
+            size = np.maximum(own, max(self.eps**0.5 * own.max(), least)).reshape(y.shape)
             signs = self.rng.choice([-1, 1], y.shape) * self.rng.uniform(0.5, 1.5, y.shape)
             weights.append(jnp.asarray(signs / size, y.dtype))
         return weights
@@ -185,7 +186,10 @@ class _Check:
                     "eigenvalues (use sj.linalg.matrix_function, spectral_sum or projector)",
                 )
             found, allowed = (np.array([np.abs(r[k]).max() for r in results]) for k in (0, 1))
-            if np.all(allowed > 0.1 * found) and np.any(found > 0.1 * allowed):
+            # A gradient that was wholly lost shows only in how far the values move.
+            chord, error = np.max([(np.max(e.chord), e.error.max()) for *_, e in lines], axis=0)
+            is_blurred = 0 < chord < 10 * error or np.any(found > 0.1 * allowed)
+            if np.all(allowed > 0.1 * found) and is_blurred:
                 undefined.append("Rounding hides errors of a tenth here. Check in float64.")
         if not passed:
             raise ValueError(f"None of the modes {tuple(modes)} can differentiate this function.")

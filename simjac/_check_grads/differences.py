@@ -7,6 +7,7 @@ those below it.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +20,7 @@ _FOOT = 5  # rungs that show the behaviour as the step goes to zero
 class Estimate:
     value: np.ndarray
     error: np.ndarray
+    chord: Any = 0.0  # the slope over the longest step, if the value rises or falls all along it
 
 
 @dataclass(frozen=True)
@@ -155,6 +157,11 @@ def _read_ladder(
     central = _limit((ahead - behind) / (2 * h), blur, (2, 4))
     sided = Estimate((right.value + left.value) / 2, (right.error + left.error) / 2)
     better = sided.error < central.error
+    top = np.concatenate([behind[:-4:-1], ahead[-3:]])
+    is_steady = np.abs(np.sign(np.diff(top, axis=0)).sum(axis=0)) == len(top) - 1
+    rise = np.nan_to_num(np.abs(top[-1] - top[0]), posinf=0)
     return Estimate(
-        np.where(better, sided.value, central.value), np.where(better, sided.error, central.error)
+        np.where(better, sided.value, central.value),
+        np.where(better, sided.error, central.error),
+        np.where(is_steady & (rise > 16 * eps * size), rise / (2 * steps[-1]), 0),
     )

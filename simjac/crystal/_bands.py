@@ -101,8 +101,10 @@ class _Matrices:
 
     def __call__(self, q: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         """The matrix, its level, and whether it leaves out the three translations."""
+        # Near zero even float32 holds a small q, whose direction may matter.
+        rounding = 4 * (jnp.finfo(q.dtype).eps * jnp.abs(jnp.round(q)).max() + np.finfo(float).eps)
         q = q - jnp.round(q)
-        at_gamma = jnp.all(jnp.abs(q) <= 4 * jnp.finfo(q.dtype).eps)
+        at_gamma = jnp.all(jnp.abs(q) <= rounding)
         q = q - jax.lax.stop_gradient(jnp.where(at_gamma, q, 0))
         angles = 2 * np.pi * jnp.sum(self.cells * q[None, None, None, None], axis=-1)
         parts = [jnp.sum(self.shares * f(angles), axis=-1) for f in (jnp.cos, jnp.sin)]

@@ -180,6 +180,8 @@ def relax(
     start, value = problem.crystal, concrete(pressure)
     if np.ndim(pressure) or (value is not None and not np.isfinite(value)):
         raise ValueError(f"relax needs the pressure as one finite number, but found {pressure}.")
+    if np.ndim(fixed_cell):
+        raise ValueError("relax holds the whole cell or none of it: fixed_cell is True or False.")
     search = _Search(problem, cast(pressure, start.cell.dtype), bool(fixed_cell), max_steps)
     pairs, failed, problem.growths = None, np.False_, 0
     if cutoff is not None:

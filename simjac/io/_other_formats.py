@@ -2,7 +2,6 @@
 
 import io
 import re
-import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -11,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from simjac._common.extras import optional
-from simjac.io._ase import Frames, blaming, parse
+from simjac.io._ase import Frames, parse
 from simjac.io._atom_names import Name, elements_of
+from simjac.io._cif import cif_frames
 from simjac.io._names import Given, symbol, undecided
 
 
@@ -26,45 +26,6 @@ def _renamed(atoms: Any, names: list[Name], given: Given) -> Any:
     return atoms
 
 
-def _cif_atoms(block: Any, given: Given) -> Any:
-    tags = {
-        tag: x if isinstance(x, list) or "_atom_site_" not in tag else [x]
-        for tag, x in block.items()
-    }
-    if "_atom_site_fract_x" in tags and block.get_cellpar() is None:
-        raise ValueError("it has fractional coordinates, but not all six of the cell's numbers")
-    labels = [str(x) for x in tags.get("_atom_site_label", [])]
-    for site, share in enumerate(tags.get("_atom_site_occupancy", []), start=1):
-        if not isinstance(share, str) and share < 0.999:
-            raise ValueError(
-                f"site {site} has the occupancy {share}, so this is no single structure. Order the "
-                "sites first, or use ase.io.read, which keeps the occupancies in `info`"
-            )
-    # ASE would read CL as carbon.
-    types = [str(x).rstrip("0123456789+-.") for x in tags.get("_atom_site_type_symbol", [])]
-    names = [Name(x.capitalize()) for x in types] or [Name(x) for x in labels]
-    found = elements_of(
-        names, {x.capitalize(): meaning for x, meaning in given.items()} | {**given}
-    )
-    tags["_atom_site_type_symbol"] = [
-        given.get(label) or ("D" if name.atom == "D" else found[name])
-        for name, label in zip(names, labels or [""] * len(names))
-    ]
-    with blaming("ASE cannot build its structure"):
-        return type(block)(block.name, tags).get_atoms()
-
-
-def _cif(text: str, given: Given) -> Frames:
-    if re.search(r"(?im)^\s*_atom_site\.Cartn_x", text):
-        raise ValueError("it is mmCIF, which ASE does not read. Get or convert it in PDB format")
-    with blaming("ASE cannot follow it in the format 'cif'"), warnings.catch_warnings():
-        warnings.filterwarnings("error", "Wrong number")  # ASE would drop the row.
-        tidy = "\n".join(line for line in text.split("\n") if line.strip())
-        blocks = list(optional("ase.io.cif", "files").parse_cif(io.StringIO(tidy)))
-    sites = {"_atom_site_fract_x", "_atom_site_cartn_x"}
-    return [partial(_cif_atoms, block, given) for block in blocks if sites & set(block)]
-
-
 def _poscar(text: str, given: Given) -> Frames:
     lines = text.split("\n")
     counts = [re.findall(r"\d+", re.split(r"[^\d\s]", line)[0]) for line in lines[5:7]]
@@ -74,12 +35,18 @@ def _poscar(text: str, given: Given) -> Frames:
         raise ValueError("it announces more atoms than it has lines, and so is cut short")
     if counts[0]:  # VASP 4 names no species, and ASE would pick them out of the title.
         ordinals = range(1, len(counts[0]) + 1)
-        title = [word for word in lines[0].split() if symbol(word) == word]
+        words = re.sub(r"\b\d+\s+(K|V|N|C|W|Pa)\b", "", lines[0]).split()  # less any units
+        title = [word for word in words if symbol(word) == word]
         listed = len(title) == len(ordinals) and (len(title) == 1 or title == lines[0].split())
         species = [given.get(str(i)) or (title[i - 1] if listed else "") for i in ordinals]
         if not all(species):
             raise undecided("it has no line that names its species", ordinals)
         lines.insert(5, " ".join(species))
+    else:
+        species = re.split("[!#]", lines[5])[0].split()
+        if len(species) != len(counts[1]):
+            raise ValueError(f"it names {len(species)} species, but counts {len(counts[1])}")
+        lines[5] = " ".join(given.get(re.split("[_/]", x)[0], given.get(x, x)) for x in species)
     return _parsed(parse(io.StringIO("\n".join(lines)), "vasp"))
 
 
@@ -156,7 +123,7 @@ def _lammps_data(text: str, given: Given) -> Frames:
 
 
 _MENDED: dict[str, Callable[[str, Given], Frames]] = {
-    "cif": _cif,
+    "cif": cif_frames,
     "gromacs": _gro,
     "gromos": _g96,
     "lammps-data": _lammps_data,

@@ -129,6 +129,12 @@ def _symbols(labels: list[str], rows: list[Line], given: Given) -> dict[str, str
     return {label: str(meaning) for label, meaning in found.items()}
 
 
+def _has_nuclear_charges(rows: list[list[str]], lines: list[Line]) -> bool:
+    table = optional("ase.data", "files").atomic_numbers
+    is_charge = all(float(row[1]) == table[row[0]] for row in rows)
+    return bool(rows) and is_charge and all(len(text.split()) > 4 for _, text in lines)
+
+
 def _atoms(frame: list[Line], given: Given, first_fields: Callable[[], set[str]]) -> Any:
     (first, comment), *lines = frame
     with blaming(f"line {first}"):
@@ -140,10 +146,21 @@ def _atoms(frame: list[Line], given: Given, first_fields: Callable[[], set[str]]
     rows, labels = [_fields(line, columns) for line in lines], []
     if "species" in columns:
         column = columns.index("species")
-        labels = [] if "Z" in columns else [row[column] for row in rows]
+        labels = [row[column] for row in rows]
+        if "Z" in columns:  # which ASE goes by
+            table = optional("ase.data", "files").atomic_numbers
+            for row, label in zip(rows, labels):
+                if label in given:
+                    row[columns.index("Z")] = str(table[given[label]])
+            labels = []
         meanings = _symbols(labels, lines, given)
         for row in rows:
             row[column] = meanings.get(row[column], VIRTUAL)
+    if not header and _has_nuclear_charges(rows, lines):
+        raise ValueError(
+            f"line {lines[0][0]}: each x is the atom's nuclear charge, as in GAMESS's rows of a "
+            "symbol, a charge and x y z. Remove that column"
+        )
     for i, line in enumerate(vectors, start=1):
         rows.append([f"VEC{i}", *_fields(line, columns)[1:]])
     with blaming(f"line {first}"):

@@ -12,6 +12,9 @@ from jax.extend.core import jaxprs_in_params
 
 from simjac._engine.extend import devices, fingerprint, jaxprs
 
+_REDUCTIONS = frozenset({"reduce_sum", "reduce_prod", "reduce_max", "reduce_min"})
+_UNLIKELY_SIZE = 997
+
 
 @dataclass(frozen=True)
 class ScalarFunction:
@@ -46,6 +49,20 @@ def _has_custom_vjp(jaxpr: Any) -> bool:
     )
 
 
+def _reduces_the_spectrum(f: Callable[[Array], Any], real: Any) -> bool:
+    """On one eigenvalue that would do nothing, and give a plausible number."""
+    spectrum = jax.ShapeDtypeStruct((_UNLIKELY_SIZE,), real)
+    try:
+        traced = jax.make_jaxpr(lambda x: f(x))(spectrum)
+    except Exception:  # whatever a function of one number raises on several
+        return False
+    is_spectrum = lambda aval: aval.shape == spectrum.shape
+    reductions = (e for e in jaxprs.all_equations(traced.jaxpr) if e.primitive.name in _REDUCTIONS)
+    return is_spectrum(traced.out_avals[0]) and any(
+        is_spectrum(eqn.invars[0].aval) and eqn.params["axes"] for eqn in reductions
+    )
+
+
 def capture(
     caller: str, f: Callable[[Array], Any], real: Any
 ) -> tuple[Callable[[Sequence[Array]], tuple[ScalarFunction, Array]], list[Array], Any, Any]:
@@ -65,6 +82,11 @@ def capture(
         raise ValueError(
             f"{caller} needs an elementwise `f`, but for one eigenvalue it returned {out}. "
             "For several functions, or a parameter for each matrix, use jax.vmap."
+        )
+    if jaxprs.contains(first.jaxpr, _REDUCTIONS) and _reduces_the_spectrum(f, real):
+        raise ValueError(
+            f"{caller} needs an elementwise `f`, but this one reduces over the eigenvalues, as a "
+            "sum or a mean does. Compute that first, with spectral_sum, and close over it."
         )
     dtype = jnp.result_type(out.dtype, real)
     traced: list[Any] = [x for x in first.consts if isinstance(x, Tracer)]

@@ -66,6 +66,15 @@ def point_masses(caller: str, points: Any, masses: Any, *others: Any) -> tuple[j
     return points, jnp.broadcast_to(nan_where(bad, masses), shape), *rest
 
 
+def require_radii(caller: str, masses: jax.Array, radii: jax.Array) -> None:
+    require_batches(caller, masses=masses.shape, radius=radii.shape)
+    if radii.ndim and radii.shape[-1] > masses.shape[-1] > 0:
+        raise ValueError(
+            f"{caller} found {radii.shape[-1]} radii for one point. For a radius of each body, "
+            "pass radius[..., None]."
+        )
+
+
 def reduced_masses(masses: jax.Array) -> tuple[jax.Array, Any]:
     """Each body's masses in a unit near the largest, and the exponent of that unit."""
     unit = exponent(magnitude(masses, -1), masses.dtype, roughly=True)
@@ -76,7 +85,7 @@ def reduced_inertia(
     caller: str, points: jax.Array, masses: jax.Array, radii: jax.Array
 ) -> tuple[jax.Array, Any]:
     """Each tensor in a unit that keeps it within range, and the exponent of that unit."""
-    require_batches(caller, masses=masses.shape, radius=radii.shape)
+    require_radii(caller, masses, radii)
     shape = jnp.broadcast_shapes(masses.shape, radii.shape)
     masses, radii = jnp.broadcast_to(masses, shape), jnp.broadcast_to(radii, shape)
     points = jnp.broadcast_to(points, shape + points.shape[-1:])

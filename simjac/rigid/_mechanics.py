@@ -61,6 +61,9 @@ def force_and_torque(
         backend: as in `sj.grad`.
     """
     ours = as_body(body, "force_and_torque")
+    # A center or an orientation that several bodies share would get the sum of their gradients.
+    shape = jnp.broadcast_shapes(*(part.shape[:-1] for part in ours))
+    ours = RigidBody(*(jnp.broadcast_to(part, shape + part.shape[-1:]) for part in ours))
     undefined = refuse_zero("force_and_torque", ours.orientation)
     gradient = grad(energy, backend=backend)(like(body, ours), *args, **kwargs)
     by_center, by_orientation = as_body(gradient, "force_and_torque")

@@ -12,7 +12,7 @@ from simjac._common.units import cast, concrete, require_resolved
 from simjac.quaternion._arguments import as_floats, require_batches
 from simjac.rigid import RigidBody
 from simjac.rigid._body import as_body, is_body, like
-from simjac.rigid._inertia import point_masses
+from simjac.rigid._inertia import point_masses, require_radii
 from simjac.simulate._chart import Configuration, namespace, positions, step_shape
 
 
@@ -164,7 +164,7 @@ def _bodies(
         raise ValueError(f"{caller} needs points of shape (sites, 3), but found {points.shape}.")
     shapes = {"bodies": layout.x.center.shape[:-1], "points and masses": masses.shape[:-1]}
     require_batches(caller, **shapes)
-    require_batches(caller, masses=masses.shape, radius=radius.shape)
+    require_radii(caller, masses, radius)
     shape = (*jnp.broadcast_shapes(*shapes.values()), masses.shape[-1])
     if shape[-2] != layout.x.center.shape[-2]:
         raise ValueError(f"{caller} found points or masses for {shape[-2]} bodies, and one body.")

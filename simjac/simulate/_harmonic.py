@@ -121,7 +121,18 @@ def analyse(potential: Potential, tolerance: Any, system: System) -> tuple[Any, 
     x, operands = system.x, (masses.visible, masses.length_unit, tolerance)
     found, faults, potential, errors = converse(SURVEY, potential, x, *operands, fixed=system.fixed)
     model = _model(x, system.fixed, hessian_entries(potential, x), masses, found)
-    return (model, potential.lists), [bad_mass, *faults], errors
+    return (model, potential.lists), [bad_mass, *faults, _lopsided(system, model)], errors
+
+
+@jax.jit
+def _lopsided(system: System, model: Harmonic) -> Fault:
+    each = jax.lax.stop_gradient(system.masses).reshape(len(model.weights.root), -1).sum(axis=1)
+    is_lost = jnp.sqrt(each.min()) < 100 * jnp.finfo(each.dtype).eps * jnp.sqrt(each.max())
+    message = (
+        "the masses range from {:.3g} to {:.3g}, so that rounding hides the free motions of the "
+        "whole. To hold a particle still, pass fixed=."
+    )
+    return Fault(is_lost & (model.n_zero > 0), message, (each.min(), each.max()))
 
 
 def per_particle(blocks: jax.Array, columns: jax.Array) -> jax.Array:
@@ -130,11 +141,12 @@ def per_particle(blocks: jax.Array, columns: jax.Array) -> jax.Array:
 
 
 def orthonormal(columns: jax.Array) -> jax.Array:
-    """Gram-Schmidt, which leaves columns of zeros as they are."""
+    """A basis of the same span, in which columns of zeros stay as they are."""
     sizes = jax.lax.stop_gradient(jnp.linalg.norm(columns, axis=0))
     columns = columns / jnp.where(sizes > 0, sizes, 1)
-    gram = columns.T @ columns + jnp.diag(sizes == 0).astype(columns.dtype)
-    return jax.scipy.linalg.solve_triangular(jnp.linalg.cholesky(gram), columns.T, lower=True).T
+    # By reflections, since beside a very heavy atom the rigid motions are nearly parallel.
+    padded = jnp.vstack([columns, jnp.diag(sizes == 0).astype(columns.dtype)])
+    return jnp.where(sizes > 0, jnp.linalg.qr(padded)[0][: len(columns)], 0)
 
 
 def free_motions(model: Harmonic, coupling: jax.Array) -> jax.Array:

@@ -29,6 +29,19 @@ from simjac.simulate._search import (
 )
 
 
+def _in_order(direction: Any, start: Any) -> Any:
+    """Its leaves as the start has them, if they have names."""
+    given, wanted = (dict(jax.tree.leaves_with_path(tree)) for tree in (direction, start))
+    if not any(isinstance(key, jax.tree_util.DictKey) for path in given for key in path):
+        return direction
+    if given.keys() != wanted.keys():
+        raise ValueError(
+            f"saddle needs a direction like the start, {jax.tree.structure(start)}, "
+            f"but found {jax.tree.structure(direction)}."
+        )
+    return [given[path] for path in wanted]
+
+
 def _as_step(direction: Any, layout: Layout) -> jax.Array:
     x, dtype = layout.x, positions(layout.x).dtype
     shape, is_for_bodies = (*layout.batch, *step_shape(x)), isinstance(x, RigidBody)
@@ -36,10 +49,13 @@ def _as_step(direction: Any, layout: Layout) -> jax.Array:
         shift, change = (jnp.asarray(a, dtype) for a in jax.tree.leaves(direction))
         turn = 2 * quaternion.multiply(change, quaternion.conjugate(x.orientation))[..., 1:]
         direction = jnp.concatenate(jnp.broadcast_arrays(shift, turn), axis=-1)
-    step = jnp.asarray(direction if is_one_array(direction) else ravel_pytree(direction)[0], dtype)
+    start = jax.eval_shape(layout.restore, x)
+    if not is_one_array(direction):
+        direction = ravel_pytree(_in_order(direction, start))[0]
+    step = jnp.asarray(direction, dtype)
     if is_for_bodies and step.shape[-1:] == (3,) and 2 * step.size == math.prod(shape):
         step = jnp.concatenate([step, jnp.zeros_like(step)], axis=-1)
-    given = shape if is_for_bodies else jax.tree.leaves(jax.eval_shape(layout.restore, x))[0].shape
+    given = shape if is_for_bodies else jax.tree.leaves(start)[0].shape
     for own in (shape, shape[-2:]):
         if step.size == math.prod(own) and (step.ndim <= 1 or given[-1:] == step.shape[-1:]):
             return jnp.broadcast_to(step.reshape(own), shape)

@@ -83,6 +83,11 @@ def test_an_energy_that_makes_its_own_list_gets_room_for_it():
     assert_allclose(stress(own, ONE, cell), stress(argon, ONE, cell, cutoff=REACH), atol=1e-4)
 
 
+def test_a_mask_is_not_taken_for_a_fixed_cell():
+    with pytest.raises(ValueError, match="whole cell or none"):
+        relax(argon, ONE, FCC, cutoff=REACH, fixed_cell=[False, False, True])
+
+
 def test_a_nearly_flat_cell_is_refused():
     with pytest.raises(ValueError, match="flat"):
         stress(argon, ONE, np.array([[1, 0, 0], [1, 1e-7, 0], [0, 0, 1]]), cutoff=REACH)

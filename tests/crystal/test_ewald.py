@@ -112,3 +112,8 @@ def test_a_cell_a_box_and_charges_may_be_lists_that_hold_the_variable():
     assert_allclose(jax.grad(salt, (0, 1))(1.0, 1.0), 1.747564594633 * np.array([1, -2]), rtol=1e-7)
     pair = lambda side: lennard_jones(2 * IONS, box=[side, 5, 5])  # whose nearest image is at 1
     assert_allclose(jax.grad(pair)(3.0), -24)
+
+
+def test_an_array_of_constants_is_refused():
+    with pytest.raises(ValueError, match="constant must be one number"):
+        ewald(IONS, FCC, CHARGES, np.ones(3))

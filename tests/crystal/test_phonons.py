@@ -164,3 +164,16 @@ def test_a_weak_substrate_lifts_the_acoustic_modes():
     found = phonons(energy, ONE, TRICLINIC, masses=1.0, supercell=2).frequencies(np.zeros(3))
     expected = 2e-5 * np.pi / np.linalg.svd(TRICLINIC, compute_uv=False)
     assert_allclose(found, expected, rtol=1e-5)
+
+
+def test_a_tiny_wave_vector_is_not_gamma_in_single_precision():
+    """The longitudinal mode has an ω² that is greater by 4π q² / (volume × reduced mass)."""
+
+    def salt(x, cell):
+        ions = sj.energies.ewald(x, cell, jnp.resize(np.array([1.0, -1]), len(x)), tol=1e-4)
+        return ions + sj.energies.soft_spheres(x, 20.0, 1.2, 3.0, cell=cell)
+
+    x, cell = np.array([[0, 0, 0], [1, 0, 0]], "f4"), 1 - np.eye(3)
+    waves = np.outer([0, 1e-8], [1, 0, 1])
+    at_gamma, tiny = phonons(salt, x, cell, masses=1.0, supercell=1).frequencies(waves)[:, -1]
+    assert_allclose(tiny**2 - at_gamma**2, 4 * np.pi, rtol=1e-3)

@@ -38,6 +38,11 @@ def test_spectrum_counts_multiplicities_at_any_scale(scale, ax):
     assert list(y) == [2, 1, 1, 3]
 
 
+def test_a_dense_spectrum_does_not_chain_into_one_line(ax):
+    lines = sj.plot.spectrum(np.arange(11.0), rtol=0.15, ax=ax).containers[0].markerline
+    assert list(lines.get_ydata()) == [2, 2, 2, 2, 2, 1]
+
+
 def test_a_label_stays_text(tmp_path):
     ax = sj.plot.spectrum([1.0], label=r"$\nothing$", path=tmp_path / "a.svg")
     assert ax.get_xlabel() == r"$\nothing$"

@@ -327,3 +327,61 @@ def test_pdb_turns_the_atoms_with_the_cell(tmp_path):
     sj.io.write(tmp_path / "a.pdb", turned := bulk("NaCl", "rocksalt", 5.64).repeat(2))
     back = sj.io.read(tmp_path / "a.pdb")
     assert_allclose(back.get_all_distances(mic=True), turned.get_all_distances(mic=True), atol=3e-3)
+
+
+def cif(symmetry, sites, cell):
+    names = "length_a length_b length_c angle_alpha angle_beta angle_gamma".split()
+    columns = "".join(f"_atom_site_{x}\n" for x in "label fract_x fract_y fract_z".split())
+    lattice = "".join(f"_cell_{name} {value}\n" for name, value in zip(names, cell))
+    return f"data_x\n{lattice}{symmetry}\nloop_\n{columns}{sites}\n"
+
+
+def named(symbol):
+    return f"_symmetry_space_group_name_H-M '{symbol}'"
+
+
+CUBE = 5.4, 5.4, 5.4, 90, 90, 90
+
+
+@pytest.mark.parametrize(
+    ("symmetry", "site", "cell", "count", "image"),
+    [
+        (named("P 1 21/n 1"), ".1 .2 .3", (7, 8, 9, 90, 100, 90), 4, [0.4, 0.7, 0.2]),
+        (named("Pbnm") + "\n_space_group_IT_number 62", ".1 .2 .3", CUBE, 8, [0.4, 0.7, 0.3]),
+        (named("F d -3 m :2"), ".125 .125 .125", CUBE, 8, [0.875] * 3),
+        (named("Fd3m"), "0 0 0", CUBE, 8, [0.25] * 3),
+        (named("R -3 m"), ".234 .234 .234", (4.75,) * 3 + (57.2,) * 3, 2, [0.766] * 3),
+        ("_space_group_name_Hall '-F 4 2 3'", "0 0 0", CUBE, 4, [0, 0.5, 0.5]),
+        (named("P63/mmc"), ".333 .667 .25", (3.2, 3.2, 5.2, 90, 90, 120), 2, [2 / 3, 1 / 3, 0.75]),
+    ],
+)
+def test_a_cif_that_only_names_its_group(read, symmetry, site, cell, count, image):
+    """The images are those of the International Tables."""
+    found = read("a.cif", cif(symmetry, f"SiT {site}", cell))
+    assert list(found.symbols) == ["Si"] * count
+    assert np.abs(found.get_scaled_positions() - image).max(axis=1).min() < 1e-9
+
+
+def poscar(title, species):
+    return f"{title}\n1.0\n4 0 0\n0 4 0\n0 0 4\n{species}\nDirect\n0 0 0\n.5 .5 .5\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.cif", cif(named("P m -3 m"), "C1 0 0 0", (7, 8, 9, 90, 90, 90)), "no space group fits"),
+        ("POSCAR", poscar("bcc iron at 300 K", "2"), "no line that names"),
+        ("POSCAR", poscar("salt", "Na Cl\n2"), "2 species, but counts 1"),
+        ("a.xyz", "2\n\nO 8.0 0 0 0\nH 1.0 0 0 1\n", "nuclear charge"),
+    ],
+    ids=["cell", "unit", "counts", "charges"],
+)
+def test_a_file_that_would_be_misread_is_refused(read, name, text, message):
+    with pytest.raises(ValueError, match=message):
+        read(name, text)
+
+
+def test_symbols_override_a_file_that_states_its_elements(read):
+    assert str(read("POSCAR", poscar("t", "Na Cl\n1 1"), symbols={"Na": "K"}).symbols) == "KCl"
+    text = "1\nProperties=species:S:1:pos:R:3:Z:I:1\nO 0 0 0 8\n"
+    assert str(read("a.xyz", text, symbols={"O": "S"}).symbols) == "S"

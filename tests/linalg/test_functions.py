@@ -230,3 +230,10 @@ def test_a_singular_matrix_has_polar_factors_but_no_derivative():
     assert_allclose(u @ p, x, atol=1e-15)
     with pytest.warns(DegeneracyWarning, match="singular"):
         assert np.isnan(jax.grad(lambda x: polar(x)[0][2, 2])(x)).all()
+
+
+def test_a_function_that_reduces_over_the_spectrum_is_refused():
+    a, powers = np.diag([1.0, 2.0]), np.arange(2)
+    with pytest.raises(ValueError, match="reduces over the eigenvalues"):
+        matrix_function(lambda w: jnp.exp(-w) / jnp.sum(jnp.exp(-w)), a)
+    assert spectral_sum(lambda w: w * jnp.sum(w**powers), a) == 8

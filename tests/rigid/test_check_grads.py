@@ -140,3 +140,15 @@ def test_a_check_that_rounding_blunts_says_so():
 def test_bad_input(args, options, error, message):
     with pytest.raises(error, match=message):
         sj.check_grads(jnp.sin, args, **options)
+
+
+def test_a_lost_gradient_under_coarse_rounding_does_not_pass_in_silence():
+    lost = lambda x: 1e5 + jnp.sin(jax.lax.stop_gradient(x)).sum()
+    with pytest.warns(UserWarning, match="Rounding hides"):
+        sj.check_grads(lost, (jnp.array([2, 3], "f4"),), modes=("rev",))
+
+
+def test_a_large_entry_hides_no_wrong_rule_of_a_small_one():
+    wrong = jax.custom_gradient(lambda x: (jnp.sin(x), lambda g: -g * jnp.cos(x)))
+    with pytest.raises(AssertionError, match="wrong rule"):
+        sj.check_grads(lambda x: jnp.stack([1e-9 * wrong(x[0]), x[1]]), (jnp.array([2.0, 3]),))

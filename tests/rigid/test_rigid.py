@@ -192,3 +192,15 @@ def test_bad_values_give_nan_under_jit():
     assert np.isnan(jax.jit(moment_of_inertia)(POINTS, -MASSES)).all()
     assert np.isnan(jax.jit(jax.grad(lambda m: moment_of_inertia(POINTS, m)[0, 0]))(-MASSES)).all()
     assert np.isnan(jax.jit(fit)(POINTS, POINTS * [1, 0, 0]).orientation).all()
+
+
+def test_bodies_that_share_an_orientation_get_a_torque_each():
+    arm, centers = np.array([[0.0, 0, 1]]), np.array([[0.0, 0, 0], [2, 0, 0]])
+    energy = lambda body: sj.rigid.transform(body, arm)[:, 0, 0] @ np.array([1.0, 3])
+    _, torque = sj.rigid.force_and_torque(energy, RigidBody(centers, np.array([1.0, 0, 0, 0])))
+    assert_allclose(torque, [[0, -1, 0], [0, -3, 0]])
+
+
+def test_radii_do_not_multiply_a_single_point():
+    with pytest.raises(ValueError, match="3 radii for one point"):
+        sj.rigid.moment_of_inertia(np.zeros((3, 1, 3)), 1.0, np.arange(3.0))

@@ -18,6 +18,7 @@ from simulate.systems import (
     parameters,
 )
 
+from simjac.energies import lennard_jones
 from simjac.simulate import harmonic_free_energy, minimize, normal_modes
 
 FREE = cluster_with(parameters())
@@ -247,3 +248,12 @@ def test_under_jit_a_failure_is_nan_with_a_warning():
         assert np.isnan(f(jiggled(TETRAHEDRON)))
     with pytest.warns(RuntimeWarning, match="imaginary"):
         assert np.isnan(f(SQUARE))
+
+
+def test_a_very_heavy_atom_is_a_wall():
+    """Each light atom of a trimer then has the bond's k, and their own bond adds to two modes."""
+    x, k = np.array([[0, 0, 0], [1, 0, 0], [0.5, 0.75**0.5, 0]]) * 2 ** (1 / 6), 72 / 2 ** (1 / 3)
+    found = normal_modes(lennard_jones, x, [1, 1, 1e20]).eigenvalues
+    assert_allclose(found, k * np.array([1.5 - 0.75**0.5, 1, 1.5 + 0.75**0.5]), rtol=1e-9)
+    with pytest.raises(ValueError, match="masses range.*fixed="):
+        normal_modes(lennard_jones, x, [1, 1, 1e30])

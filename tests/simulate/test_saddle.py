@@ -1,3 +1,5 @@
+from collections import OrderedDict
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -108,3 +110,11 @@ def test_a_bad_direction():
         top([0, 0], (1, 1), direction=np.zeros(2))
     with pytest.raises(ValueError, match="only a free rigid motion"):
         saddle(cluster, RHOMBUS, parameters(), direction=np.ones((4, 3)))
+
+
+def test_a_direction_is_matched_to_the_start_by_its_keys():
+    wells, start = lambda p: (p["x"] ** 2 - 1) ** 2 + (p["y"] ** 2 - 1) ** 2, dict(x=1.0, y=1.0)
+    found = saddle(wells, start, direction=OrderedDict(y=0.0, x=-1.0))
+    assert_allclose([found["x"], found["y"]], [0, 1], atol=1e-12)
+    with pytest.raises(ValueError, match="direction like the start"):
+        saddle(wells, start, direction=dict(x=-1.0, Y=0.0))

@@ -112,7 +112,7 @@ class _State(NamedTuple):
 
 
 def limits(
-    run: Callable[[Array], Sequence[Array]],
+    run: Callable[[Any], Sequence[Array]],
     usual: Sequence[Array],
     first: Survey,
     accuracy: Accuracy,
