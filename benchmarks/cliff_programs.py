@@ -397,3 +397,17 @@ def spanning_trees(n: int = 200) -> Workload:
     """Graphical models: the covariance of the edges of a random spanning tree."""
     f = lambda scores: jnp.linalg.slogdet(_grounded_ring(jnp.exp(scores)))[1]
     return Workload(f, jnp.asarray(normal(n)), 2)
+
+
+def mean_field(n: int = 40) -> Workload:
+    """Electronic structure: ten cycles of a self-consistent field, by each site's potential."""
+    hopping = normal(n, n) + normal(n, n).T
+
+    def f(potential: jax.Array) -> jax.Array:
+        def cycle(_: int, density: jax.Array) -> jax.Array:
+            orbitals = jnp.linalg.eigh(hopping + jnp.diag(density + potential))[1]
+            return (density + jnp.sum(orbitals[:, : n // 2] ** 2, axis=1)) / 2
+
+        return jnp.sum(lax.fori_loop(0, 10, cycle, jnp.full(n, 0.5)) ** 3)
+
+    return Workload(f, 0.1 * jnp.asarray(normal(n)), 2)

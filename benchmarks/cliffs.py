@@ -44,6 +44,7 @@ SIZES = {
     "spin_glass": (1000, 3162),
     "truss": (300, 949),
     "spanning_trees": (200, 632),
+    "mean_field": (40, 126),
 }
 TRAINING = {"message_training": (6, 13), "descriptor_training": (8, 17)}
 

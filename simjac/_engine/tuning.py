@@ -109,6 +109,7 @@ SWEEP_MARGIN = 1.2
 LEAST_ELIMINATION_NS, LEAST_TABLE_BYTES, TABLES_PER_ENTRY = 300_000, 2**28, 4
 # Nor is a plan that takes less replaced by JAX's own products, which must be compiled as well.
 LEAST_REPLACED_NS, LEAST_FUSED_SHARE = 45_000, 1 / 16
+REPEATED_LOOP = {"jacobian": 1.4, "hessian": 2}  # what a plan pays for running a loop again
 SAMPLED_COLUMNS = 32
 CHUNK_BYTES, CHUNK_COLUMNS = 2**17, (32, 256)  # of one vertex; the fewest and most at a time
 CACHED_ENTRIES, CACHED_TOTAL = 2**17, 2**20  # in JAX's own products: of one array, and of all

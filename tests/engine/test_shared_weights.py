@@ -55,7 +55,7 @@ def ways():
 
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_the_rows(name):
-    found = jax.jit(lambda w: examples.rows(PROGRAMS[name], [w]))(WEIGHTS)
+    found, _ = jax.jit(lambda w: examples.rows(lambda w: (PROGRAMS[name](w), ()), [w]))(WEIGHTS)
     expected = jax.jit(jax.jacfwd(PROGRAMS[name]))(WEIGHTS)
     assert_close(*found, np.vstack([own.reshape(-1, WEIGHTS.size) for own in expected]))
 

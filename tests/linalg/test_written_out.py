@@ -205,3 +205,20 @@ def test_a_sum_that_tells_eigenvalues_apart_has_no_hessian_where_they_repeat():
 def test_a_sum_with_a_kink_has_no_hessian_at_a_cluster_there():
     nuclear = lambda a: jnp.sum(jnp.abs(jnp.linalg.eigvalsh(a)))
     assert np.isnan(jax.jit(sj.hessian(nuclear))(np.zeros((2, 2)))).any()
+
+
+def test_a_loop_of_large_decompositions_stays_one_loop_where_every_level_is_double():
+    """With two spins, the densities are those of the problem with one, which has no ties."""
+    hopping = hermitian(normal(np.random.default_rng(1), (7, 7)))
+
+    def energy(spins, p):
+        def cycle(_, density):
+            matrix = jnp.kron(np.eye(spins), hopping + jnp.diag(p[0] * density**2) + p[1])
+            return jnp.sum(jnp.linalg.eigh(matrix)[1][:7, : 3 * spins] ** 2, axis=1)
+
+        return jnp.sum(lax.fori_loop(0, 6, cycle, jnp.linspace(0, 1, 7)) ** 3)
+
+    p = np.array([0.4, 0.1])
+    assert "scan" in str(sj.explain(partial(energy, 2), p, derivative="hessian").fallbacks)
+    expected = jax.jit(jax.hessian(partial(energy, 1)))(p)
+    assert_allclose(jax.jit(sj.hessian(partial(energy, 2)))(p), expected, rtol=1e-5)

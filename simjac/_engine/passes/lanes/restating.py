@@ -102,9 +102,7 @@ def _gains_nothing_unrolled(s: Scalariser, eqn: Any) -> bool:
     def most_copies(inner: Any) -> float:
         name = inner.primitive.name
         if name in _DECOMPOSITIONS and min(inner.invars[0].aval.shape[-2:]) > tuning.MAX_UNKNOWNS:
-            # Many columns go quicker through the products of its rule than through a loop.
-            is_thin = s.budget.columns <= tuning.LEAST_COLUMNS
-            return tuning.MAX_COPIED_DECOMPOSITIONS if is_thin else math.inf
+            return tuning.MAX_COPIED_DECOMPOSITIONS
         is_long = name == "scan" and inner.params["length"] > tuning.MAX_UNROLLED_STEPS
         return tuning.MAX_COPIED_LOOPS if is_long and _is_a_small_loop(s, inner) else math.inf
 

@@ -211,9 +211,12 @@ def has_weights(function: jaxprs.Closed, leaves: Sequence[int]) -> bool:
     return found
 
 
-def rows(fun: Callable[..., Sequence[Any]], primals: Sequence[Any]) -> list[Any]:
-    """The Jacobian of all the results by each argument. Raises `NoRule` if they share no pass."""
-    results, pullback = jax.vjp(fun, *primals)
+def rows(fun: Callable[..., Any], primals: Sequence[Any]) -> tuple[list[Any], Any]:
+    """The Jacobian of all the results by each argument. Raises `NoRule` if they share no pass.
+
+    `fun` gives the results and other values, which are passed on.
+    """
+    results, pullback, passed = jax.vjp(fun, *primals, has_aux=True)
     total, seeds = 0, [_Cotangent() for _ in results]
     for seed, y in zip(seeds, results):
         own = np.arange(total, total := total + math.prod(y.shape), dtype=INDEX)
@@ -221,4 +224,4 @@ def rows(fun: Callable[..., Sequence[Any]], primals: Sequence[Any]) -> list[Any]
         ones = lax.optimization_barrier(jnp.ones((1, *y.shape), y.dtype))
         seed.add(_Part(ones, own.reshape(1, *y.shape)))
     pulled = _Pass(total).run(jaxprs.closed(jax.make_jaxpr(pullback)(results)), seeds)
-    return [_assembled(cotangent, x, total) for cotangent, x in zip(pulled, primals)]
+    return [_assembled(cotangent, x, total) for cotangent, x in zip(pulled, primals)], passed

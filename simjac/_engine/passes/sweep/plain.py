@@ -15,11 +15,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import jaxprs_in_params
 
 from simjac._engine import masks, registry, tuning
 from simjac._engine.backends import xla
 from simjac._engine.ir.kernel import Kernel
 from simjac._engine.ir.nodes import INDEX, LEAVES
+from simjac._engine.ir.program import Call
 from simjac._engine.jaxpr import (
     batch_axes,
     differentials,
@@ -45,8 +47,24 @@ _LOOPS = frozenset({"scan", "while"})
 _LIBRARY_CALLS = frozenset({"fft", *batch_axes.MATRIX})
 
 
-def _is_jaxs_own(eqn: Any) -> bool:
-    return not (eqn.primitive.name in _UNSUITED or registry.rule_for(eqn.primitive))
+def _is_jaxs_own(eqn: Any, is_looped: bool = False) -> bool:
+    """In a loop a plan, too, leaves to JAX an operation that brings no differential."""
+    if rule := registry.rule_for(eqn.primitive):
+        return is_looped and not (rule.differential or rule.needs_cotangents)
+    is_looped |= eqn.primitive.name == "scan"
+    inner = (own for code in jaxprs_in_params(eqn.params) for own in code.eqns)
+    return eqn.primitive.name not in _UNSUITED and all(_is_jaxs_own(e, is_looped) for e in inner)
+
+
+def _repeats_a_slow_loop(steps: Sequence[schedule.Step]) -> bool:
+    """A plan runs a loop for its values, again for its tangents, and again for a pullback's.
+
+    A loop with no library call in it makes up for that, as native code.
+    """
+    calls = (step.equation.eqn for step in steps if isinstance(step, Call) and step.equation)
+    loops = (eqn for eqn in calls if eqn.primitive.name == "scan")
+    inner = (own for eqn in loops for own in jaxprs.nested_equations(eqn))
+    return any(eqn.primitive.name in _LIBRARY_CALLS for eqn in inner)
 
 
 @jax.custom_jvp
@@ -89,7 +107,7 @@ def _may_stand_in(function: jaxprs.Closed, request: Request) -> bool:
     ends = *(jaxpr.invars[i] for i in request.leaves), *jaxpr.outvars[: request.outputs]
     if {var.aval.dtype.name for var in ends} not in ({"float32"}, {"float64"}):
         return False
-    return not shards.types_in(jaxpr) and all(map(_is_jaxs_own, jaxprs.all_equations(jaxpr)))
+    return not shards.types_in(jaxpr) and all(map(_is_jaxs_own, jaxpr.eqns))
 
 
 def _chunk(column: work.Column, count: int, jaxpr: Any) -> float:
@@ -100,6 +118,11 @@ def _chunk(column: work.Column, count: int, jaxpr: Any) -> float:
         return most
     least = tuning.LEAST_COLUMNS if jaxprs.contains(jaxpr, _LOOPS) else 1
     return min(max(tuning.CACHED_BYTES // column.bytes, least), most)
+
+
+def _starts(jaxpr: Any, request: Request) -> float:
+    equations = sum(1 for _ in jaxprs.all_equations(jaxpr))
+    return (3 if request.kind == "hessian" else 1) * equations * tuning.EQUATION_TIME
 
 
 class _Way(NamedTuple):
@@ -121,8 +144,7 @@ class _Products:
         heights = [var.aval.size for var in jaxpr.outvars[: request.outputs]]
         self._heights = self._widths if self._is_hessian else heights
         self._shape = sum(self._heights), sum(self._widths)
-        equations = (3 if self._is_hessian else 1) * sum(1 for _ in jaxprs.all_equations(jaxpr))
-        self._starts = equations * tuning.EQUATION_TIME
+        self._starts = _starts(jaxpr, request)
 
     @functools.cached_property
     def _whole(self) -> Callable[..., Any]:
@@ -133,26 +155,31 @@ class _Products:
     def _column(self) -> work.Column:
         return work.of_a_column(self._function, self._request.leaves)
 
-    def _differentiated(self, *args: Any) -> list[Any]:
-        """What the matrix is the Jacobian of."""
-        leaves, outputs = self._request.leaves, range(self._request.outputs)
-        fun = differentials.restricted(self._whole, args, leaves, outputs)
-        slope = jax.grad(lambda *own: fun(*own)[0].sum(), tuple(range(len(leaves))))
-        return list((slope if self._is_hessian else fun)(*[args[i] for i in leaves]))
+    def _differentiated(self, args: Sequence[Any], *moving: Any) -> tuple[list[Any], list[Any]]:
+        """What the matrix is the Jacobian of, and the passed values."""
+        request = self._request
+
+        def fun(*own: Any) -> Any:
+            values = differentials.restricted(self._whole, args, request.leaves)(*own)
+            results = values[0].sum() if self._is_hessian else values[: request.outputs]
+            return results, [jnp.asarray(values[i]) for i in request.passed]
+
+        slope = jax.grad(fun, tuple(range(len(moving))), has_aux=True)
+        results, passed = (slope if self._is_hessian else fun)(*moving)
+        return list(results), passed
 
     def _code(self, make: Callable[..., Any], colours: np.ndarray, reverse: bool) -> jaxprs.Closed:
         """`make` gives the stacks of a function at a point."""
         leaves, sources = self._request.leaves, self._heights if reverse else self._widths
 
         def run(*args: Any) -> list[Any]:
-            fun = differentials.restricted(self._differentiated, args, leaves)
-            found = make(fun, [args[i] for i in leaves])
+            fun = functools.partial(self._differentiated, args)
+            found, passed = make(fun, [args[i] for i in leaves])
             if self._pattern:
                 blocks = [stacks.listed(found, colours, reverse, self._pattern)]
             else:
                 blocks = stacks.blocks(found, sources, reverse)
-            values = self._whole(*args) if self._request.passed else ()
-            return [*(jnp.asarray(values[i]) for i in self._request.passed), *blocks]
+            return [*passed, *blocks]
 
         traced = jaxprs.pruned(differentials.attempt(run, self._avals))
         if jaxprs.contains(traced.jaxpr, {"custom_lin"}):
@@ -183,8 +210,9 @@ class _Products:
         if (count := int(colours.max()) + 1) > most_colours:
             return None
         if self._is_hessian:
-            slope = jaxprs.pruned(differentials.attempt(self._differentiated, self._avals))
-            column = work.of_a_column(slope, leaves)
+            slope = lambda *args: self._differentiated(args, *[args[i] for i in leaves])[0]
+            traced = jaxprs.pruned(differentials.attempt(slope, self._avals))
+            column = work.of_a_column(traced, leaves)
         most, time = _chunk(column, count, jaxpr), self._starts + count * each(column)
         if time > most_time or not self._fits(2 * min(most, count) * column.bytes, count * listed):
             return None
@@ -233,6 +261,8 @@ def products(
     # Kernels lose only where the result is nearly full.
     density = min((len(own.constant) / max(math.prod(own.shape), 1) for own in patterns), default=1)
     to_beat = max(joins, fused * density) + tuning.STEP_TIME * len(steps) * density
+    if _repeats_a_slow_loop(steps):
+        to_beat = tuning.REPEATED_LOOP[request.kind] * to_beat + _starts(function.jaxpr, request)
     is_traced = any(own.is_traced for own in patterns)
     if is_traced or to_beat < tuning.LEAST_REPLACED_NS or not _may_stand_in(function, request):
         return None

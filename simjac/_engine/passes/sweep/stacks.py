@@ -18,35 +18,39 @@ _CACHE_LINE = 8  # in entries
 
 
 def by_colours(
-    fun: Callable[..., Sequence[Any]],
+    fun: Callable[..., tuple[Sequence[Any], Any]],
     primals: Sequence[Any],
     sizes: Sequence[int],
     reverse: bool,
     colours: np.ndarray,
     most: float,
     will_turn: bool,
-) -> list[Any]:
+) -> tuple[list[Any], Any]:
     """The product for each colour of the arguments' entries, or in reverse of the results'.
 
+    `fun` gives the results and other values, which are passed on, from the same run if possible.
     `sizes` are those of the arrays that one product gives. If the caller `will_turn` the stacks,
     each chunk is turned while it is in the cache, and XLA cancels the two transposes of the whole.
     """
-    results, pullback = jax.vjp(fun, *primals) if reverse else (None, None)
+    results, pullback, passed = jax.vjp(fun, *primals, has_aux=True) if reverse else [None] * 3
     sources, total = results or primals, int(colours.max()) + 1
     ends = np.cumsum([source.size for source in sources])
 
     def column(number: Any) -> Any:
         seeds = jnp.split((number == colours).astype(primals[0].dtype), ends[:-1])
         seeds = [seed.reshape(source.shape) for seed, source in zip(seeds, sources)]
-        found = pullback(seeds) if pullback else jax.jvp(fun, primals, seeds)[1]
-        return list(map(jnp.ravel, found))
+        if pullback:
+            return list(map(jnp.ravel, pullback(seeds))), passed
+        _, found, own = jax.jvp(fun, primals, seeds, has_aux=True)
+        return list(map(jnp.ravel, found)), own
 
     count = math.ceil(total / most)
     size = -(-total // count)
 
-    def chunk(start: Any) -> list[Any]:
+    def chunk(start: Any) -> Any:
         # XLA would push constant seeds through while it compiles, and slowly.
-        return jax.vmap(column)(lax.optimization_barrier(start + jnp.arange(size, dtype=INDEX)))
+        numbers = lax.optimization_barrier(start + jnp.arange(size, dtype=INDEX))
+        return jax.vmap(column, out_axes=(0, None))(numbers)
 
     axis = int(will_turn and size >= _CACHE_LINE)
     turned = lambda stack: stack.T if axis else stack
@@ -54,12 +58,13 @@ def by_colours(
     def fill(i: Any, wholes: list[Any]) -> list[Any]:
         start = jnp.minimum(i * size, total - size)
         put = lambda whole, part: lax.dynamic_update_slice_in_dim(whole, turned(part), start, axis)
-        return list(map(put, wholes, chunk(start)))
+        return list(map(put, wholes, chunk(start)[0]))
 
     if count == 1:
         return chunk(0)
     empty = [turned(jnp.zeros((total, n), primals[0].dtype)) for n in sizes]
-    return list(map(turned, lax.fori_loop(0, count, fill, empty)))
+    stacks = list(map(turned, lax.fori_loop(0, count, fill, empty)))
+    return stacks, passed if reverse else fun(*primals)[1]
 
 
 def blocks(stacks: Sequence[Any], sources: Sequence[int], reverse: bool) -> list[Any]:
