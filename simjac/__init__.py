@@ -7,7 +7,7 @@ from simjac._engine.elemental import defelemental, elemental
 from simjac._engine.limits import TooLargeError
 from simjac._engine.plan import Plan
 
-__version__ = "0.2.14"
+__version__ = "0.2.15"
 
 __all__ = [
     "Plan",

@@ -76,6 +76,7 @@ MAX_UNROLLED_CORE = 32
 # Forming an operator's blocks leads to a sparse product, which costs more than a few applications.
 SPARE_APPLICATIONS = 4
 LEAST_COLUMNS = 16  # that a loop of JAX's products takes at a time
+FACTORISED_COLUMNS = 64  # likewise, if each chunk must run a loop of factorisations again
 FULL_STEP_NS = 15_000  # of a scan, and half as much again for each operation that is not fused
 MIN_MIRRORED_ENTRIES = 20_000  # saved, to be worth a second loop
 FILL_RATIO = 4  # pairs joined for each entry, from which an operation is said to fill in

@@ -117,6 +117,8 @@ def _chunk(column: work.Column, count: int, jaxpr: Any) -> float:
     if count * column.bytes <= tuning.UNCHUNKED_BYTES:
         return most
     least = tuning.LEAST_COLUMNS if jaxprs.contains(jaxpr, _LOOPS) else 1
+    if least > 1 and jaxprs.contains(jaxpr, batch_axes.MATRIX):
+        least = tuning.FACTORISED_COLUMNS
     return min(max(tuning.CACHED_BYTES // column.bytes, least), most)
 
 

@@ -28,7 +28,7 @@ def by_colours(
 ) -> tuple[list[Any], Any]:
     """The product for each colour of the arguments' entries, or in reverse of the results'.
 
-    `fun` gives the results and other values, which are passed on, from the same run if possible.
+    `fun` gives the results and other values, which are passed on, from the same run.
     `sizes` are those of the arrays that one product gives. If the caller `will_turn` the stacks,
     each chunk is turned while it is in the cache, and XLA cancels the two transposes of the whole.
     """
@@ -55,16 +55,18 @@ def by_colours(
     axis = int(will_turn and size >= _CACHE_LINE)
     turned = lambda stack: stack.T if axis else stack
 
-    def fill(i: Any, wholes: list[Any]) -> list[Any]:
+    def fill(i: Any, state: Any) -> Any:
         start = jnp.minimum(i * size, total - size)
         put = lambda whole, part: lax.dynamic_update_slice_in_dim(whole, turned(part), start, axis)
-        return list(map(put, wholes, chunk(start)[0]))
+        parts, own = chunk(start)
+        return list(map(put, state[0], parts)), own
 
     if count == 1:
         return chunk(0)
     empty = [turned(jnp.zeros((total, n), primals[0].dtype)) for n in sizes]
-    stacks = list(map(turned, lax.fori_loop(0, count, fill, empty)))
-    return stacks, passed if reverse else fun(*primals)[1]
+    blank = jax.tree.map(jnp.zeros_like, passed if reverse else fun(*primals)[1])
+    stacks, passed = lax.fori_loop(0, count, fill, (empty, blank))
+    return list(map(turned, stacks)), passed
 
 
 def blocks(stacks: Sequence[Any], sources: Sequence[int], reverse: bool) -> list[Any]:
