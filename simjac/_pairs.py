@@ -104,7 +104,8 @@ class Pairs:
             own, mirrored = value[first, second], value[second, first]
             return nan_where(_is_skew(name, own, mirrored), _arithmetic(own, mirrored))
         with folding(value):
-            _is_skew(name, value, value.T)
+            used = value if self.arms is not None else value * (1 - np.eye(kinds, dtype=self.dtype))
+            _is_skew(name, used, used.T)
             value = _arithmetic(value, value.T)
         return value[first, second]
 
@@ -356,6 +357,7 @@ def find_pairs(
     if cutoff is not None:
         with folding(cutoff, onset, contact):
             cutoff = cast(cutoff, centers.dtype)
+            cutoff = cutoff.reshape(()) if cutoff.size == 1 else cutoff
             onset = 0.8 * cutoff if onset is None else cast(onset, centers.dtype)
             invalid = invalid | _is_unordered(onset, cutoff)
             reach = (

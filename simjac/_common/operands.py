@@ -30,7 +30,7 @@ def folding(*operands: Any) -> AbstractContextManager[Any]:
 
 def steep(x: jax.Array) -> jax.Array:
     """A zero, with a huge slope in place of an infinite one, which would spoil a zero tangent."""
-    return x * float(jnp.finfo(x.dtype).tiny) ** -0.5
+    return x * float(jnp.finfo(x.dtype).tiny) ** -0.25
 
 
 def over_batch(fun: Callable[..., Any], ndim: int) -> Callable[..., Any]:

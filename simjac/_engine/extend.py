@@ -6,6 +6,7 @@ from simjac._engine.backends.llvm.host import load as load_llvm
 from simjac._engine.elemental import elemental
 from simjac._engine.entry import Job
 from simjac._engine.jaxpr import differentials, jaxprs, shards, triangles, walk
+from simjac._engine.jaxpr.batch_axes import mixed_axes
 from simjac._engine.jaxpr.fingerprint import fingerprint
 from simjac._engine.limits import TooLargeError
 from simjac._engine.registry import Restater, Rule, defoperator, defrestater, register
@@ -27,6 +28,7 @@ __all__ = [
     "jacobian",
     "jaxprs",
     "load_llvm",
+    "mixed_axes",
     "register",
     "shards",
     "triangles",

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Mapping
 from fractions import Fraction
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.sparse import coo_array
@@ -23,31 +23,68 @@ _SYMBOL = "_space_group_name_h-m_alt", "_symmetry_space_group_name_h-m"
 _NUMBER = "_space_group_it_number", "_symmetry_int_tables_number"
 _CHOICE = "_space_group_it_coordinate_system_code", "_symmetry_space_group_setting"
 _SYMMETRY = re.compile("_space_group|_symmetry")
-_RENAMED = dict(abm2="aem2", aba2="aea2", cmca="cmce", cmma="cmme", ccca="ccce")
+_NOTHING: Any = None, "?", ".", "unknown", []
 _SETTINGS, _FIRST_CUBIC = 530, 195
+_MOST_MISFIT = 0.05  # of a cell's metric, under its group's rotations
 _SAME_SITE = 0.1  # Å
 
 
 def _first(tags: Mapping[str, Any], names: tuple[str, ...]) -> Any:
     dotted = {tag.replace(".", "_"): value for tag, value in tags.items()}
-    return next((x for name in names if (x := dotted.get(name)) not in (None, "?", ".", [])), None)
+    return next((x for name in names if (x := dotted.get(name)) not in _NOTHING), None)
 
 
 def _plain(name: Any) -> str:
-    return re.sub(r"[\s_()]", "", str(name)).lower()
+    """Without spaces or remarks, and with a full symbol's axes of order two left out."""
+    text = re.sub(r"[\s_]", "", str(name)).lower()
+    text = re.sub("originat(cent|-)", "origin2", text)
+    text = re.sub(r"[({,]*origin(choice)?([12]).*", r":\2", text)
+    text = re.sub(r"\([^)]{2,}\)|[()]", "", text)
+    return re.sub("(?<=[a-z])21?/", "", text) if text.count("/") > 1 else text
+
+
+def _hall(name: Any) -> str:
+    """Its spaces matter, as between "P 3 2" and "P 32"."""
+    return " ".join(re.findall(r"[^\s_;]+", str(name).lower()))
+
+
+class _Setting(NamedTuple):
+    """Of a space group."""
+
+    number: int
+    hall: str
+    symbols: re.Pattern[str]
+    origin: str  # "1" or "2" if there is a choice
+    rotations: np.ndarray
+    shifts: np.ndarray
+
+    def misfit(self, cell: np.ndarray) -> float:
+        metric, lengths = cell @ cell.T, np.linalg.norm(cell, axis=1)
+        turned = self.rotations.transpose(0, 2, 1) @ metric @ self.rotations
+        return round(np.max(np.abs(turned - metric) / np.outer(lengths, lengths)), 3)
+
+
+def _symbols(group: Any) -> re.Pattern[str]:
+    """The ways to write it. What follows, as in "F d -3 m Z", may choose the origin or the axes."""
+    names = [group.international_full, group.international.split("=")[-1]]
+    names += [re.sub(" 1(?= |$)", "", group.international_full)] * (3 <= group.number <= 15)
+    names += [name.replace("-3", "3") for name in names if group.number >= _FIRST_CUBIC]
+    # A double glide was once named by either half. In two groups, that chose the origin.
+    glide = "[abce]" if group.number not in (67, 68) else "[ae]" if names[0][0] == "C" else "e"
+    either = "|".join(re.escape(_plain(name)) for name in names)
+    either = re.sub(r"(^|\|)r", r"\1[rh]", either.replace("e", glide))
+    return re.compile(f"(?:{either})(?::|o(?=[12])|(?=[szhr]|$))(\\w*)")
 
 
 @cache
-def _settings() -> list[tuple[Any, set[str], Any]]:
-    """Each setting of each space group, with the ways to write its symbol, and its operations."""
+def _settings() -> list[_Setting]:
     spglib, found = optional("spglib", "files"), []
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         for number in range(1, _SETTINGS + 1):
             own = spglib.get_spacegroup_type(number)
-            names = [own.international_full, own.international.split("=")[-1]]
-            names += [re.sub(" 1(?= |$)", "", own.international_full)] * (3 <= own.number <= 15)
-            names += [name.replace("-3", "3") for name in names if own.number >= _FIRST_CUBIC]
-            found.append((own, set(map(_plain, names)), spglib.get_symmetry_from_database(number)))
+            moves = spglib.get_symmetry_from_database(number)
+            names = _hall(own.hall_symbol), _symbols(own), own.choice[:1] * own.choice[:1].isdigit()
+            found.append(_Setting(own.number, *names, moves["rotations"], moves["translations"]))
     return found
 
 
@@ -62,27 +99,27 @@ def _symmetry(tags: Mapping[str, Any], cell: np.ndarray) -> dict[str, Any]:
     hall, symbol, number, choice = (_first(tags, x) for x in (_HALL, _SYMBOL, _NUMBER, _CHOICE))
     if not (hall or symbol or number):
         return {}
-    name, _, suffix = _plain(symbol or "").partition(":")
-    if ending := re.fullmatch(r"(.*[^/])([szhr])", name):  # as in "F d -3 m Z"
-        name, suffix = ending[1], dict(s="1", z="2").get(ending[2], ending[2])
-    choice, metric = suffix or _plain(choice or ""), cell @ cell.T
-    lengths = np.sqrt(np.diag(metric))
-    for own, names, operations in _settings():
-        if hall:
-            is_named = re.findall(r"[^\s_]+", str(hall).lower()) == own.hall_symbol.lower().split()
-        else:
-            is_named = not name or _RENAMED.get(name, name) in names
-            has_origins = own.choice[:1] in ("1", "2")
-            is_named &= not (has_origins and choice[:1] in ("1", "2")) or choice[0] == own.choice[0]
-        turns, shifts = operations["rotations"], operations["translations"]
-        if is_named and str(number or own.number) == str(own.number):
-            turned = turns.transpose(0, 2, 1) @ metric @ turns
-            if np.all(np.abs(turned - metric) < 0.01 * np.outer(lengths, lengths)):
-                return {_NUMBER[0]: own.number, _OPERATIONS[0]: list(map(_as_text, turns, shifts))}
-    raise ValueError(
-        f"it lists no symmetry operations, and no space group fits its cell and its name, "
-        f"{str(hall or symbol or number)[:30]!r}. Correct those, or list the operations"
-    )
+    fitting = [own for own in _settings() if float(number or own.number) == own.number]
+    fitting = [own for own in fitting if own.misfit(cell) < _MOST_MISFIT]
+
+    def is_named(own: _Setting) -> bool:
+        found = own.symbols.fullmatch(_plain(symbol))
+        if symbol and not found:
+            return False
+        origin = (found and found[1] or _plain(choice))[:1].replace("s", "1").replace("z", "2")
+        return not (own.origin and origin in ("1", "2")) or origin == own.origin
+
+    named = [own for own in fitting if own.hall == _hall(hall)]
+    named = named or (list(filter(is_named, fitting)) if symbol or not hall else [])
+    # A name that is not known does no harm if the number leaves no choice.
+    if not (named := named or fitting * (bool(number) and len(fitting) == 1)):
+        raise ValueError(
+            f"it lists no symmetry operations, and no one space group fits its cell and its name, "
+            f"{str(symbol or hall or number)[:30]!r}. Correct those, or list the operations"
+        )
+    best = min(named, key=lambda own: own.misfit(cell))
+    operations = list(map(_as_text, best.rotations, best.shifts))
+    return {_NUMBER[0]: best.number, _OPERATIONS[0]: operations}
 
 
 def _merged(atoms: Any) -> Any:

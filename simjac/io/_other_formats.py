@@ -1,6 +1,7 @@
 """ASE's other formats. Some get a check or a mend, where ASE would guess and not say so."""
 
 import io
+import itertools
 import re
 from collections.abc import Callable
 from functools import partial
@@ -35,7 +36,7 @@ def _poscar(text: str, given: Given) -> Frames:
         raise ValueError("it announces more atoms than it has lines, and so is cut short")
     if counts[0]:  # VASP 4 names no species, and ASE would pick them out of the title.
         ordinals = range(1, len(counts[0]) + 1)
-        words = re.sub(r"\b\d+\s+(K|V|N|C|W|Pa)\b", "", lines[0]).split()  # less any units
+        words = re.sub(r"\b\d+\s+(K|Pa)\b", "", lines[0]).split()  # less any units
         title = [word for word in words if symbol(word) == word]
         listed = len(title) == len(ordinals) and (len(title) == 1 or title == lines[0].split())
         species = [given.get(str(i)) or (title[i - 1] if listed else "") for i in ordinals]
@@ -43,9 +44,10 @@ def _poscar(text: str, given: Given) -> Frames:
             raise undecided("it has no line that names its species", ordinals)
         lines.insert(5, " ".join(species))
     else:
-        species = re.split("[!#]", lines[5])[0].split()
-        if len(species) != len(counts[1]):
-            raise ValueError(f"it names {len(species)} species, but counts {len(counts[1])}")
+        species, count = re.split("[!#]", lines[5])[0].split(), len(counts[1])
+        species = species[:count] + list(itertools.takewhile(symbol, species[count:]))
+        if len(species) != count:
+            raise ValueError(f"it names {len(species)} species, but counts {count}")
         lines[5] = " ".join(given.get(re.split("[_/]", x)[0], given.get(x, x)) for x in species)
     return _parsed(parse(io.StringIO("\n".join(lines)), "vasp"))
 

@@ -31,16 +31,17 @@ def _by_ase(atoms: Any, format: str) -> str:
 
 
 def _as_numbers(value: Any) -> Any:
-    if not isinstance(value, np.ndarray | np.generic | jax.Array):
+    if not hasattr(value, "__array__"):
         raise ValueError(f"its `info` holds {type(value)}, which XYZ cannot. Remove that")
-    return value.tolist()
+    return np.asarray(value).tolist()
 
 
 def _as_written(key: str, value: Any) -> Any:
     """A value of `info`, as JSON if ASE's plain form of it would be read as something else."""
     extxyz = optional("ase.io.extxyz", "files")
     value = np.asarray(value) if isinstance(value, jax.Array) else value
-    if isinstance(value, np.ndarray | numbers.Real) and np.asarray(value).dtype.kind in "biuf":
+    is_plain = isinstance(value, np.ndarray | numbers.Real) and np.asarray(value).size
+    if is_plain and np.asarray(value).dtype.kind in "biuf":
         return value
     with warnings.catch_warnings(action="error"), contextlib.suppress(ValueError, UserWarning):
         line = extxyz.key_val_dict_to_str({key: value, "_": 1})

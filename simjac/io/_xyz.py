@@ -132,7 +132,7 @@ def _symbols(labels: list[str], rows: list[Line], given: Given) -> dict[str, str
 def _has_nuclear_charges(rows: list[list[str]], lines: list[Line]) -> bool:
     table = optional("ase.data", "files").atomic_numbers
     is_charge = all(float(row[1]) == table[row[0]] for row in rows)
-    return bool(rows) and is_charge and all(len(text.split()) > 4 for _, text in lines)
+    return bool(rows) and is_charge and all(len(text.split()) == 5 for _, text in lines)
 
 
 def _atoms(frame: list[Line], given: Given, first_fields: Callable[[], set[str]]) -> Any:

@@ -10,7 +10,7 @@ from jax import Array
 from jax.core import Tracer, eval_jaxpr
 from jax.extend.core import jaxprs_in_params
 
-from simjac._engine.extend import devices, fingerprint, jaxprs
+from simjac._engine.extend import devices, fingerprint, jaxprs, mixed_axes
 
 _REDUCTIONS = frozenset({"reduce_sum", "reduce_prod", "reduce_max", "reduce_min"})
 _UNLIKELY_SIZE = 997
@@ -58,9 +58,9 @@ def _reduces_the_spectrum(f: Callable[[Array], Any], real: Any) -> bool:
         return False
     is_spectrum = lambda aval: aval.shape == spectrum.shape
     reductions = (e for e in jaxprs.all_equations(traced.jaxpr) if e.primitive.name in _REDUCTIONS)
-    return is_spectrum(traced.out_avals[0]) and any(
-        is_spectrum(eqn.invars[0].aval) and eqn.params["axes"] for eqn in reductions
-    )
+    is_reduced = any(is_spectrum(eqn.invars[0].aval) and eqn.params["axes"] for eqn in reductions)
+    # A loop's test of convergence may read them all.
+    return is_spectrum(traced.out_avals[0]) and is_reduced and bool(mixed_axes(traced.jaxpr))
 
 
 def capture(

@@ -264,7 +264,7 @@ def _integrate(
     # The least force that the type holds must be too weak to matter over the whole run.
     drift = jnp.finfo(dtype).tiny * per_force[0] * (h * options.steps) ** 2
     speck = jnp.finfo(dtype).eps * magnitude(origin) / metre / h  # a speed that rounding gives
-    at_hand = kind.kinetic(first) + kT * momenta.size + masses.sum() * speck**2
+    at_hand = kind.kinetic(first) + kT * momenta.size + len(masses) * masses.min() * speck**2
     is_huge = ~all_finite(per_force)  # then the step is to blame, and not the start
     faults = [
         mass_fault(given),

@@ -29,12 +29,15 @@ class Extremes(NamedTuple):
 
     def after(self, masses: Any, potential: Any, momenta: Any, jolt: Any) -> "Extremes":
         """One more step, with these momenta. `jolt` is its length times the change of force."""
-        masses, potential, *both = jax.lax.stop_gradient((masses, potential, momenta, jolt))
+        # The record too, or the engine would keep masks for a minimum that has no derivative.
+        so_far, masses, potential, *both = jax.lax.stop_gradient(
+            (self, masses, potential, momenta, jolt)
+        )
         kinetic, change = jnp.sum(jnp.stack(both)[..., :3] ** 2 / masses[:, None], (1, 2)) / 2
         return Extremes(
-            jnp.minimum(self.potential, potential),
-            jnp.maximum(self.kinetic, kinetic),
-            self.was_unstable | (change > _STABLE**2 * kinetic),
+            jnp.minimum(so_far.potential, potential),
+            jnp.maximum(so_far.kinetic, kinetic),
+            so_far.was_unstable | (change > _STABLE**2 * kinetic),
         )
 
     def show_a_blow_up(self, first: Any, last: Any, at_hand: Any, unit: Any) -> jax.Array:

@@ -246,10 +246,24 @@ def _forces_alone(with_aux):
 
 def test_a_shared_result_whose_members_differ_gives_no_number():
     x = jnp.array([1.0, 2.0, 4.0])
-    with pytest.raises(TypeError, match="shared across the batch"):
-        sj.grad(lambda x: _forces_alone(False)(x) @ x)(x)
-    assert np.isnan(sj.grad(lambda x: sum(_forces_alone(True)(x)) @ x)(x)).all()
-    assert_close(sj.grad(lambda x: _forces_alone(True)(x)[1].sum())(x), 2 * x)
+    for loss in lambda x: _forces_alone(False)(x) @ x, lambda x: sum(_forces_alone(True)(x)) @ x:
+        with pytest.raises(TypeError, match="shared across the batch"):
+            sj.grad(loss)(x)
+
+
+def test_a_backward_pass_may_flatten_a_shared_cotangent_with_the_others():
+    def backward(x, cotangents):
+        flat = jnp.nan_to_num(jnp.stack(cotangents))
+        return flat[0] * jnp.cos(x), 2 * flat[1]
+
+    f = jax.custom_vjp(lambda x, k: (jnp.sin(x), 2 * k))
+    f.defvjp(lambda x, k: (f(x, k), x), backward)
+    x = jnp.array([1.0, 2.0, 4.0])
+    loss = lambda x: sum(jax.vmap(f, (0, None))(x, 3.0)) @ x
+    try:
+        assert_close(sj.grad(loss)(x), x * np.cos(x) + np.sin(x) + 6)
+    except TypeError as error:  # from 0.12, JAX refuses it
+        assert "has a primal output that is shared" in str(error)
 
 
 def test_a_numpy_array_may_be_mapped_straight_into_a_rule():

@@ -99,6 +99,13 @@ def test_a_series_that_stops_has_slopes_by_its_parameters():
         check(ours(np.array(point)), true_derivatives(lambda a, x: mp.hyp1f1(a, 2.5, x), point))
 
 
+def test_gausss_series_has_slopes_where_it_stops():
+    slope = jax.jit(sj.grad(lambda a, x: special.hyp2f1(a, 1.5, 2.0, x)))
+    for a in 0.0, -1.0, 0.4:
+        assert_close(slope(a, 0.3), np.float64(mp.diff(lambda a: mp.hyp2f1(a, 1.5, 2, 0.3), a)))
+    assert np.isnan(slope(0.0, 0.95))
+
+
 def test_a_series_that_stops_is_mended_on_a_grid_that_vmap_makes():
     """The grid is square, so that operands laid along the wrong axes would still broadcast."""
     grid = jax.vmap(jax.vmap(special.hyp1f1, (None, None, 0)), (0, None, None))

@@ -349,6 +349,9 @@ CUBE = 5.4, 5.4, 5.4, 90, 90, 90
         (named("P 1 21/n 1"), ".1 .2 .3", (7, 8, 9, 90, 100, 90), 4, [0.4, 0.7, 0.2]),
         (named("Pbnm") + "\n_space_group_IT_number 62", ".1 .2 .3", CUBE, 8, [0.4, 0.7, 0.3]),
         (named("F d -3 m :2"), ".125 .125 .125", CUBE, 8, [0.875] * 3),
+        (named("B m a b"), ".1 .2 .3", CUBE, 16, [0.6, 0.3, 0.3]),
+        (named("Fm-3m (225)") + "\n_space_group_name_Hall P", "0 0 0", CUBE, 4, [0, 0.5, 0.5]),
+        (named("F 41/d -3 2/m (origin choice 2)"), ".125 .125 .125", CUBE, 8, [0.875] * 3),
         (named("Fd3m"), "0 0 0", CUBE, 8, [0.25] * 3),
         (named("R -3 m"), ".234 .234 .234", (4.75,) * 3 + (57.2,) * 3, 2, [0.766] * 3),
         ("_space_group_name_Hall '-F 4 2 3'", "0 0 0", CUBE, 4, [0, 0.5, 0.5]),
@@ -369,7 +372,7 @@ def poscar(title, species):
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
-        ("a.cif", cif(named("P m -3 m"), "C1 0 0 0", (7, 8, 9, 90, 90, 90)), "no space group fits"),
+        ("a.cif", cif(named("P m -3 m"), "C1 0 0 0", (7, 8, 9, 90, 90, 90)), "no one space group"),
         ("POSCAR", poscar("bcc iron at 300 K", "2"), "no line that names"),
         ("POSCAR", poscar("salt", "Na Cl\n2"), "2 species, but counts 1"),
         ("a.xyz", "2\n\nO 8.0 0 0 0\nH 1.0 0 0 1\n", "nuclear charge"),

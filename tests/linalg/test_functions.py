@@ -237,3 +237,5 @@ def test_a_function_that_reduces_over_the_spectrum_is_refused():
     with pytest.raises(ValueError, match="reduces over the eigenvalues"):
         matrix_function(lambda w: jnp.exp(-w) / jnp.sum(jnp.exp(-w)), a)
     assert spectral_sum(lambda w: w * jnp.sum(w**powers), a) == 8
+    halved = lambda w: jax.lax.while_loop(lambda y: jnp.max(y) > 1, lambda y: y / 2, w)
+    assert spectral_sum(halved, 3 * a) == 1.5

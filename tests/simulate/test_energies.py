@@ -147,7 +147,7 @@ def test_an_epsilon_of_zero_has_a_huge_slope_that_harms_no_other():
     scaled = lambda strength, last: lennard_jones(X, strength * A * ~is_last + last * is_last)
     by_strength, by_last = jax.grad(scaled, (0, 1))(jnp.ones(()), 0.0)
     assert_allclose(by_strength, lennard_jones(X[:7], A[:7]), rtol=1e-12)
-    assert abs(by_last) > 1e100
+    assert abs(by_last) > 1e70
 
 
 def test_points_and_padding_spoil_no_gradient():

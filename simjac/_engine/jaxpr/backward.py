@@ -4,7 +4,7 @@
   before 0.12.2 moves the function's constants out of the loop, passes them in ahead of the
   arguments, and does not renumber. A second derivative then takes a constant for the argument.
 - Under `vmap`, a result that all members share has one cotangent, the sum of theirs. Every member
-  gets it. That is mended if they would all do the same with it, and otherwise refused, or NaN.
+  gets it. That is mended if they would all do the same with it, and otherwise refused.
 
 JAX keeps what is needed only in its closures. One that has an unknown form is left as it is.
 """
@@ -21,7 +21,7 @@ import jax.numpy as jnp
 from jax.extend import linear_util
 from jax.interpreters import partial_eval
 
-from simjac._engine.jaxpr import jaxprs
+from simjac._engine.jaxpr import jaxprs, walk
 
 Function = Callable[..., Any]
 
@@ -103,26 +103,26 @@ def _reads(mapped: Function, given: Sequence[Any]) -> list[set[int]]:
     return [set(itertools.compress(arrays, own)) for own in used]
 
 
-def _for_shared_results(mapped: Function, results: int, name: str) -> Function:
+def _for_shared_results(mapped: Function, constant: Sequence[bool], name: str) -> Function:
     """Only the first member gets the cotangent of a shared result."""
 
     def backward(*given: Any) -> Any:
-        held, last = _held(mapped), range(len(given) - results, len(given))
+        held, last = _held(mapped), range(len(given) - len(constant), len(given))
         args, axes, size = list(given), list(held["in_dims"]()), held["axis_data"].size
         floats = [k for k in last if isinstance(args[k], jax.Array) and jaxprs.is_inexact(args[k])]
-        if size < 2 or not (shared := [k for k in floats if axes[k] is None]):
+        if size < 2 or not (shared := {k for k in floats if axes[k] is None}):
             return mapped(*given)
-        is_alone, lost = shared == floats, set[int]()
-        for read, axis in zip(_reads(mapped, given), held["out_dim_dests"]):
-            if axis is not None or is_alone and any(axes[i] is not None for i in read):
-                lost |= read.intersection(shared)
-        if lost and is_alone:
-            raise TypeError(_NOT_SHARED.format(name))
-        for k in lost:  # beside other results it may well be unused, so only its value can tell
-            args[k] = jnp.where(args[k] == 0, args[k], jnp.nan)
-        if is_alone or held.keys() != _MAPPED:  # from 0.12, JAX refuses the rest itself
-            return mapped(*args)
-        for k in set(shared) - lost:
+        # Beside other results, a cotangent may only seem to be read, as when all are flattened.
+        is_alone = all(axes[k] is None for k in last)
+        if suspects := shared if is_alone else shared & set(itertools.compress(last, constant)):
+            for read, axis in zip(_reads(mapped, given), held["out_dim_dests"]):
+                differs = axis is not None or is_alone and any(axes[i] is not None for i in read)
+                if differs and read & suspects:
+                    raise TypeError(_NOT_SHARED.format(name))
+        # From 0.12, JAX refuses the rest itself.
+        if is_alone or held.keys() != _MAPPED or None not in held["out_dim_dests"]:
+            return mapped(*given)
+        for k in shared:
             is_first = (jnp.arange(size) == 0).reshape(size, *[1] * args[k].ndim)
             args[k], axes[k] = jnp.where(is_first, args[k], 0), 0
         return _holding(mapped, in_dims=axes)(*args)
@@ -130,16 +130,20 @@ def _for_shared_results(mapped: Function, results: int, name: str) -> Function:
     return backward
 
 
-def _summed_once(bwd: Any, results: int) -> Any:
-    """JAX wraps a backward pass once for each `vmap`, and once more where it drops results."""
-    held = _held(bwd.f)
+def _summed_once(bwd: Any, constant: Sequence[bool]) -> Any:
+    """JAX wraps a backward pass once for each `vmap`, and once more where it drops results.
+
+    `constant` says which of the results read no operand.
+    """
+    held, kept = _held(bwd.f), iter(constant)
     is_mapped = held.keys() >= _MAPPED
     if not (is_mapped or "used_outs" in held):
         return bwd
-    inner = _summed_once(held["bwd"], results if is_mapped else len(held["used_outs"]))
+    whole = constant if is_mapped else [used and next(kept) for used in held["used_outs"]]
+    inner = _summed_once(held["bwd"], whole)
     function = bwd.f if inner is held["bwd"] else _holding(bwd.f, bwd=inner)
     if is_mapped:
-        function = _for_shared_results(function, results, bwd.debug_info.func_name)
+        function = _for_shared_results(function, constant, bwd.debug_info.func_name)
     if function is bwd.f:
         return bwd
     wrapped = linear_util.wrap_init(function, debug_info=bwd.debug_info)
@@ -148,10 +152,20 @@ def _summed_once(bwd: Any, results: int) -> Any:
     return wrapped
 
 
+def _are_reached(function: jaxprs.Closed, operands: list[bool]) -> list[bool]:
+    def equation(eqn: Any, own: list[bool]) -> list[bool]:
+        body = jaxprs.call_body(eqn)
+        return _are_reached(body, own) if body else [any(own)] * len(eqn.outvars)
+
+    return walk.propagate(function, operands, equation, lambda value, aval: False)
+
+
 def _mended(eqn: Any) -> Any:
     if eqn.primitive.name != "custom_vjp_call":
         return eqn
-    new = {"out_trees": _renumbered(eqn), "bwd": _summed_once(eqn.params["bwd"], len(eqn.outvars))}
+    moved = _are_reached(jaxprs.closed(eqn.params["call_jaxpr"]), [True] * len(eqn.invars))
+    bwd = _summed_once(eqn.params["bwd"], [not own for own in moved])
+    new = {"out_trees": _renumbered(eqn), "bwd": bwd}
     is_same = all(value is eqn.params[name] for name, value in new.items())
     return eqn if is_same else eqn.replace(params=eqn.params | new)
 

@@ -195,8 +195,9 @@ class _Seams:
             return restated(eqn, [], functools.partial(special.ldexp, eqn))
         if is_call(eqn, "fresnel", 1, 2) and avals[-1].dtype.kind == "f":
             return restated(eqn, [], functools.partial(special.fresnel, eqn))
-        if is_call(eqn, "hyp1f1", 3, 1) or is_call(eqn, "_hyp1f1", 3, 1):
-            return restated(eqn, [], functools.partial(special.hyp1f1, eqn))
+        uppers = {"hyp1f1": 1, "hyp2f1": 2}.get(name.lstrip("_"))
+        if uppers and is_call(eqn, name, uppers + 2, 1):
+            return restated(eqn, [], functools.partial(special.hypergeometric, uppers, eqn))
         if name == "_piecewise" and special.is_spence(eqn):
             return restated(eqn, [], functools.partial(special.spence, eqn))
         if name == "eq" and special.is_certain_binomial(eqn, self._makers.of(eqn.invars[0])):

@@ -5,6 +5,7 @@
 
 import functools
 import math
+import operator
 from typing import Any
 
 import jax
@@ -17,7 +18,8 @@ from simjac._engine.jaxpr import batch_axes, differentials, jaxprs
 from simjac._engine.jaxpr.forms import Operands, body, name_of
 from simjac._engine.jaxpr.rewrites import horner
 
-_TERMS, _SUMMED_BELOW = 250, 100  # of JAX's own series for `hyp1f1`, and where it uses that
+_TERMS = 250  # as in JAX's own series
+_SUMMED_BELOW = {1: 100, 2: 0.85}  # where those are enough, by the number of upper parameters
 
 
 def bessel(order: int, x: Any, y: Any) -> Any:
@@ -90,18 +92,20 @@ def _spread(eqn: Any, at: int, x: Any) -> Any:
     return lax.broadcast_in_dim(x.astype(result.dtype), result.shape, sorted(places.values()))
 
 
-def _kummer(a: Any, b: Any, x: Any) -> Any:
+def _series(*args: Any) -> Any:
+    *upper, lower, x = args
+
     def add(state: Any, k: Any) -> Any:
-        term = state[1] * (a + k) / (b + k) * x / (k + 1)
+        term = math.prod((a + k for a in upper), start=state[1]) / (lower + k) * x / (k + 1)
         return (state[0] + term, term), None
 
     one = jnp.ones_like(x)
     return lax.scan(add, (one, one), np.arange(_TERMS, dtype=x.dtype))[0][0]
 
 
-def hyp1f1(eqn: Any, of: Operands) -> Any:
-    """JAX's series stops at a term that is zero, though the later ones have slopes by a and b."""
-    usual, last = functools.partial(jaxprs.bind, eqn), range(len(eqn.invars))[-3:]
+def hypergeometric(uppers: int, eqn: Any, of: Operands) -> Any:
+    """JAX's series stops at a term that is zero, though the later ones have slopes."""
+    usual, last = functools.partial(jaxprs.bind, eqn), range(len(eqn.invars))[-2 - uppers :]
     spread = lambda args: [_spread(eqn, at, args[at]) for at in last]
     values = jax.custom_jvp(lambda *args: usual(*args)[0])
 
@@ -110,12 +114,16 @@ def hyp1f1(eqn: Any, of: Operands) -> Any:
         moving = [i for i, own in enumerate(tangents) if type(own) is not SymbolicZero]
         point = [primals[i] for i in moving], [tangents[i] for i in moving]
         pushed = lambda fun: jax.jvp(differentials.restricted(fun, primals, moving), *point)
-        y, (a, b, x) = values(*primals), spread(primals)
-        if moving == [last[2]]:  # JAX's own formula, but a later derivative finds this rule in it
-            raised = values(*primals[:-3], primals[-3] + 1, primals[-2] + 1, primals[-1])
-            return y, a / b * raised * _spread(eqn, last[2], tangents[-1])
-        stops = ((a <= 0) & (a == jnp.round(a)) | (x == 0)) & (abs(x) < _SUMMED_BELOW)
-        (summed,), (slope,) = pushed(lambda *args: [_kummer(*spread(args))])
-        return y, jnp.where(stops & jnp.isclose(summed, y), slope, pushed(usual)[1][0])
+        y, (*upper, lower, x) = values(*primals), spread(primals)
+        if moving == [last[-1]]:  # JAX's own formula, but a later derivative finds this rule in it
+            raised = values(*[own + 1 if i in last[:-1] else own for i, own in enumerate(primals)])
+            return y, math.prod(upper) / lower * raised * _spread(eqn, last[-1], tangents[-1])
+        ends = [(a <= 0) & (a == jnp.round(a)) for a in upper]
+        stops = functools.reduce(operator.or_, ends, x == 0)
+        is_near = abs(x) < _SUMMED_BELOW[uppers]
+        (summed,), (slope,) = pushed(lambda *args: [_series(*spread(args))])
+        change = jnp.where(stops & is_near & jnp.isclose(summed, y), slope, pushed(usual)[1][0])
+        lost = [own & ~is_near for at, own in zip(last, ends) if at in moving]
+        return y, change * jnp.where(functools.reduce(operator.or_, lost, False), jnp.nan, 1)
 
     return values(*of(eqn))
