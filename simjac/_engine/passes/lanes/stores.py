@@ -19,6 +19,7 @@ class Stores:
     def __init__(self, program: Program) -> None:
         self._program, self._nodes = program, program.nodes
         self.loads: dict[Node, Node] = {}
+        self._short: dict[Node, Node] = {}  # what `shortened` has found since the last such load
         self._stored: dict[tuple[Node, ...], Node] = {}
         self._depths: dict[Node | Buffer, int] = {}
         self._measured = 0  # stages
@@ -45,6 +46,7 @@ class Stores:
         for lane, copy in copies.items():
             if self._is_computed(copy):
                 self.loads[copy] = self._nodes.remap(load, lane)
+        self._short.clear()
         return load
 
     def shortened(self, roots: Sequence[Node]) -> list[Node]:
@@ -52,11 +54,12 @@ class Stores:
 
         Otherwise each step of u + f(u) would hold all the steps before it.
         """
-        new, loads = dict[Node, Node](), self.loads
-        for node in reachable(roots, lambda n: () if n in loads else n.args) if loads else ():
-            args = tuple(new.get(arg, arg) for arg in node.args)
-            if node in loads or args != node.args:
-                short = node if node in loads else self._nodes.rebuild(node, args)
+        new, loads = self._short, self.loads
+        below = lambda node: () if node in loads or node in new else node.args
+        for node in reachable(roots, below) if loads else ():
+            if node not in new:
+                args = node.args if node in loads else tuple(new[arg] for arg in node.args)
+                short = node if args == node.args else self._nodes.rebuild(node, args)
                 new[node] = loads.get(short, short)
         return [new.get(root, root) for root in roots]
 
@@ -112,6 +115,7 @@ class Stores:
             index = self._nodes.iota(lanes) if lanes else self._nodes.const(0, INDEX)
             for k, (node, _) in enumerate(pairs if whole.op == "load" else ()):
                 self.loads[node] = self._nodes.load(whole.data[0], index, k * max(lanes, 1))
+                self._short.clear()
 
     def _depth(self, roots: Sequence[Node]) -> int:
         """How many stages must run, one after another, before these."""
