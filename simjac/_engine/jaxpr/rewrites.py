@@ -59,6 +59,8 @@ def mapped_scan(eqn: Any, most: float = math.inf) -> Rewrite:
 def _unrolled_size(eqn: Any) -> int:
     """In equations, with the short loops inside it unrolled too."""
     inner = sum(_unrolled_size(own) for code in jaxprs_in_params(eqn.params) for own in code.eqns)
+    if hidden := eqn.params.get("executable"):  # a derivative of ours, whose kernels are copied
+        inner = tuning.DERIVATIVE_RATIO * sum(map(_unrolled_size, hidden.function.jaxpr.eqns))
     steps = eqn.params["length"] if eqn.primitive.name == "scan" else 1
     return 1 + inner * (steps if steps <= tuning.MAX_UNROLLED_STEPS else 1)
 
