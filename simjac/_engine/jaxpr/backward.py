@@ -139,7 +139,7 @@ def _summed_once(bwd: Any, constant: Sequence[bool]) -> Any:
     is_mapped = held.keys() >= _MAPPED
     if not (is_mapped or "used_outs" in held):
         return bwd
-    whole = constant if is_mapped else [used and next(kept) for used in held["used_outs"]]
+    whole = constant if is_mapped else [own and next(kept, False) for own in held["used_outs"]]
     inner = _summed_once(held["bwd"], whole)
     function = bwd.f if inner is held["bwd"] else _holding(bwd.f, bwd=inner)
     if is_mapped:
