@@ -134,8 +134,10 @@ class Problem:
     def _call(self, crystal: Crystal, params: Any, pairs: Neighbors | None) -> jax.Array:
         keywords = {} if pairs is None else {"neighbor": pairs}
         size = len(positions(crystal.x))
-        traced = self.known and _periodic.Traced(size, crystal.cell, self.known, self.growths)
-        token = _periodic.being_traced.set(traced or None)
+        traced = None
+        if self.known is not None:
+            traced = _periodic.Traced(size, crystal.cell, self.known, self.growths)
+        token = _periodic.being_traced.set(traced)
         try:
             value = self.energy(self.restore(crystal.x), crystal.cell, *params, **keywords)
         except TypeError as error:

@@ -115,11 +115,10 @@ class _Search:
             try:
                 return self.run(model)
             except UndefinedEnergyError:
-                problem.growths, x = growths, positions(start.x)
+                problem.growths = growths
                 if capacity is not None:
-                    capacity = _periodic.enlarged(capacity)
-                    rows, _ = _periodic.listed(x, start.cell, problem.cutoff, capacity)
-                    pairs = _periodic.in_rows(len(x), rows.j, rows.shift, problem.cutoff)
+                    capacity, x = _periodic.enlarged(capacity), positions(start.x)
+                    pairs, _ = _periodic.listed(x, start.cell, problem.cutoff, capacity)
                 before, model = model.program, problem.model(start, pairs)
                 if model.program == before:
                     raise

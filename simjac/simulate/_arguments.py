@@ -131,6 +131,11 @@ class System(NamedTuple):
     radius: jax.Array | None  # (..., n, sites)
     fixed: jax.Array | None = None  # (..., n, width)
 
+    @property
+    def whole_masses(self) -> jax.Array:
+        """`(..., n)`, of each atom or body."""
+        return self.masses if self.points is None else self.masses.sum(axis=-1)
+
 
 def _atoms(caller: str, given: Any, masses: Any) -> tuple[Layout, tuple[Any, ...]]:
     (x,) = as_floats(given)

@@ -126,7 +126,7 @@ def analyse(potential: Potential, tolerance: Any, system: System) -> tuple[Any, 
 
 @jax.jit
 def _lopsided(system: System, model: Harmonic) -> Fault:
-    each = jax.lax.stop_gradient(system.masses).reshape(len(model.weights.root), -1).sum(axis=1)
+    each = jax.lax.stop_gradient(system.whole_masses)
     is_lost = jnp.sqrt(each.min()) < 100 * jnp.finfo(each.dtype).eps * jnp.sqrt(each.max())
     message = (
         "the masses range from {:.3g} to {:.3g}, so that rounding hides the free motions of the "

@@ -190,7 +190,7 @@ def _integrate(
 ) -> tuple[Any, list[Fault], jax.Array]:
     (particles, length, mass), origin, dtype = reduced(given), positions(given.x), dt.dtype
     kind = (_Bodies if isinstance(particles.x, RigidBody) else _Atoms)(particles)
-    masses = particles.masses.reshape(len(origin), -1).sum(axis=1)
+    masses = particles.whole_masses
     time = exponent(jnp.abs(jax.lax.stop_gradient(dt)), dtype)
     momentum_units = mass - time + length * jnp.where(jnp.arange(momenta.shape[1]) < 3, 1, 2)
     metre = scaled(jnp.ones((), dtype), length)
@@ -251,8 +251,8 @@ def _integrate(
         x, potential.lists, jnp.zeros(len(potential.lists), "uint8")
     )
     moving = scaled(momenta.T, -momentum_units).T
-    unused = jnp.asarray(False), jnp.uint32(0), Extremes.at_start(value)
-    first = _State(x, lists, errors, moving, value, forces, *unused)
+    records = jnp.asarray(False), jnp.uint32(0), Extremes.at_start(value)
+    first = _State(x, lists, errors, moving, value, forces, *records)
     last, frames = repeat(step, first, options.steps, observe, *options[1:])
     end, losses = with_units(*observe(last))
     lost = losses[:-1].any()
